@@ -1,0 +1,54 @@
+"""A drop-in layer over torch.distributed: a hung or broken job names the rank and the line."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from . import _settings as _settings  # notes the folder in which the job started
+from ._errors import ConfigError, ModelMismatchError, SafedistError
+from ._version import __version__
+
+__all__ = [
+    "ConfigError",
+    "Job",
+    "ModelMismatchError",
+    "Report",
+    "SafedistError",
+    "Timeouts",
+    "__version__",
+    "barrier",
+    "init",
+    "on_abort",
+    "shutdown",
+    "wrap_ddp",
+]
+
+if TYPE_CHECKING:
+    from ._job.barrier import barrier
+    from ._job.init import init, shutdown
+    from ._job.job import Job, Timeouts
+    from ._model.wrap import wrap_ddp
+    from ._report.report import Report
+    from ._watch.hooks import on_abort
+else:
+    # Loaded on first use, so that importing safedist does not import torch.
+    _HOMES = {
+        "Job": "._job.job",
+        "Report": "._report.report",
+        "Timeouts": "._job.job",
+        "barrier": "._job.barrier",
+        "init": "._job.init",
+        "on_abort": "._watch.hooks",
+        "shutdown": "._job.init",
+        "wrap_ddp": "._model.wrap",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'safedist' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

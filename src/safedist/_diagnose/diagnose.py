@@ -1,0 +1,241 @@
+"""The one function that turns snapshots into a verdict."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Collection, Iterable, Sequence
+
+from .._ranks import pack_ranks
+from .._report.report import Report
+from . import findings
+from .graph import SETTLED, Graph, Queue, died_as_victim
+from .scenes import describe, states_for_report
+from .snapshot import (
+    BLOCKED,
+    BROKEN,
+    CRASHED,
+    DDP_CONSTRUCTOR,
+    DEAD,
+    EXITED,
+    FAILED,
+    ISSUED,
+    LEFT,
+    LIVE,
+    RUNNING,
+    SILENT,
+    STALLED,
+    TERMINATED,
+    UNSEEN,
+    Snapshot,
+    Wait,
+)
+from .verdict import Notice, Verdict, notice_after
+
+
+@dataclass(frozen=True)
+class LostStore:
+    """Given when the store cannot be used, so that only one node's ranks were seen."""
+
+    #: The ranks that end with the store's host. Empty if the store hangs, or has no host.
+    hosts: Collection[int] = ()
+
+
+def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) -> Verdict:
+    """Judge a job from one snapshot for each rank."""
+    case = _Case(snapshots, lost_store)
+    finding = case.departure() or case.termination() or case.timeout() or case.backend_error()
+    verdict = Verdict(
+        overdue=case.ends_at_timeout(),
+        recheck=case.next_timeout(),
+        gone=pack_ranks(s.rank for s in snapshots if s.gone),
+        answered=pack_ranks(s.rank for s in snapshots if s.presence == LIVE),
+    )
+    if finding is None:
+        verdict.notice = case.notice()
+        return verdict
+    culprits = sorted(finding.culprits)
+    evidence, shown = describe(case.graph, culprits or finding.suspects)
+    states = states_for_report(case.ranks, shown)
+    verdict.report = Report(
+        finding.kind, culprits, finding.summary, finding.advice, evidence, ranks=states
+    )
+    doomed = defaultdict(list)
+    for rank, wait in case.graph.doomed().items():
+        doomed[wait.key].append(rank)
+    verdict.doomed = {key: pack_ranks(ranks) for key, ranks in doomed.items()}
+    return verdict
+
+
+class _Case:
+    """The evidence, and each explanation that it might support. Causes come before echoes."""
+
+    def __init__(self, snapshots: Sequence[Snapshot], lost_store: LostStore | None) -> None:
+        self.ranks = {snapshot.rank: snapshot for snapshot in snapshots}
+        self.graph = Graph(self.ranks)
+        self.lost_store = lost_store
+        self.victims = [s for s in snapshots if (s.error and s.error.echo) or died_as_victim(s)]
+        self.echoes = {s.error.echo for s in self.victims if s.error}
+        self.terminated = [s for s in snapshots if s.phase == TERMINATED]
+        self.overdue = [queue for queue in self.graph.queues if self._is_overdue(queue)]
+
+    def departure(self) -> findings.Finding | None:
+        """A rank crashed, died or left, and it matters to the others."""
+        everyone, awaited = self.ranks.values(), self.graph.awaited()
+        victims = {s.rank for s in self.victims}
+        left = [s for s in everyone if s.phase in (LEFT, EXITED) and s.rank not in victims]
+        missed = [s for s in left if s.rank in awaited]
+        # An exception that passed through `finally: destroy_process_group()` is the real story.
+        crashed = [s for s in everyone if s.phase == CRASHED] + [s for s in missed if s.error]
+        if crashed:
+            return findings.crashed(crashed, len(self.ranks))
+        dead = [
+            s
+            for s in everyone
+            if s.presence == DEAD and s.phase == RUNNING and s.rank not in victims
+            if s.notes_sigterm or not self.terminated
+        ]
+        if dead and (self.victims or self.terminated or self._waiters(dead)):
+            return findings.died(dead, self._waiters(dead))
+        if not missed and self.terminated:
+            # The launcher stops the others as soon as one rank fails.
+            missed = [s for s in left if s.exit_code]
+        if not missed and "closed" in self.echoes and not self._silent() and not self.terminated:
+            suspects = self.graph.roots(self._queues_of(self.victims))
+            missed = [s for s in left if s.rank in suspects]
+        return findings.exited(missed, self._waiters(missed)) if missed else None
+
+    def termination(self) -> findings.Finding | None:
+        if not self.terminated:
+            return None
+        long_waits = [q for q in self.graph.queues if _longest(q).seconds >= 2 * SETTLED]
+        late = sorted(self.graph.roots(long_waits))
+        return findings.terminated(self.terminated, len(self.ranks), late, _waits(long_waits))
+
+    def timeout(self) -> findings.Finding | None:
+        return self._hang(self.overdue) if self.overdue else None
+
+    def backend_error(self) -> findings.Finding | None:
+        """The backend raised or aborted, and no rank is known to have gone."""
+        if not self.victims:
+            return None
+        broken = self._queues_of(self.victims)
+        if broken and self.echoes <= {"timeout"}:
+            hang = self._hang(broken)
+            if hang.culprits or self.echoes:
+                return hang
+        silent = self._silent()
+        # Silence and a closed connection are a death, unless several hosts could be the one.
+        if "closed" in self.echoes and len({s.host for s in silent}) == 1:
+            return findings.vanished(silent, self._waiters(silent))
+        if self.lost_store and len(self.lost_store.hosts) == 1:
+            (host,) = (self.ranks[rank] for rank in self.lost_store.hosts)
+            if host.presence == UNSEEN:
+                return findings.store_host_died(host)
+        if not silent and not self.lost_store and _in_constructor(broken):
+            return findings.constructor_failed(self.victims)
+        return findings.unexplained_error(self.victims, silent, bool(self.lost_store))
+
+    def ends_at_timeout(self) -> bool:
+        """Only evidence that a collective has not completed may end the job."""
+        return any(
+            wait.evidence in (BLOCKED, STALLED) and not self.ranks[rank].gone and _expired(wait)
+            for queue in self.overdue
+            for rank, wait in queue.waits.items()
+        )
+
+    def next_timeout(self) -> float | None:
+        remaining = [
+            max(wait.timeout - wait.seconds, 0.0)
+            for queue in self.graph.queues
+            if queue not in self.overdue
+            for wait in queue.waits.values()
+            if wait.timeout is not None and wait.seconds >= SETTLED and wait.evidence != BROKEN
+        ]
+        return min(remaining, default=None)
+
+    def notice(self) -> Notice | None:
+        slow = [q for q in self.graph.queues if _is_slow(_longest(q))]
+        if not slow:
+            return None
+        waits, late = _waits(slow), sorted(self.graph.roots(slow))
+        wait = max(waits.values(), key=lambda wait: wait.seconds)
+        lines = sorted(
+            {f"{w.frames[0].file}:{w.frames[0].line}" for w in waits.values() if w.frames}
+        )
+        return Notice(
+            summary=findings.still_waiting(waits, late),
+            evidence=describe(self.graph, late)[0],
+            seconds=wait.seconds,
+            timeout=wait.timeout,
+            place=lines[0] if lines else wait.op,
+            group=wait.group,
+            position=min(w.key for w in waits.values()),
+            certain=any(w.evidence != ISSUED for w in waits.values()),
+            involved=pack_ranks([*waits, *late]),
+        )
+
+    def _hang(self, queues: list[Queue]) -> findings.Finding:
+        waits = _waits(queues)
+        roots = [self.ranks[rank] for rank in sorted(self.graph.roots(queues))]
+        roots = [s for s in roots if s.phase != FAILED]
+        stuck = [s for s in roots if s.presence == LIVE]
+        if stuck:
+            return findings.stuck(stuck, waits)
+        # A silent rank of which nothing is known may be waiting with the GIL held.
+        behind = [s for s in roots if s.positions]
+        if behind or len(roots) == 1:
+            return findings.frozen(behind or roots, waits)
+        if not roots and not self.lost_store and _in_constructor(queues):
+            return findings.constructor_failed([self.ranks[rank] for rank in waits])
+        in_circle = not roots and any(queue.absent for queue in queues)
+        return findings.undecided(waits, self._silent(), in_circle, bool(self.lost_store))
+
+    def _is_overdue(self, queue: Queue) -> bool:
+        if not any(_expired(wait) and wait.evidence != BROKEN for wait in queue.waits.values()):
+            return False
+        # A member that came at the last moment deserves the time that the transfer takes.
+        return bool(queue.absent) or min(w.seconds for w in queue.waits.values()) >= SETTLED
+
+    def _silent(self) -> list[Snapshot]:
+        return [s for s in self.ranks.values() if s.presence == SILENT and not s.gone]
+
+    def _queues_of(self, snapshots: Iterable[Snapshot]) -> list[Queue]:
+        ranks = {snapshot.rank for snapshot in snapshots}
+        return [queue for queue in self.graph.queues if not ranks.isdisjoint(queue.waits)]
+
+    def _waiters(self, snapshots: Iterable[Snapshot]) -> list[int]:
+        """The ranks that wait, or waited, on a group that has one of `snapshots` in it."""
+        ranks = {snapshot.rank for snapshot in snapshots}
+        waiting = {
+            rank
+            for queue in self.graph.queues
+            if not ranks.isdisjoint(queue.members)
+            for rank, wait in queue.waits.items()
+            if wait.evidence != ISSUED or not ranks.isdisjoint(queue.absent)
+        }
+        return sorted((waiting | {s.rank for s in self.victims}) - ranks)
+
+
+def _expired(wait: Wait) -> bool:
+    return wait.timeout is not None and wait.seconds >= wait.timeout
+
+
+def _is_slow(wait: Wait) -> bool:
+    return wait.evidence != BROKEN and wait.seconds >= notice_after(wait.timeout)
+
+
+def _longest(queue: Queue) -> Wait:
+    return max(queue.waits.values(), key=lambda wait: wait.seconds)
+
+
+def _waits(queues: Iterable[Queue]) -> dict[int, Wait]:
+    return {rank: wait for queue in queues for rank, wait in queue.waits.items()}
+
+
+def _in_constructor(queues: Sequence[Queue]) -> bool:
+    """Whether every member is in DDP's constructor, after a model check that passed."""
+    return bool(queues) and all(
+        not queue.absent and all(w.op == DDP_CONSTRUCTOR and w.detail for w in queue.waits.values())
+        for queue in queues
+    )

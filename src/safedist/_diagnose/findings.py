@@ -1,0 +1,209 @@
+"""The words of each verdict: what happened, and what to try."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Collection, Mapping, Sequence
+
+from .._durations import format_duration
+from .._ranks import name_ranks
+from .._text import shorten
+from .snapshot import DEAD, LEFT, LOADING, Snapshot, Wait
+
+_CHECK_TRANSPORT = (
+    "Check the network between the hosts: firewalls, NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. "
+    "On NCCL, rerun with NCCL_DEBUG=WARN, then with NCCL_P2P_DISABLE=1, and look at the size of "
+    "/dev/shm."
+)
+_CHECK_KILL = (
+    "The usual cause is the out-of-memory killer: look at `dmesg` or the scheduler's log on {host}."
+)
+_STORE_LOST = (
+    " The store was out of reach, so only this node's ranks were seen: read the others' logs."
+)
+
+
+@dataclass
+class Finding:
+    kind: str
+    culprits: list[int]
+    summary: str
+    advice: str
+    #: Ranks that are shown first though they are not blamed.
+    suspects: list[int] = field(default_factory=list)
+
+
+def crashed(ranks: Sequence[Snapshot], world_size: int) -> Finding:
+    culprits, first = _numbers(ranks), ranks[0]
+    headline = shorten(first.error.headline.partition("\n")[0], 160) if first.error else "an error"
+    advice = f"Fix the exception on rank {first.rank}; the full report has its traceback."
+    if len(ranks) < world_size:
+        advice += " Connection errors on other ranks are only its echo."
+    summary = f"{name_ranks(culprits)} crashed with {headline}"
+    return Finding("rank-crashed", culprits, summary, advice)
+
+
+def died(ranks: Sequence[Snapshot], waiters: Collection[int]) -> Finding:
+    culprits, first = _numbers(ranks), ranks[0]
+    if first.signal:
+        how = f"died of {first.signal}"
+        advice = (
+            f"Native code failed on rank {first.rank}. Look at the line shown, and at what that "
+            "rank printed last."
+        )
+    else:
+        how = "died without an exception"
+        advice = "It was killed outright. " + _CHECK_KILL.format(host=first.host)
+    return Finding(
+        "rank-died", culprits, f"{name_ranks(culprits, how)}{_while(waiters, ranks)}", advice
+    )
+
+
+def vanished(ranks: Sequence[Snapshot], waiters: Collection[int]) -> Finding:
+    culprits, host = _numbers(ranks), ranks[0].host
+    summary = f"{name_ranks(culprits)} died or went off the network{_while(waiters, ranks)}"
+    advice = f"Connections to {host} closed and it no longer answers. "
+    return Finding("rank-died", culprits, summary, advice + _CHECK_KILL.format(host=host))
+
+
+def store_host_died(host: Snapshot) -> Finding:
+    summary = f"rank {host.rank} seems to have died: the store on its node is gone too"
+    advice = f"Read rank {host.rank}'s log. " + _CHECK_KILL.format(host="its node")
+    return Finding("rank-died", [host.rank], summary, advice)
+
+
+def exited(ranks: Sequence[Snapshot], waiters: Collection[int]) -> Finding:
+    culprits, first = _numbers(ranks), ranks[0]
+    if first.exit_code:
+        what = f"exited with code {first.exit_code}"
+        advice = f"Rank {first.rank}'s own output should say why it gave up."
+    else:
+        what = "destroyed the process group" if first.phase == LEFT else "finished"
+        advice = (
+            "Every rank must issue the same collectives. Look for a break, a return or an early "
+            "stop that only some ranks take, or for uneven numbers of batches; share the decision "
+            "with an all_reduce."
+        )
+    summary = f"{name_ranks(culprits, what)}{_while(waiters, ranks)}"
+    return Finding("rank-exited", culprits, summary, advice)
+
+
+def terminated(
+    ranks: Sequence[Snapshot], world_size: int, late: list[int], waits: Mapping[int, Wait]
+) -> Finding:
+    who = "the job was" if len(ranks) == world_size else name_ranks(_numbers(ranks), "was", "were")
+    summary = f"{who} stopped from outside by {ranks[0].signal or 'a signal'}"
+    advice = "Look at the launcher's or the scheduler's log: a time limit, preemption or a person."
+    if waits and late:
+        summary += (
+            f", after {name_ranks(waits)} had waited {_longest(waits)} for {name_ranks(late)}"
+        )
+        advice = f"If it was stopped because it hung, start at the line of rank {late[0]}."
+    return Finding("terminated", [], summary, advice, late)
+
+
+def stuck(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
+    culprits, first = _numbers(ranks), ranks[0]
+    if first.activity == LOADING:
+        advice = (
+            f"Rank {first.rank}'s DataLoader delivers nothing. Try num_workers=0 to see where "
+            "it stops."
+        )
+    else:
+        advice = (
+            f"Find out why rank {first.rank} does not get past that line. If it is only slow, "
+            "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
+        )
+    summary = f"{name_ranks(culprits, 'is', 'are')} stuck, and {_waited(waits, culprits)}"
+    return Finding("rank-stuck", culprits, summary, advice)
+
+
+def frozen(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
+    culprits, first = _numbers(ranks), ranks[0]
+    summary = (
+        f"{name_ranks(culprits, 'shows', 'show')} no sign of life, and {_waited(waits, culprits)}"
+    )
+    if first.positions:
+        advice = f"Rank {first.rank}'s process exists, but it is stopped or C code holds its GIL."
+    else:
+        advice = (
+            f"Rank {first.rank} is dead, stopped, cut off, or in C code that holds the GIL. "
+            f"Look at {first.host} and its log."
+        )
+    return Finding("rank-frozen", culprits, summary, advice)
+
+
+def constructor_failed(ranks: Sequence[Snapshot]) -> Finding:
+    summary = (
+        "the models match, yet DDP's constructor could not communicate on "
+        f"{name_ranks(_numbers(ranks))}: the transport is at fault"
+    )
+    return Finding("transport-stall", [], summary, _CHECK_TRANSPORT)
+
+
+def undecided(
+    waits: Mapping[int, Wait], silent: Sequence[Snapshot], in_circle: bool, store_lost: bool
+) -> Finding:
+    summary = f"{_waited(waits, ())}, and the evidence does not say which rank is at fault"
+    if silent:
+        advice = f"{_no_answer(silent)} Any of them may only be waiting with the GIL held."
+    elif in_circle:
+        advice = (
+            "The ranks wait for each other. Check that they use their groups in the same order."
+        )
+    else:
+        advice = (
+            "No rank is known to be missing. If the lines above differ, the ranks took different "
+            f"paths. Otherwise: {_CHECK_TRANSPORT}"
+        )
+    return Finding("unknown", [], summary, advice + _STORE_LOST * store_lost, _numbers(silent))
+
+
+def unexplained_error(
+    victims: Sequence[Snapshot], silent: Sequence[Snapshot], store_lost: bool
+) -> Finding:
+    what = "was aborted" if all(s.presence == DEAD for s in victims) else "failed"
+    summary = (
+        f"a collective {what} on {name_ranks(_numbers(victims))}, and the evidence does not say "
+        "which rank is at fault"
+    )
+    advice = (
+        _no_answer(silent)
+        if silent
+        else (
+            f"Check that every rank passes the same sizes and dtypes. Otherwise: {_CHECK_TRANSPORT}"
+        )
+    )
+    return Finding("unknown", [], summary, advice + _STORE_LOST * store_lost, _numbers(silent))
+
+
+def still_waiting(waits: Mapping[int, Wait], late: Collection[int]) -> str:
+    target = f"for {name_ranks(late)}" if late else "in a call that does not complete"
+    return f"{name_ranks(waits, 'has', 'have')} waited {_longest(waits)} {target}"
+
+
+def _numbers(ranks: Sequence[Snapshot]) -> list[int]:
+    return sorted(snapshot.rank for snapshot in ranks)
+
+
+def _no_answer(silent: Sequence[Snapshot]) -> str:
+    return f"No answer came from {name_ranks(_numbers(silent))}; look at {silent[0].host} first."
+
+
+def _them(culprits: Collection[object]) -> str:
+    return "it" if len(culprits) == 1 else "them"
+
+
+def _while(waiters: Collection[int], culprits: Collection[object]) -> str:
+    return f" while {name_ranks(waiters)} waited for {_them(culprits)}" if waiters else ""
+
+
+def _longest(waits: Mapping[int, Wait]) -> str:
+    return format_duration(max(wait.seconds for wait in waits.values()))
+
+
+def _waited(waits: Mapping[int, Wait], culprits: Collection[int]) -> str:
+    timeout = max(waits.values(), key=lambda wait: wait.seconds).timeout
+    text = f"{name_ranks(waits.keys() - culprits, 'has', 'have')} waited {_longest(waits)}"
+    text += f" for {_them(culprits)}" if culprits else ""
+    return text + (f" (timeout {format_duration(timeout)})" if timeout else "")

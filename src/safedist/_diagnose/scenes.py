@@ -1,0 +1,120 @@
+"""Who was where: ranks in the same situation share one entry."""
+
+from __future__ import annotations
+
+import os.path
+from collections import defaultdict
+from typing import Any, Collection, Mapping, Sequence, Tuple
+
+from .._ranks import name_ranks, unpack_ranks
+from .._text import shorten
+from .graph import Graph
+from .snapshot import (
+    DDP_STEP,
+    DEAD,
+    EXITED,
+    ISSUED,
+    LEFT,
+    SILENT,
+    UNSEEN,
+    WORLD,
+    Frame,
+    Snapshot,
+    Wait,
+)
+
+_MOST_SCENES = 6
+_MOST_STATES = 32
+
+_Scene = Tuple[str, Tuple[Frame, ...], str]  # what it does, where, and with which error
+
+
+def describe(graph: Graph, first: Collection[int]) -> tuple[list[str], list[int]]:
+    """Return the lines of a report's middle, and one rank for each scene. `first` lead."""
+    leading = set(first)
+    scenes: dict[tuple[bool, _Scene], list[Snapshot]] = defaultdict(list)
+    for rank, snapshot in sorted(graph.ranks.items()):
+        leads = rank in leading
+        scenes[leads, _scene(snapshot, graph.wait_of(rank), leads)].append(snapshot)
+    ordered = sorted(
+        scenes.items(), key=lambda item: (not item[0][0], not graph.wait_of(item[1][0].rank))
+    )
+    lines = []
+    for (leads, (doing, frames, error)), ranks in ordered[:_MOST_SCENES]:
+        lines.append(_heading(ranks, leads) + (f", {doing}" if doing else ""))
+        lines += [f"    {frame_line(frame)}" for frame in frames]
+        lines += [f"    {error}"] if error else []
+    rest = [snapshot.rank for _, ranks in ordered[_MOST_SCENES:] for snapshot in ranks]
+    if rest:
+        lines.append(f"{name_ranks(rest, 'is', 'are')} elsewhere")
+    return lines, [ranks[0].rank for _, ranks in ordered]
+
+
+def states_for_report(ranks: Mapping[int, Snapshot], first: Sequence[int]) -> list[dict[str, Any]]:
+    """Every node receives the report, so a large job's holds only the states that say most."""
+    chosen = list(dict.fromkeys([*first, *sorted(ranks)]))[:_MOST_STATES]
+    return [ranks[rank].to_dict() for rank in sorted(chosen)]
+
+
+def _heading(ranks: Sequence[Snapshot], leads: bool) -> str:
+    heading, first = name_ranks([snapshot.rank for snapshot in ranks]), ranks[0]
+    if leads and len(ranks) == 1 and first.pid:
+        heading += f" ({first.host}, pid {first.pid})"
+    low, high = min(s.step for s in ranks), max(s.step for s in ranks)
+    if high:
+        heading += f", step {high}" if low == high else f", steps {low}-{high}"
+    return heading
+
+
+def _scene(snapshot: Snapshot, wait: Wait | None, leads: bool) -> _Scene:
+    error = snapshot.error
+    frames = (wait and wait.frames) or (error and error.frames) or snapshot.frames
+    if error and not error.echo:
+        doing, frames = "raised an exception", error.frames
+    elif wait and not leads:
+        doing = _waiting(snapshot, wait)
+    else:
+        doing, frames = _state(snapshot), (error and error.frames) or snapshot.frames
+    last = snapshot.calls[-1] if snapshot.calls else None
+    if not frames and last and last.site and snapshot.presence != UNSEEN:
+        what = "DDP's forward" if last.op == DDP_STEP else f"{last.op} #{last.number}"
+        doing, frames = f"{doing}, last seen at {what}".lstrip(", "), [last.site]
+    # Each victim words the same echo differently, so theirs is shown only by its kind.
+    headline = "" if error is None or error.echo else shorten(" ".join(error.headline.split()), 300)
+    if error and error.echo:
+        doing += {"closed": " (connection closed)", "timeout": " (torch timed out)"}.get(
+            error.echo, " (backend error)"
+        )
+    return doing.strip(), tuple(frames[: 3 if leads else 2]), headline
+
+
+def _state(snapshot: Snapshot) -> str:
+    if snapshot.presence == UNSEEN:
+        return "not seen from this node"
+    if snapshot.phase == EXITED:
+        return f"exited with code {snapshot.exit_code}" if snapshot.exit_code else "finished"
+    if snapshot.phase == LEFT:
+        return "destroyed the process group"
+    if snapshot.presence == DEAD:
+        return f"ended by {snapshot.signal}" if snapshot.signal else "process gone"
+    return "no answer" if snapshot.presence == SILENT else snapshot.activity
+
+
+def _waiting(snapshot: Snapshot, wait: Wait) -> str:
+    text = f"{'issued' if wait.evidence == ISSUED else 'in'} {wait.op}"
+    if wait.peer is not None:
+        text += f" {'to' if wait.op == 'send' else 'from'} rank {wait.peer}"
+    elif wait.number and not wait.meeting:
+        text += f" #{wait.number}"
+    if wait.detail and not wait.meeting:
+        text += f" {wait.detail}"
+    if wait.group != WORLD:
+        members = unpack_ranks(snapshot.positions[wait.group].members)
+        text += f" on the group of {name_ranks(members)}"
+    return text + (f", then {_state(snapshot)}" if snapshot.presence == DEAD else "")
+
+
+def frame_line(frame: Frame) -> str:
+    # The folder tells apart the many files that are called utils.py or __init__.py.
+    name = frame.file if not os.path.isabs(frame.file) else "/".join(frame.file.split("/")[-2:])
+    return f"{name}:{frame.line} in {frame.function}    {shorten(frame.code, 100)}".rstrip()

@@ -1,0 +1,52 @@
+"""What a diagnosis concludes, and what the ranks should do about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._report.report import Report
+
+
+@dataclass
+class Notice:
+    """A wait that is long, and not yet a failure."""
+
+    summary: str
+    evidence: list[str]
+    seconds: float
+    timeout: float | None
+    #: The same for each wait at this line of the script, epoch after epoch.
+    place: str
+    group: str
+    #: Tells this wait from others at the same place.
+    position: str
+    #: Whether it is known not to have completed, so that its timeout would end the job.
+    certain: bool
+    #: The ranks that wait or are waited for.
+    involved: str
+
+
+@dataclass
+class Verdict:
+    report: Report | None = None
+    notice: Notice | None = None
+    #: A wait has outlasted its timeout: every rank ends.
+    overdue: bool = False
+    #: Waits that can never end: the key of each, and the ranks that are in it.
+    doomed: dict[str, str] = field(default_factory=dict)
+    #: Seconds until the next timeout of a wait that was seen.
+    recheck: float | None = None
+    gone: str = ""
+    answered: str = ""
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Verdict:
+        report = data["report"] and Report.from_dict(data["report"])
+        notice = data["notice"] and Notice(**data["notice"])
+        return cls(**{**data, "report": report, "notice": notice})
+
+
+def notice_after(timeout: float | None) -> float:
+    """How long a wait lasts before it is announced."""
+    return 60.0 if timeout is None else min(60.0, timeout / 2)

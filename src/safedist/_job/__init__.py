@@ -1,0 +1,1 @@
+"""Starting and finishing a job: arguments, roll call, devices, barriers and the ways out."""

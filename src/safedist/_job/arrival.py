@@ -1,0 +1,145 @@
+"""Reaching the store and attending the roll call, on a deadline that holds if the store hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import zlib
+from typing import NoReturn
+
+import tenacity
+
+from .._diagnose import startup
+from .._diagnose.startup import CheckIn
+from .._durations import format_duration
+from .._errors import ConfigError, SafedistError
+from .._report.report import Report
+from .._settings import Settings
+from .._text import file_name
+from .._watch.link import StoreLostError
+from .._watch.node import NodeFolder
+from .._watch.publisher import Publisher
+from .connect import Connection, Connector, UnreachableError
+from .plan import Plan
+from .rollcall import LAST_WORD, Answer, RollCall, await_readers
+
+#: How long a rank 0 whose port is taken looks there for a roll call, before it blames the port.
+_PORT_PATIENCE = 4.0
+
+
+class Arrival:
+    def __init__(self, plan: Plan, me: CheckIn, connector: Connector, settings: Settings) -> None:
+        self._plan, self._me, self._connector, self._settings = plan, me, connector, settings
+        self._roll_call = RollCall(me, plan.placement.job_id, settings.timeout)
+        self._connection: Connection | None = None
+        self._answer: Answer | None = None
+        self._error: Exception | None = None
+        self._unreachable = "no answer"
+        # Until rank 0 has given out a token, ranks of one node know each other by their parent.
+        key = f"{plan.venue} {me.restarts} {os.getppid()}"
+        self._token = f"{zlib.crc32(key.encode(errors='replace')):08x}"
+        self._node = NodeFolder(self._token, me.host, since=time.time())
+
+    def join(self) -> tuple[Connection, Answer]:
+        """Return once every rank has checked in. Otherwise report, and raise."""
+        thread = threading.Thread(target=self._attend, name="safedist-roll-call", daemon=True)
+        thread.start()
+        try:
+            self._watch(thread)
+            if self._error is not None:
+                raise self._error
+            answer, connection = self._answer, self._connection
+            if answer is None or connection is None:
+                self._fail(self._own_report(), None)
+            if answer.report is not None:
+                self._fail(answer.report, answer)
+            return connection, answer
+        finally:
+            self._roll_call.abandoned = True
+            thread.join(1.5)
+            self._node.leave(self._me.rank)
+
+    def _watch(self, thread: threading.Thread) -> None:
+        roll_call, timeout = self._roll_call, self._settings.timeout
+        notice_at = min(10.0, timeout / 3)
+        while thread.is_alive() and roll_call.waited < timeout + LAST_WORD + 1:
+            thread.join(0.25)
+            taken = self._connector.port_trouble and not roll_call.is_checked_in
+            if taken and roll_call.waited > _PORT_PATIENCE:
+                return
+            if thread.is_alive() and notice_at <= roll_call.waited < timeout:
+                message = (
+                    f"waiting for the job to start: {self._obstacle()} (waited "
+                    f"{format_duration(roll_call.waited)}, timeout {format_duration(timeout)})"
+                )
+                self._publisher(self._node, "").say_once(
+                    f"waiting {notice_at}", "roll-call", message
+                )
+                notice_at *= 3
+
+    def _attend(self) -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type((UnreachableError, StoreLostError)),
+            wait=tenacity.wait_exponential(multiplier=0.01, max=0.5),
+            stop=self._is_time_up,
+            reraise=True,
+        )
+        try:
+            retrying(self._try_once)
+        except (UnreachableError, StoreLostError):
+            pass
+        except Exception as error:
+            self._error = error
+
+    def _is_time_up(self, retry_state: tenacity.RetryCallState) -> bool:
+        return self._roll_call.abandoned or self._roll_call.waited >= self._settings.timeout
+
+    def _try_once(self) -> None:
+        try:
+            connection = self._connection = self._connector.connect()
+            self._answer = self._roll_call.attend(connection.link, not self._connector.port_trouble)
+        except (UnreachableError, StoreLostError) as error:
+            self._connection, self._unreachable = None, str(error).partition("\n")[0]
+            raise
+
+    def _obstacle(self) -> str:
+        if self._connection is None or not self._roll_call.obstacle:
+            return f"the store at {self._plan.venue} cannot be reached ({self._unreachable})"
+        return self._roll_call.obstacle
+
+    def _own_report(self) -> Report:
+        me, venue, trouble = self._me, self._plan.venue, self._connector.port_trouble
+        if trouble:
+            return startup.refused(
+                me,
+                f"rank 0 cannot listen on port {venue.port}: {trouble}",
+                "Another program has that port, or another process is rank 0 too. Choose another "
+                "MASTER_PORT.",
+            )
+        # A refused connection means that the host is there and rank 0 is not.
+        refused = "refused" in self._unreachable and not self._connector.agent_hosts
+        blame = refused if self._connection is None else True
+        return startup.no_roll_call(me, self._obstacle(), blame, self._roll_call.waited)
+
+    def _fail(self, report: Report, answer: Answer | None) -> NoReturn:
+        if answer is not None and answer.token:
+            node, folder = NodeFolder(answer.token, self._me.host), answer.folder
+        else:
+            job = file_name(self._plan.placement.job_id or f"job-{os.getppid()}")
+            node, folder = self._node, f"{job}/attempt-{self._me.restarts}-{self._token[:4]}"
+        report = self._publisher(node, folder).publish(report)
+        if answer is not None and self._connection is not None:
+            with contextlib.suppress(StoreLostError):
+                await_readers(self._connection.link, answer)
+        time.sleep(0.5)  # for the other ranks of this node to find that it has been printed
+        node.leave(self._me.rank)
+        error_type = ConfigError if report.kind == "bad-config" else SafedistError
+        raise error_type(f"{report.summary}. {report.advice}")
+
+    def _publisher(self, node: NodeFolder, folder: str) -> Publisher:
+        with contextlib.suppress(OSError):
+            node.create()
+        path = os.path.join(self._settings.report_root, folder)
+        return Publisher(self._me.rank, path, node, self._me.agent)

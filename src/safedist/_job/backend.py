@@ -1,0 +1,83 @@
+"""The backend, and this rank's GPU if it needs one."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._errors import ConfigError
+from .._torch import creation, cuda
+from .._torch.groups import backend_names
+from .devices import NcclPlan, pick_gpu, plan_nccl
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    uses_gpu: bool
+    #: As the caller gave it.
+    device_id: Any
+
+    @property
+    def needs_no_store(self) -> bool:
+        return self.name in ("mpi", "fake")
+
+    def nccl_plan(self) -> NcclPlan:
+        if not self.uses_gpu:
+            return NcclPlan({}, False, "")
+        return plan_nccl(os.environ, cuda.enforces_timeout_by_default())
+
+    def sits_on_first_gpu(self, local_rank: int | None) -> bool:
+        """Whether this rank ends up on device 0 if device 0 counts as the script's choice."""
+        return self.uses_gpu and self._gpu(local_rank or 0, crowded=False) == 0
+
+    def take_gpu(self, local_rank: int, crowded: bool) -> int | None:
+        """Make this rank's GPU the current device. Never binds one for gloo."""
+        if not self.uses_gpu:
+            return None
+        gpu = self._gpu(local_rank, crowded)
+        if cuda.chosen_gpu() != gpu:
+            torch.cuda.set_device(gpu)
+        return gpu
+
+    def device_argument(self, gpu: int | None) -> dict[str, Any]:
+        """`device_id=` has caused hangs, so it is added only where torch would otherwise guess."""
+        if "device_id" not in creation.init_parameters():
+            return {}
+        if self.device_id is None and gpu is not None and cuda.binds_device_itself():
+            return {"device_id": torch.device("cuda", gpu)}
+        return {"device_id": self.device_id}
+
+    def _gpu(self, local_rank: int, crowded: bool) -> int:
+        given = getattr(self.device_id, "index", self.device_id)
+        if isinstance(given, int):
+            return given
+        return pick_gpu(local_rank, cuda.gpu_count(), cuda.chosen_gpu(), crowded)
+
+
+def choose_backend(backend: object, device_id: object) -> Backend:
+    if not isinstance(device_id, (torch.device, int, type(None))) or isinstance(device_id, bool):
+        raise ConfigError(
+            f"device_id={device_id!r} is not accepted. Pass a torch.device or a number."
+        )
+    if backend is None:
+        kind = getattr(device_id, "type", "cuda")
+        backend = creation.default_backend(kind) if kind != "cuda" or _can_use_nccl() else "gloo"
+    known = creation.known_backends()
+    if not isinstance(backend, str) or not backend_names(backend) <= set(known):
+        raise ConfigError(f"backend={backend!r} is not accepted. Use one of: {', '.join(known)}.")
+    names = backend_names(backend)
+    uses_gpu = "nccl" in names and _can_use_nccl()
+    if names == {"nccl"} and not uses_gpu:
+        lack = "this process sees no GPU" if cuda.has_nccl() else "this torch was built without it"
+        raise ConfigError(
+            f"backend={backend!r} cannot be used: {lack}. Use 'gloo', or leave the backend out."
+        )
+    return Backend(backend.lower(), uses_gpu, device_id)
+
+
+def _can_use_nccl() -> bool:
+    return cuda.has_nccl() and cuda.gpu_count() > 0

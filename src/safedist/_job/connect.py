@@ -1,0 +1,102 @@
+"""Opening the store that torch would have opened, and a client of safedist's own."""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from .._log import log
+from .._torch import stores
+from .._watch.link import Link
+from .plan import Plan, Venue
+
+
+class UnreachableError(Exception):
+    """The store cannot be reached yet."""
+
+
+@dataclass
+class Connection:
+    #: For torch. Where this process serves the store, it is the server.
+    store: Any
+    link: Link
+    serves: bool = False
+    #: False if `link` shares torch's client, so that no second thread may use it.
+    is_private: bool = True
+
+
+class Connector:
+    def __init__(
+        self, plan: Plan, store: Any, timeout: timedelta, previous: Connection | None
+    ) -> None:
+        """`previous` is this process's last connection, whose server can serve again."""
+        self._plan, self._store, self._timeout = plan, store, timeout
+        #: Why rank 0 could not serve the store. It then joins whoever does: that may be its twin.
+        self.port_trouble = ""
+        venue = plan.venue
+        self.agent_hosts = venue.kind == "tcp" and stores.agent_hosts(venue.port, os.environ)
+        self._serves = venue.kind == "tcp" and plan.rank == 0 and not self.agent_hosts
+        if self._serves and previous and previous.serves and previous.store.port == venue.port:
+            self._store = previous.store
+
+    def connect(self) -> Connection:
+        plan, venue = self._plan, self._plan.venue
+        if venue.kind == "tcp":
+            return self._connect_tcp(venue)
+        if self._store is None:
+            if venue.kind == "file":
+                self._store = stores.file_store(venue.address, plan.world_size)
+            elif venue.kind == "memory":
+                self._store = stores.memory_store()
+            else:
+                self._store = stores.rendezvous(
+                    venue.address, plan.rank, plan.world_size, self._timeout
+                )
+            self._store.set_timeout(self._timeout)
+        client = stores.second_client(self._store, self._timeout)
+        if client is None:
+            log.warn_once(
+                "store",
+                "this torch cannot share the given store, so ranks on other hosts are out of sight",
+            )
+        link = _link(self._store if client is None else client)
+        return Connection(self._store, link, is_private=client is not None)
+
+    def _connect_tcp(self, venue: Venue) -> Connection:
+        if self._serves and self._store is None and not self.port_trouble:
+            # The server connects to itself, and old torch holds the GIL for as long as that fails.
+            host = venue.address if _is_local(venue.address) else "localhost"
+            try:
+                self._store = stores.tcp_store(host, venue.port, True, self._timeout, venue.libuv)
+            except RuntimeError as error:
+                self.port_trouble = str(error).partition("\n")[0]
+        try:
+            # A plain socket says at once what is wrong; torch's client would retry in silence.
+            socket.create_connection((venue.address, venue.port), timeout=5).close()
+            link = _link(stores.tcp_store(venue.address, venue.port, False, self._timeout))
+            if self._store is not None:
+                self._store.set_timeout(self._timeout)
+                return Connection(self._store, link, serves=True)
+            return Connection(
+                stores.tcp_store(venue.address, venue.port, False, self._timeout), link
+            )
+        except (OSError, UnicodeError, RuntimeError) as error:
+            reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+            raise UnreachableError(reason) from None
+
+
+def _link(store: Any) -> Link:
+    return Link(store, "safedist/", stores.grows_with_each_call(store))
+
+
+def _is_local(host: str) -> bool:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+    except (OSError, UnicodeError):
+        return False
+    return True

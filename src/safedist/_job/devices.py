@@ -1,0 +1,51 @@
+"""Which GPU, and which NCCL settings. Pure functions, since tests have no GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Mapping
+
+
+def pick_gpu(local_rank: int, gpus: int, current: int | None, crowded: bool) -> int:
+    """This rank's GPU. `current` is None while the script has not touched CUDA.
+
+    Device 0 is also what a script has that merely touched CUDA. It counts as chosen unless it is
+    `crowded`: several ranks would share it, which NCCL refuses.
+    """
+    if current is not None and (current != 0 or not crowded):
+        return current
+    return local_rank % gpus
+
+
+def barrier_gpu(current: int, after_init: int | None, used: int | None) -> int:
+    """The GPU for a barrier: where the script has moved since init, or else where it works."""
+    if after_init is not None and current != after_init:
+        return current
+    return current if used is None else used
+
+
+@dataclass(frozen=True)
+class NcclPlan:
+    variables: dict[str, str]
+    enforced: bool
+    #: For the start-up line.
+    note: str
+
+
+def plan_nccl(environ: Mapping[str, str], enforced_by_default: bool) -> NcclPlan:
+    """Make NCCL obey the timeout, without overriding what the user has set."""
+    prefixes = ("TORCH_NCCL_", "NCCL_") if enforced_by_default else ("NCCL_",)
+
+    def setting(suffix: str) -> tuple[str, str]:
+        values = ((p + suffix, environ.get(p + suffix, "").strip()) for p in prefixes)
+        return next(((name, value) for name, value in values if value), ("", ""))
+
+    blocking, handling = setting("BLOCKING_WAIT"), setting("ASYNC_ERROR_HANDLING")
+    if blocking[1] not in ("", "0"):
+        return NcclPlan({}, True, "NCCL enforces it through {}={}".format(*blocking))
+    if handling[1] == "0":
+        return NcclPlan({}, False, f"NCCL itself does not enforce it, because {handling[0]}=0")
+    if handling[1] or enforced_by_default:
+        return NcclPlan({}, True, "NCCL enforces it")
+    note = "set NCCL_ASYNC_ERROR_HANDLING=1, without which this torch ignores the timeout"
+    return NcclPlan({"NCCL_ASYNC_ERROR_HANDLING": "1"}, True, note)

@@ -1,0 +1,197 @@
+"""init and shutdown."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._diagnose.snapshot import Snapshot
+from .._durations import format_duration
+from .._errors import ConfigError
+from .._launchers import detect
+from .._log import log
+from .._ranks import unpack_ranks
+from .._settings import Settings, is_disabled, read_settings
+from .._torch import creation, cuda, stores
+from .._watch.watch import Seat, Watch
+from . import session
+from .arrival import Arrival
+from .backend import Backend, choose_backend
+from .connect import Connection, Connector
+from .facts import check_in, facts_of
+from .job import Job, margin_for, timeouts_for
+from .plan import Plan, make_plan
+from .rollcall import Answer, job_prefix
+from .unwatched import init_unwatched
+
+
+def init(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: float | timedelta | str | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: dist.Store | None = None,
+    group_name: str = "",
+    pg_options: Any = None,
+    device_id: torch.device | int | None = None,
+    _ranks: list[int] | None = None,
+    enable_reconfigure: bool = False,
+    **newer_arguments: Any,
+) -> Job:
+    """Use in place of `torch.distributed.init_process_group`; no argument is needed.
+
+    `timeout` is the longest that a rank waits for the others, anywhere: seconds, a timedelta, or
+    text such as "10m". SAFEDIST_TIMEOUT overrides it, and the default is 30 minutes.
+
+    Raises ConfigError for a bad argument or variable, and for ranks that contradict each other.
+    """
+    disabled = is_disabled(os.environ)
+    settings = read_settings(os.environ, timeout)
+    if not dist.is_available():
+        raise ConfigError(f"torch {torch.__version__} was built without torch.distributed.")
+    if dist.is_initialized():
+        raise ConfigError(
+            "the process group already exists. Call safedist.init() in place of "
+            "init_process_group, and safedist.shutdown() before a second init."
+        )
+    if store is not None and not stores.is_store(store):
+        raise ConfigError(f"store={store!r} is not accepted. Pass a torch.distributed.Store.")
+    chosen = choose_backend(backend, device_id)
+    options = _for_torch(
+        group_name=group_name,
+        pg_options=pg_options,
+        _ranks=_ranks,
+        enable_reconfigure=enable_reconfigure,
+        **newer_arguments,
+    )
+    if chosen.needs_no_store:
+        if not disabled:
+            log.warn_once("backend", f"backend {chosen.name!r} has no store, so it is not watched")
+        given = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
+        return init_unwatched(chosen, settings.timeout, None, {**options, **given})
+    placement = detect(os.environ, settings.detect_scheduler)
+    schemes = stores.rendezvous_schemes()
+    plan = make_plan(
+        os.environ, placement, init_method, world_size, rank, store is not None, schemes
+    )
+    if disabled:
+        return init_unwatched(chosen, settings.timeout, plan, {**options, "store": store})
+    log.configure(settings.log_format, rank=plan.rank)
+    return _init_watched(chosen, plan, settings, store, options)
+
+
+def shutdown() -> None:
+    """Destroy the process group, if there is one, and undo every patch. Calling it is optional."""
+    running = session.current()
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+    if running is not None:
+        running.release()
+
+
+def _for_torch(**arguments: Any) -> dict[str, Any]:
+    """The arguments that pass through. Those that this torch lacks must be at their defaults."""
+    known = creation.init_parameters()
+    optional = ("_ranks", "enable_reconfigure")
+    for name, value in arguments.items():
+        if name not in known and (value or name not in optional):
+            raise ConfigError(
+                f"{name}={value!r} is not accepted: init_process_group of torch "
+                f"{torch.__version__} takes {', '.join(sorted(known))}."
+            )
+    return {name: value for name, value in arguments.items() if name in known}
+
+
+def _init_watched(
+    backend: Backend, plan: Plan, settings: Settings, store: Any, options: dict[str, Any]
+) -> Job:
+    margin = margin_for(settings.timeout)
+    nccl = backend.nccl_plan()
+    timeouts = timeouts_for(settings.timeout, margin, backend.uses_gpu and nccl.enforced)
+    previous = session.current()
+    connector = Connector(plan, store, timeouts.store, previous.connection if previous else None)
+    if previous is not None:
+        previous.make_way()
+    me = check_in(plan, settings.host, backend.sits_on_first_gpu(plan.local_rank))
+    connection, answer = Arrival(plan, me, connector, settings).join()
+
+    local_rank = answer.on_host.index(plan.rank) if plan.local_rank is None else plan.local_rank
+    gpu = backend.take_gpu(local_rank, answer.crowded)
+    os.environ.update(nccl.variables)
+    job = Job(plan.rank, plan.world_size, local_rank, backend.name, timeouts, gpu is not None)
+    identity = Snapshot(job.rank, me.host, me.pid, facts=facts_of(job, plan.placement.launcher))
+    seat = _seat(plan, settings, connection, answer, connector.agent_hosts)
+    started = session.Session(job, Watch(identity, seat, settings), connection, gpu)
+    binds = backend.device_id is None and cuda.binds_device_itself()
+    try:
+        dist.init_process_group(
+            backend.name,
+            timeout=started.patch_torch(margin, gpu if binds else None),
+            world_size=plan.world_size,
+            rank=plan.rank,
+            store=stores.prefixed(job_prefix(answer.token) + "torch", connection.store),
+            **backend.device_argument(gpu),
+            **options,
+        )
+    except BaseException:
+        started.leave_group()
+        raise
+    finally:
+        # After torch's init, whose own excepthook would otherwise hold back the traceback.
+        started.exits.patch()
+    if job.rank == 0:
+        _announce(job, plan, settings, nccl.note if backend.uses_gpu else "")
+    return job
+
+
+def _seat(
+    plan: Plan, settings: Settings, connection: Connection, answer: Answer, agent_hosts: bool
+) -> Seat:
+    link = connection.link.under(job_prefix(answer.token))
+    if not connection.is_private:
+        link.close()
+    if plan.venue.kind == "tcp":
+        store_hosts = unpack_ranks(answer.with_rank_0 if agent_hosts else "0")
+    else:
+        store_hosts = frozenset()
+    return Seat(
+        token=answer.token,
+        world_size=plan.world_size,
+        link=link,
+        neighbours=[rank for rank in answer.on_host if rank != plan.rank],
+        report_folder=os.path.join(settings.report_root, answer.folder),
+        agent=plan.placement.agent,
+        several_agents=plan.placement.agents > 1,
+        # A store that the script made is, by custom, served by rank 0.
+        hosts_store=connection.serves or (plan.rank == 0 and plan.venue.kind in ("store", "url")),
+        store_hosts=store_hosts,
+    )
+
+
+def _announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
+    seconds = {k: v.total_seconds() for k, v in vars(job.timeouts).items() if v is not None}
+    ours, torchs = format_duration(seconds["job"]), format_duration(seconds["process_group"])
+    launcher = plan.placement.launcher
+    if not launcher and job.world_size == 1:
+        launcher = "no launcher"
+        if os.environ.get("SLURM_NTASKS", "1") != "1":
+            launcher += "; only srun starts SLURM's tasks"
+    parts = [
+        f"{job.world_size} rank{'s' * (job.world_size > 1)} on {job.backend}"
+        + (f" ({launcher})" if launcher else ""),
+        f"timeout {ours} (process group and store {torchs}, exit barrier {ours})",
+        nccl_note,
+        f"SAFEDIST_ABORT={settings.abort}",
+    ]
+    log.info(
+        "started",
+        "; ".join(filter(None, parts)),
+        world_size=job.world_size,
+        backend=job.backend,
+        timeouts=seconds,
+    )

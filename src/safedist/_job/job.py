@@ -1,0 +1,53 @@
+"""What init returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """The timeouts in force."""
+
+    #: The one timeout: the longest that a rank waits for the others.
+    job: timedelta
+    #: torch's own, on every group that has none of its own. Later, so that the report comes first.
+    process_group: timedelta
+    store: timedelta
+    #: How long a rank that has finished waits for the others, so that torchrun's agents reach
+    #: their exit barrier together.
+    exit_barrier: timedelta
+    #: When NCCL's error handling ends a collective. None on other backends, or if it is off.
+    nccl: timedelta | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """This process's place in the job."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    backend: str
+    timeouts: Timeouts
+    _uses_gpu: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        """The current GPU on NCCL, also after a later `set_device`; otherwise the CPU."""
+        if self._uses_gpu:
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+
+def margin_for(timeout: float) -> float:
+    """How much later than the watchdog torch gives up: time for a verdict, and then for hooks."""
+    return min(max(timeout / 20, 5.0), 30.0)
+
+
+def timeouts_for(timeout: float, margin: float, nccl_enforces: bool) -> Timeouts:
+    ours, torchs = timedelta(seconds=timeout), timedelta(seconds=timeout + margin)
+    return Timeouts(ours, torchs, torchs, ours, torchs if nccl_enforces else None)

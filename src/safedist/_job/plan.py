@@ -1,0 +1,177 @@
+"""From init's arguments and the environment to who this process is and where the ranks meet."""
+
+from __future__ import annotations
+
+import operator
+import os
+from dataclasses import dataclass
+from typing import Any, Collection, Mapping
+from urllib.parse import parse_qsl, urlsplit
+
+from .._errors import ConfigError
+from .._launchers import Placement
+from .._launchers.placement import number
+from .._settings import variable
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where the ranks meet."""
+
+    #: "tcp", "file", "memory" (a job of one), "store" (the caller's) or "url" (a custom scheme).
+    kind: str
+    #: The host, the path or the URL.
+    address: str = ""
+    port: int = 0
+    libuv: bool = True
+
+    def __str__(self) -> str:
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{host}:{self.port}" if self.kind == "tcp" else self.address or "the given store"
+
+
+@dataclass(frozen=True)
+class Plan:
+    rank: int
+    world_size: int
+    #: None where the launcher does not say; the roll call then counts.
+    local_rank: int | None
+    venue: Venue
+    placement: Placement
+
+
+_NO_LAUNCHER = Placement("", None, None)
+
+
+def make_plan(
+    environ: Mapping[str, str],
+    placement: Placement | None,
+    init_method: object,
+    world_size: object,
+    rank: object,
+    has_store: bool,
+    schemes: Collection[str],
+) -> Plan:
+    """Explicit arguments win over the launcher."""
+    placement = placement or _NO_LAUNCHER
+    if has_store and init_method is not None:
+        raise ConfigError(f"init_method={init_method!r} and store= exclude each other. Pass one.")
+    url = "env://" if init_method is None else init_method
+    scheme = url.partition("://")[0] if isinstance(url, str) and "://" in url else None
+    if not isinstance(url, str) or scheme not in schemes:
+        accepted = ", ".join(f"{name}://" for name in schemes)
+        raise ConfigError(f"init_method={init_method!r} is not accepted. Use one of: {accepted}.")
+    query = dict(parse_qsl(url.partition("?")[2]))
+    my_rank, rank_source = _first(
+        (_whole(rank, "rank"), "rank"),
+        (number(query, "rank"), "rank"),
+        (placement.rank, placement.rank_variable),
+    )
+    size, size_source = _first(
+        (_whole(world_size, "world_size"), "world_size"),
+        (number(query, "world_size"), "world_size"),
+        (placement.world_size, placement.size_variable),
+    )
+    if size is None:
+        size, size_source = number(environ, "WORLD_SIZE"), "WORLD_SIZE"
+    alone = my_rank is None and size in (None, 1)
+    if alone and size is None and (has_store or scheme != "env"):
+        given = "store=" if has_store else f"init_method={init_method!r}"
+        raise ConfigError(f"{given} needs rank= and world_size=, since no launcher has set them.")
+    if alone:
+        my_rank, size = 0, 1
+    if my_rank is None:
+        raise ConfigError(
+            f"{size_source}={size}, but this process has no rank. Start it with torchrun, srun or "
+            "mpirun, set RANK, or pass rank=."
+        )
+    if size is None:
+        raise ConfigError(
+            f"{rank_source}={my_rank}, but the world size is unknown. Set WORLD_SIZE, or pass "
+            "world_size=."
+        )
+    if my_rank >= size:
+        raise ConfigError(
+            f"{rank_source}={my_rank} does not fit {size_source}={size}. Ranks go from 0 to the "
+            "world size less one, and the world size counts the processes of all nodes."
+        )
+    if has_store:
+        venue = Venue("store")
+    elif scheme == "env":
+        # A job of one needs no port, whatever MASTER_PORT a batch script has left around.
+        venue = Venue("memory") if alone else _from_variables(environ, placement, size, query)
+    else:
+        venue = _from_url(url, query)
+    # Children of mp.spawn inherit a launcher's variables, which describe their parent.
+    inherited = placement.rank is not None and (placement.rank, placement.world_size) != (
+        my_rank,
+        size,
+    )
+    local_rank = (
+        number(environ, "LOCAL_RANK") if placement.local_rank is None else placement.local_rank
+    )
+    return Plan(my_rank, size, None if inherited else local_rank, venue, placement)
+
+
+def _first(*candidates: tuple[int | None, str]) -> tuple[int | None, str]:
+    return next((c for c in candidates if c[0] is not None), (None, ""))
+
+
+def _whole(value: Any, name: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < -1:
+        raise ConfigError(
+            f"{name}={value!r} is not accepted. Pass a whole number, or leave it to the launcher."
+        )
+    return None if value == -1 else operator.index(value)
+
+
+def _from_variables(
+    environ: Mapping[str, str], placement: Placement, size: int, query: Mapping[str, str]
+) -> Venue:
+    host = variable(environ, "MASTER_ADDR") or placement.master_addr
+    port = number(environ, "MASTER_PORT")
+    port = placement.master_port if port is None else port
+    if host and port is not None and (port or size > 1):
+        return _tcp(host, port, f"MASTER_PORT={port}", query)
+    if size == 1:
+        return Venue("memory")
+    name, meaning = ("MASTER_PORT", "a free port") if host else ("MASTER_ADDR", "rank 0's host")
+    hint = f" ({placement.hint})" if placement.hint else ""
+    raise ConfigError(
+        f"{name} is not set, so the {size} ranks cannot meet. Set it to {meaning} on every "
+        f"rank{hint}, or pass init_method='tcp://HOST:PORT'."
+    )
+
+
+def _from_url(url: str, query: Mapping[str, str]) -> Venue:
+    try:
+        parts = urlsplit(url)
+        port = parts.port if parts.scheme == "tcp" else None
+    except ValueError as error:
+        raise ConfigError(
+            f"init_method={url!r} is not accepted: {error}. Use tcp://HOST:PORT."
+        ) from None
+    if parts.scheme == "tcp":
+        if not parts.hostname or port is None:
+            raise ConfigError(f"init_method={url!r} is not accepted. Use tcp://HOST:PORT.")
+        return _tcp(parts.hostname, port, f"init_method={url!r}", query)
+    if parts.scheme != "file":
+        return Venue("url", url)
+    if (
+        not parts.path
+        or os.path.isdir(parts.path)
+        or not os.path.isdir(os.path.dirname(parts.path))
+    ):
+        raise ConfigError(
+            f"init_method={url!r} is not accepted. Use file:///PATH, naming a file in a folder "
+            "that exists and that all ranks share."
+        )
+    return Venue("file", parts.path)
+
+
+def _tcp(host: str, port: int, source: str, query: Mapping[str, str]) -> Venue:
+    if not 0 < port < 65536:
+        raise ConfigError(f"{source} is not accepted. Use a port from 1 to 65535.")
+    return Venue("tcp", host.strip("[]"), port, query.get("use_libuv") != "0")

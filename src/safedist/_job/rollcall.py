@@ -1,0 +1,241 @@
+"""The roll call: ranks check in before the backend starts, and agree on keys that are fresh.
+
+A store can outlive an attempt, so nothing that is found in it is trusted. Rank 0 opens a new
+*epoch* by counting up, and the others check in under the newest epoch that they see, each drawing
+a ticket. An answer names the tickets that it is for. One from an earlier attempt cannot name a
+ticket that was drawn after it.
+"""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._diagnose import startup
+from .._diagnose.snapshot import Snapshot
+from .._diagnose.startup import CheckIn
+from .._ranks import name_ranks, pack_ranks, unpack_ranks
+from .._report.report import Report
+from .._text import file_name
+from .._watch.exchange import KNOCK
+from .._watch.link import Link, pause_after, poll
+
+#: After a contradiction, the time for the remaining ranks to come and hear of it.
+_STRAGGLERS = 6.0
+#: After its own timeout, how long a rank waits to hear from rank 0 who is missing.
+LAST_WORD = 3.0
+_own_jobs: set[str] = set()
+
+
+@dataclass
+class Answer:
+    #: The tickets that it is for, and those among them that belong to an earlier attempt.
+    tickets: str
+    outdated: str = ""
+    token: str = ""
+    #: The report folder, below SAFEDIST_DIR.
+    folder: str = ""
+    world_size: int = 0
+    #: Whether several ranks would share a first GPU unless they are moved.
+    crowded: bool = False
+    #: The ranks under the same torchrun agent as rank 0.
+    with_rank_0: str = ""
+    report: Report | None = None
+    #: Filled in by each rank: the ranks on its host.
+    on_host: list[int] = field(default_factory=list)
+
+
+def job_prefix(token: str) -> str:
+    return f"safedist/{token}/"
+
+
+class RollCall:
+    def __init__(self, me: CheckIn, job_id: str, timeout: float) -> None:
+        self._me, self._job_id = me, job_id
+        self._began = time.monotonic()
+        self._deadline = self._began + timeout
+        #: Set from outside to make `attend` return.
+        self.abandoned = False
+        #: What is holding things up, in words, once the store has been reached.
+        self.obstacle = ""
+        self.is_checked_in = False
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    def attend(self, link: Link, may_lead: bool) -> Answer | None:
+        """Returns None if no answer came in time."""
+        leads = may_lead and self._me.rank == 0
+        outcome = self._lead(link) if leads else None
+        answer = outcome or self._follow(link, may_lead)
+        if answer is not None and answer.report is None:
+            _own_jobs.add(answer.token)
+            on_host = link.get(f"{answer.token}/host/{file_name(self._me.host)}")
+            answer.on_host = sorted(unpack_ranks(on_host[self._me.host]))
+        return answer
+
+    def _lead(self, link: Link) -> Answer | None:
+        """Returns None if another process has opened a newer epoch: it claims rank 0 too."""
+        asked_again_at = float("-inf")
+        while not self.abandoned:
+            epoch, opened_at = link.bump("epoch"), time.monotonic()
+            present: dict[int, CheckIn] = {0: self._me}
+            announced = ""
+            while not self.abandoned:
+                self._collect(link, epoch, present)
+                if link.count("epoch") != epoch:
+                    return None
+                stale = startup.outdated(list(present.values()))
+                current = [c for c in present.values() if c not in stale]
+                if self._me in stale:
+                    link.post(f"{epoch}/answer", Answer(tickets=""))
+                    return self._too_old()
+                report, now = startup.contradiction(current), time.monotonic()
+                if report and now - asked_again_at > 2 * _STRAGGLERS:
+                    # One of the two may have died since it checked in, so call the roll again.
+                    asked_again_at = now
+                    break
+                everyone = len(current) >= max(c.world_size for c in current)
+                late = now >= self._deadline or link.count(f"{epoch}/gave-up") > 0
+                if everyone or late or (report and now - opened_at > _STRAGGLERS):
+                    if not report and not everyone:
+                        report = startup.incomplete(current, self._me.world_size, self.waited)
+                    return self._answer(link, epoch, present, stale, report)
+                missing = set(range(self._me.world_size)) - {c.rank for c in current}
+                self.obstacle = f"{name_ranks(missing, 'has', 'have')} not checked in"
+                if self.obstacle != announced and now - opened_at > 1:
+                    link.post(f"{epoch}/obstacle", announced := self.obstacle)
+                time.sleep(pause_after(now - opened_at, 1) / 4)
+        return None
+
+    def _collect(self, link: Link, epoch: int, present: dict[int, CheckIn]) -> None:
+        for ticket in range(1, link.count(f"{epoch}/tickets") + 1):
+            if ticket not in present and (fields := link.fetch(f"{epoch}/in/{ticket}")):
+                present[ticket] = CheckIn(**fields)
+
+    def _answer(
+        self,
+        link: Link,
+        epoch: int,
+        present: dict[int, CheckIn],
+        stale: set[CheckIn],
+        report: Report | None,
+    ) -> Answer:
+        me, token = self._me, secrets.token_hex(6)
+        current = [c for c in present.values() if c not in stale]
+        first_gpus = Counter(
+            (c.host, c.on_first_gpu_of) for c in current if c.on_first_gpu_of is not None
+        )
+        answer = Answer(
+            tickets=pack_ranks(present),
+            outdated=pack_ranks(ticket for ticket, c in present.items() if c in stale),
+            token=token,
+            folder=f"{self._job_name(link)}/attempt-{me.restarts}-{token[:4]}",
+            world_size=me.world_size,
+            crowded=any(count > 1 for count in first_gpus.values()),
+            with_rank_0=pack_ranks(
+                c.rank for c in current if (c.host, c.agent) == (me.host, me.agent)
+            ),
+            report=report,
+        )
+        if report is None:
+            hosts: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for c in current:
+                hosts[file_name(c.host)][c.host].append(c.rank)
+                # So that a judge can read every rank's state without asking whether it exists.
+                state = {"round": 0, "own": Snapshot(c.rank, c.host, c.pid), "mute": []}
+                link.put(f"{token}/state/{c.rank}", state)
+            for key, named in hosts.items():
+                link.put(f"{token}/host/{key}", {host: pack_ranks(r) for host, r in named.items()})
+        link.post(f"{epoch}/answer", answer)
+        return answer
+
+    def _job_name(self, link: Link) -> str:
+        earlier = link.fetch("job") if self._me.restarts else None
+        name = file_name(self._job_id or earlier or time.strftime("%Y%m%d-%H%M%S"))
+        link.post("job", name)
+        return name
+
+    def _follow(self, link: Link, may_lead: bool) -> Answer | None:
+        me, epoch, ticket, joined_at = self._me, 0, 0, time.monotonic()
+        missed: _MissedJob | None = None
+        gave_up = False
+        self.obstacle = "rank 0 has not opened the roll call"
+        while not self.abandoned and time.monotonic() < self._deadline + LAST_WORD:
+            newest = link.count("epoch")
+            if missed is None and epoch and (posted := link.fetch(f"{epoch}/answer")):
+                answer = _parse(posted)
+                if ticket in unpack_ranks(answer.tickets):
+                    return self._too_old() if ticket in unpack_ranks(answer.outdated) else answer
+                if me.rank == 0 and may_lead and not answer.token:
+                    return self._lead(link) or self._follow(link, may_lead)
+                missed, self.is_checked_in = _MissedJob(link, answer, me), False
+                self.obstacle = missed.obstacle
+            if newest != epoch:
+                epoch, missed, gave_up, joined_at = newest, None, False, time.monotonic()
+                ticket = link.bump(f"{epoch}/tickets")
+                link.post(f"{epoch}/in/{ticket}", me)
+            elif missed is not None:
+                if report := missed.refusal():
+                    return Answer("", report=report)
+            elif epoch and time.monotonic() - joined_at > 0.5:
+                self.is_checked_in = True
+                self.obstacle = link.fetch(f"{epoch}/obstacle") or self.obstacle
+                if time.monotonic() >= self._deadline and not gave_up:
+                    gave_up = bool(link.bump(f"{epoch}/gave-up"))
+            time.sleep(pause_after((time.monotonic() - joined_at) / 2, me.world_size))
+        return None
+
+    def _too_old(self) -> Answer:
+        summary = f"this rank {self._me.rank} is left over from an earlier attempt of the job"
+        advice = (
+            "The job goes on without it. Start workers with `exec`, so that a restart ends them."
+        )
+        return Answer("", report=startup.refused(self._me, summary, advice))
+
+
+class _MissedJob:
+    """A roll call that closed without this process. Its job may be running, or long dead."""
+
+    def __init__(self, link: Link, answer: Answer, me: CheckIn) -> None:
+        self._link, self._answer, self._me = link, answer, me
+        ended = f" ({answer.report.summary})" if answer.report else ""
+        self.obstacle = f"rank 0 has not opened a roll call since the last one here closed{ended}"
+        self._key = f"{answer.token}/alive/{me.rank if me.rank < answer.world_size else 0}"
+        self._knocked = bool(answer.token) and not answer.report and answer.token not in _own_jobs
+        if self._knocked:
+            self._before = link.count(self._key)
+            link.bump(f"{answer.token}/bell", KNOCK)
+
+    def refusal(self) -> Report | None:
+        """A report if the job has answered the knock, which means that this seat is taken."""
+        if not self._knocked or self._link.count(self._key) == self._before:
+            return None
+        me, size = self._me, self._answer.world_size
+        seat = (
+            f"another process is its rank {me.rank}"
+            if me.rank < size
+            else f"it has no rank {me.rank}"
+        )
+        return startup.refused(
+            me,
+            f"a job with world size {size} is already running at this address, and {seat}",
+            "If that is this job, give every process its own RANK and the same WORLD_SIZE. If it "
+            "is another, choose another MASTER_PORT.",
+        )
+
+
+def await_readers(link: Link, answer: Answer) -> None:
+    """After a failure, keep the store up until the other ranks have heard of it."""
+    readers, key = len(unpack_ranks(answer.tickets)), f"{answer.token}/told"
+    if readers:
+        link.bump(key)
+        poll(lambda: link.count(key) >= readers, 2.5, readers)
+
+
+def _parse(posted: dict[str, Any]) -> Answer:
+    return Answer(**{**posted, "report": posted["report"] and Report.from_dict(posted["report"])})

@@ -1,0 +1,40 @@
+"""init with SAFEDIST_DISABLE=1: the arguments are filled in, and the rest is torch's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from .._torch import stores
+from .backend import Backend
+from .job import Job, timeouts_for
+from .plan import Plan
+
+
+def init_unwatched(
+    backend: Backend, timeout: float, plan: Plan | None, options: dict[str, Any]
+) -> Job:
+    local_rank = 0
+    if plan is not None:
+        local_rank = plan.rank if plan.local_rank is None else plan.local_rank
+        options = {**options, "rank": plan.rank, "world_size": plan.world_size, **_venue(plan)}
+    gpu = backend.take_gpu(local_rank, crowded=False)
+    timeouts = timeouts_for(timeout, 0, nccl_enforces=False)
+    dist.init_process_group(
+        backend.name, timeout=timeouts.job, **backend.device_argument(gpu), **options
+    )
+    return Job(
+        dist.get_rank(), dist.get_world_size(), local_rank, backend.name, timeouts, gpu is not None
+    )
+
+
+def _venue(plan: Plan) -> dict[str, Any]:
+    venue = plan.venue
+    if venue.kind == "store":
+        return {}
+    if venue.kind == "memory":
+        return {"store": stores.memory_store()}
+    if venue.kind == "tcp":
+        return {"init_method": f"tcp://{venue}" + ("" if venue.libuv else "?use_libuv=0")}
+    return {"init_method": f"file://{venue.address}" if venue.kind == "file" else venue.address}

@@ -1,0 +1,18 @@
+"""From the environment to this rank's place in the job, one file for each launcher."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from . import mpi, slurm, torchrun, variables
+from .placement import Placement
+
+__all__ = ["Placement", "detect"]
+
+
+def detect(environ: Mapping[str, str], schedulers: bool = True) -> Placement | None:
+    """The innermost launcher wins: torchrun under srun is torchrun."""
+    launchers = [torchrun.detect, variables.detect]
+    if schedulers:
+        launchers += [mpi.detect_open_mpi, mpi.detect_mpich, slurm.detect]
+    return next(filter(None, (launcher(environ) for launcher in launchers)), None)

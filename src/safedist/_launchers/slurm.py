@@ -1,0 +1,75 @@
+"""SLURM's srun."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Mapping
+
+from .._errors import ConfigError
+from .._settings import variable
+from .placement import Placement, number, port_for
+
+# SLURM numbers the batch script and salloc's shell as steps from here up.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_HOST = re.compile(r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+(?=,|$)")
+
+
+def detect(environ: Mapping[str, str]) -> Placement | None:
+    if not _is_task_of_srun(environ):
+        return None
+    job = variable(environ, "SLURM_JOB_ID") or variable(environ, "SLURM_JOBID")
+    step = _step(environ) or 0
+    nodes = _first_set(environ, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    size = _first_set(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS")
+    needs_master = nodes and not variable(environ, "MASTER_ADDR")
+    return Placement(
+        "srun",
+        number(environ, "SLURM_PROCID"),
+        number(environ, size) if size else None,
+        rank_variable="SLURM_PROCID",
+        size_variable=size or "SLURM_NTASKS",
+        local_rank=number(environ, "SLURM_LOCALID"),
+        master_addr=first_host(variable(environ, nodes), nodes) if needs_master else None,
+        master_port=port_for(job, step),
+        hint="export it in the batch script",
+        job_id=job,
+        restarts=number(environ, "SLURM_RESTART_COUNT") or 0,
+    )
+
+
+def first_host(node_list: str, name: str) -> str:
+    """The first of "gpu[08-11,14],login-a", which is where srun puts task 0."""
+    match = _HOST.match(node_list)
+    if match is None:
+        raise ConfigError(
+            f"{name}={node_list!r} is not a node list such as 'gpu[08-11,14],login-a'. "
+            "Set MASTER_ADDR to the host of rank 0."
+        )
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", match.group())
+
+
+def _is_task_of_srun(environ: Mapping[str, str]) -> bool:
+    """A batch script and an interactive shell have SLURM_PROCID too, but no other ranks."""
+    step = _step(environ)
+    has_rank = bool(variable(environ, "SLURM_PROCID"))
+    return has_rank and step is not None and step < _FIRST_SPECIAL_STEP and not _is_shell(environ)
+
+
+def _is_shell(environ: Mapping[str, str]) -> bool:
+    """Whether the step is `srun --pty`. Steps started from one inherit its variables."""
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    try:
+        return os.readlink(f"/proc/{environ['SLURM_TASK_PID']}/fd/0").startswith("/dev/pts/")
+    except (KeyError, OSError):
+        return True
+
+
+def _step(environ: Mapping[str, str]) -> int | None:
+    text = variable(environ, "SLURM_STEP_ID") or variable(environ, "SLURM_STEPID")
+    return int(text) if text.isascii() and text.isdigit() else None
+
+
+def _first_set(environ: Mapping[str, str], *names: str) -> str:
+    return next((name for name in names if variable(environ, name)), "")

@@ -1,0 +1,1 @@
+"""Comparing a model across ranks before DDP is built."""

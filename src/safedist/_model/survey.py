@@ -1,0 +1,48 @@
+"""Reading a module's manifest. It touches no values."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import torch
+from torch.nn.parameter import UninitializedTensorMixin
+
+from .._torch import ddp
+from .manifest import Entry, Manifest
+
+_DTYPES: dict[torch.dtype, str] = {}
+
+
+def survey(module: torch.nn.Module, arguments: Mapping[str, Any]) -> Manifest:
+    """Leaves out whatever DDP, with these arguments, never sends between ranks."""
+    ignored, with_frozen = ddp.ignored_names(module), ddp.syncs_frozen_parameters(arguments)
+    entries = [
+        _entry(name, "parameter" if parameter.requires_grad else "frozen", parameter)
+        for name, parameter in module.named_parameters()
+        if name not in ignored and (with_frozen or parameter.requires_grad)
+    ]
+    buffers = [(name, buffer) for name, buffer in module.named_buffers() if name not in ignored]
+    if ddp.syncs_buffers(arguments):
+        entries += [_entry(name, "buffer", buffer) for name, buffer in buffers]
+    return Manifest(entries, ddp.shared_arguments(arguments, bool(buffers)))
+
+
+def _entry(name: str, role: str, tensor: torch.Tensor) -> Entry:
+    name = ddp.plain_name(name)
+    if isinstance(tensor, UninitializedTensorMixin):
+        return Entry(name, role, "uninitialized", ())
+    dtype = _DTYPES.get(tensor.dtype) or _DTYPES.setdefault(tensor.dtype, str(tensor.dtype)[6:])
+    shape = tuple(tensor.shape)
+    # Gradients are reduced in memory order. Other tensors are broadcast element by element.
+    if role != "parameter" or tensor.layout != torch.strided or tensor.is_contiguous():
+        return Entry(name, role, dtype, shape)
+    stride = tuple(0 if size == 1 else step for size, step in zip(shape, tensor.stride()))
+    return Entry(name, role, dtype, shape, stride)
+
+
+def only_gpu(module: torch.nn.Module) -> int | None:
+    """The GPU that holds all of the parameters, if there is one."""
+    first = next(module.parameters(), None)
+    if first is None or not first.is_cuda:
+        return None
+    return first.device.index if len({p.device for p in module.parameters()}) == 1 else None

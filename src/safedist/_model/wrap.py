@@ -1,0 +1,122 @@
+"""wrap_ddp."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal, Mapping
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from .._diagnose.scenes import frame_line
+from .._diagnose.snapshot import DDP_CONSTRUCTOR
+from .._durations import format_duration
+from .._errors import ConfigError, ModelMismatchError, SafedistError
+from .._job import session
+from .._job.job import margin_for
+from .._log import log
+from .._settings import is_disabled
+from .._torch import ddp
+from .._watch import stacks
+from .._watch.group import Group
+from .._watch.watch import Watch
+from .check import Comparison
+from .survey import only_gpu, survey
+
+_VERIFY = ("error", "warn", "off")
+
+
+def wrap_ddp(
+    module: torch.nn.Module,
+    *args: Any,
+    verify: Literal["error", "warn", "off"] = "error",
+    **kwargs: Any,
+) -> DistributedDataParallel:
+    """Use in place of `DistributedDataParallel`, with the same arguments. Returns torch's own class.
+
+    `device_ids` is filled in for a model on one GPU. The model is first compared across the
+    group's ranks; if it differs, every rank raises ModelMismatchError, or with `verify="warn"`
+    logs the diff and goes on. `verify="off"` skips the comparison.
+    """
+    if verify not in _VERIFY:
+        raise ConfigError(f"verify={verify!r} is not accepted. Use one of: {', '.join(_VERIFY)}.")
+    if not isinstance(module, torch.nn.Module):
+        raise ConfigError(f"wrap_ddp needs a torch.nn.Module, not a {type(module).__name__}.")
+    call = ddp.bind_arguments(module, args, kwargs)
+    gpu = only_gpu(module)
+    if gpu is not None:
+        call.arguments.setdefault("device_ids", [gpu])
+    running = session.current()
+    if running is None or not running.has_group:
+        if verify != "off" and torch.distributed.is_initialized() and not is_disabled(os.environ):
+            log.warn_once(
+                "wrap", "the model is not compared across ranks: call safedist.init() first"
+            )
+        return DistributedDataParallel(*call.args, **call.kwargs)
+
+    watch, arguments = running.watch, ddp.with_defaults(call.arguments)
+    group = watch.recorder.group_of(ddp.group_of(arguments))
+    if group is None:
+        return DistributedDataParallel(*call.args, **call.kwargs)
+    group.gpu = group.gpu if gpu is None else gpu
+    models_match = _compare(watch, group, module, arguments, verify)
+    try:
+        with watch.recorder.meeting(group, DDP_CONSTRUCTOR, detail="models match" * models_match):
+            return DistributedDataParallel(*call.args, **call.kwargs)
+    except RuntimeError as error:
+        # torch's own message can claim that the models differ when its first collective failed.
+        report = watch.watchdog.report
+        if report is not None and report.kind == "transport-stall":
+            raise SafedistError(f"{report.summary}. {report.advice}") from error
+        raise
+
+
+def _compare(
+    watch: Watch, group: Group, module: torch.nn.Module, arguments: Mapping[str, Any], verify: str
+) -> bool:
+    """Returns whether the models are known to match."""
+
+    def interrupt(waited: float) -> None:
+        """With no backend to raise, this does so when the watchdog may not end the job."""
+        timeout = group.timeout or watch.settings.timeout
+        if waited > timeout + margin_for(timeout):
+            watch.ender.yield_to_abort()
+            report = watch.watchdog.report
+            raise SafedistError(
+                report.summary
+                if report
+                else f"not every rank reached wrap_ddp in {format_duration(timeout)}"
+            )
+
+    report = None
+    with watch.recorder.meeting(group, "wrap_ddp") as number:
+        key = f"model/{group.name}/{number}"
+        comparison = Comparison(
+            watch.exchange.link, key, group.members, watch.exchange.rank, interrupt
+        )
+        try:
+            if verify == "off":
+                comparison.abstain()
+                return False
+            try:
+                manifest = survey(module, arguments)
+            except Exception:
+                comparison.abstain()
+                raise
+            line = "".join(map(frame_line, stacks.here()[:1]))
+            report = comparison.run(manifest, line, lambda: watch.observer.snapshot().to_dict())
+        except SafedistError:
+            raise
+        except Exception as error:
+            log.trouble("compare the model across ranks", error)
+            return False
+    if report is None:
+        return True
+    if verify == "warn":
+        watch.publisher.say_once(key, "model-mismatch", str(report), culprits=report.culprits)
+        return False
+    with log.guard("report a model mismatch"):
+        published = watch.watchdog.publish(report, occasion=key)
+        report = published if published.kind == report.kind else report
+        comparison.await_others()
+    raise ModelMismatchError(str(report))

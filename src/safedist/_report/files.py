@@ -1,0 +1,41 @@
+"""Files that only the user can read, and that are whole or absent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+
+from .report import Report, to_json
+from .text import render_full
+
+
+def make_private_folder(path: str) -> None:
+    """Like os.makedirs, whose mode reaches only the last folder."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        if parent != path:
+            make_private_folder(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+
+
+def write_private(path: str, text: str) -> None:
+    folder, name = os.path.split(os.path.abspath(path))
+    make_private_folder(folder)
+    descriptor, draft = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
+    try:
+        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+def write_report(report: Report) -> None:
+    """Write report.txt at `report.path`, and report.json beside it."""
+    as_json = os.path.splitext(report.path)[0] + ".json"
+    write_private(as_json, to_json(report.to_dict(), indent=1) + "\n")
+    write_private(report.path, render_full(report))

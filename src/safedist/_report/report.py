@@ -1,0 +1,45 @@
+"""The report of a failed job, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .text import render_block
+
+SCHEMA = 1
+
+
+@dataclass
+class Report:
+    """What went wrong. `str(report)` is the block that the console shows."""
+
+    kind: str
+    culprits: list[int]
+    summary: str
+    advice: str
+    #: Who was where, or how the models differ: the lines between the summary and the advice.
+    evidence: list[str] = field(default_factory=list)
+    #: Lines that are too many for the console.
+    details: list[str] = field(default_factory=list)
+    #: The ranks' states, as in report.json.
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    #: Where report.txt is on this node.
+    path: str = ""
+
+    def __str__(self) -> str:
+        return render_block(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what report.json holds."""
+        return {"schema": SCHEMA, **vars(self)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Report:
+        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Serialise plain data and dataclasses."""
+    return json.dumps(value, default=vars, indent=indent)

@@ -1,0 +1,74 @@
+"""The SAFEDIST_ variables."""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+from ._durations import parse_duration
+from ._errors import ConfigError
+from ._text import unquote
+
+DEFAULT_TIMEOUT = 1800.0
+DEFAULT_HOOK_TIMEOUT = 10.0
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+try:
+    # Scripts, and Hydra for them, change folder before they call init.
+    _STARTED_IN = os.getcwd()
+except OSError:
+    _STARTED_IN = os.path.expanduser("~")
+
+
+@dataclass(frozen=True)
+class Settings:
+    timeout: float
+    hook_timeout: float
+    report_root: str
+    abort: str
+    host: str
+    log_format: str
+    detect_scheduler: bool
+
+
+def read_settings(environ: Mapping[str, str], timeout: object = None) -> Settings:
+    """Combine the variables with init's `timeout` argument, which SAFEDIST_TIMEOUT overrides."""
+    seconds = DEFAULT_TIMEOUT if timeout is None else parse_duration(timeout, "timeout")
+    root = os.path.expanduser(variable(environ, "SAFEDIST_DIR") or "safedist-reports")
+    host = variable(environ, "SAFEDIST_HOST") or socket.gethostname()
+    # NCCL treats processes with different host ids as different machines, so we do too.
+    nccl_host = variable(environ, "NCCL_HOSTID")
+    return Settings(
+        timeout=_duration(environ, "SAFEDIST_TIMEOUT", seconds),
+        hook_timeout=_duration(environ, "SAFEDIST_HOOK_TIMEOUT", DEFAULT_HOOK_TIMEOUT),
+        report_root=os.path.normpath(os.path.join(_STARTED_IN, root)),
+        abort=_choice(environ, "SAFEDIST_ABORT", ("proof", "timeout", "never")),
+        host=f"{host}/{nccl_host}" if nccl_host else host,
+        log_format=_choice(environ, "SAFEDIST_LOG", ("console", "json")),
+        detect_scheduler=_choice(environ, "SAFEDIST_DETECT", _YES + _NO) in _YES,
+    )
+
+
+def is_disabled(environ: Mapping[str, str]) -> bool:
+    return _choice(environ, "SAFEDIST_DISABLE", _NO + _YES) in _YES
+
+
+def variable(environ: Mapping[str, str], name: str) -> str:
+    """Read a variable without padding or quotes. Unset and empty are the same."""
+    return unquote(environ.get(name, ""))
+
+
+def _duration(environ: Mapping[str, str], name: str, default: float) -> float:
+    return parse_duration(environ[name], name) if variable(environ, name) else default
+
+
+def _choice(environ: Mapping[str, str], name: str, accepted: Sequence[str]) -> str:
+    """Read one of `accepted`; the first is the default."""
+    value = variable(environ, name).lower() or accepted[0]
+    if value not in accepted:
+        raise ConfigError(
+            f"{name}={environ[name]!r} is not accepted. Use one of: {', '.join(accepted)}."
+        )
+    return value

@@ -1,0 +1,50 @@
+"""Text that comes from users: cleaned on the way in, made harmless on the way out."""
+
+from __future__ import annotations
+
+import re
+from typing import Mapping
+
+REDACTED = "<redacted>"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE|$|_)|CREDENTIAL|AUTH(?!OR)|KEY", re.I)
+_URL_SECRET = re.compile(
+    r"(?<=://)[^/\s@]+(?=@)|(?:(?<=token=)|(?<=key=)|(?<=signature=)|(?<=password=))[^\s&'\",)]{8,}",
+    re.I,
+)
+# Shorter values, such as "1" or "true", would be blanked all over an ordinary message.
+_SHORTEST_SECRET = 8
+
+
+def unquote(value: str) -> str:
+    """Drop the padding and the quotes that shells and YAML leave around a value."""
+    text = value.strip()
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1].strip()
+    return text
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would obey. Newlines and tabs stay."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def redact(text: str, environ: Mapping[str, str]) -> str:
+    """Blank credentials in URLs, and the values of variables whose names look secret."""
+    for name, value in environ.items():
+        if len(value) >= _SHORTEST_SECRET and value in text and is_secret(name):
+            text = text.replace(value, REDACTED)
+    return _URL_SECRET.sub(REDACTED, text)
+
+
+def file_name(text: str) -> str:
+    """Turn a job id or a host name into one harmless part of a path."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).lstrip(".")[:80] or "_"

@@ -1,0 +1,109 @@
+"""GPUs and NCCL. Only the script's own threads call this, except where a function says so."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+from .._errors import ConfigError
+from .groups import c10d
+from .patching import AnyFunction, Patches
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def has_nccl() -> bool:
+    return bool(dist.is_nccl_available())
+
+
+def chosen_gpu() -> int | None:
+    """The current device, or None if the script has not touched CUDA. Opens no context."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def enforces_timeout_by_default() -> bool:
+    """From 2.2 NCCL's timeout is enforced unasked, and its variables begin with TORCH_."""
+    return hasattr(c10d, "default_pg_nccl_timeout")
+
+
+def binds_device_itself() -> bool:
+    """Whether torch binds an NCCL group to a GPU, guessing one if it is given none."""
+    return hasattr(c10d, "_nccl2_device") and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
+
+
+def synchronize_holds_gil() -> bool:
+    # Nothing that can be probed without a GPU tells; it was fixed in 2.1.
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 1)
+
+
+def steer_barriers(patches: Patches, gpu_for: Callable[[Any], int | None]) -> None:
+    """Give a device to each NCCL barrier that has none, so that torch does not guess."""
+
+    def steering(original: AnyFunction) -> AnyFunction:
+        def barrier(self: Any, *args: Any, **kwargs: Any) -> Any:
+            gpu = gpu_for(self)
+            if gpu is not None and not args and not kwargs:
+                kwargs = {"opts": c10d.BarrierOptions()}
+            options = args[0] if args else kwargs.get("opts")
+            if gpu is not None and getattr(options, "device_ids", None) == []:
+                options.device_ids = [gpu]  # type: ignore[union-attr]
+                if getattr(getattr(options, "device", None), "type", "") == "cuda":
+                    options.device = torch.device("cuda", gpu)  # type: ignore[union-attr]
+            return original(self, *args, **kwargs)
+
+        return barrier
+
+    patches.wrap(dist.ProcessGroup, "barrier", steering)
+
+
+def release_gil_in_synchronize(patches: Patches) -> None:
+    """Wait on the stream first, which lets go of the GIL, so that the watchdog can run."""
+
+    def releasing(original: AnyFunction) -> AnyFunction:
+        def synchronize(device: Any = None) -> Any:
+            torch.cuda.current_stream(device).synchronize()
+            return original(device)
+
+        return synchronize
+
+    patches.wrap(torch.cuda, "synchronize", releasing)
+
+
+def refuse_other_gpus(patches: Patches, bound: int) -> None:
+    def refusing(original: AnyFunction) -> AnyFunction:
+        def set_device(device: Any) -> Any:
+            index = device if isinstance(device, int) else torch.device(device).index
+            if index is not None and index >= 0 and index != bound:
+                raise ConfigError(
+                    f"torch.cuda.set_device({device!r}) comes too late: torch {torch.__version__} "
+                    f"bound NCCL to cuda:{bound} in init. Call set_device before safedist.init()."
+                )
+            return original(device)
+
+        return set_device
+
+    patches.wrap(torch.cuda, "set_device", refusing)
+
+
+def device_memory(gpu: int) -> dict[str, int]:
+    """The allocator's own counters. Any thread may ask, but only after the report is written."""
+    return {
+        "allocated": torch.cuda.memory_allocated(gpu),
+        "reserved": torch.cuda.memory_reserved(gpu),
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {"torch": str(torch.__version__)}
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+    if has_nccl() and hasattr(torch._C, "_nccl_version"):
+        nccl = torch.cuda.nccl.version()
+        found["nccl"] = ".".join(map(str, nccl)) if isinstance(nccl, tuple) else str(nccl)
+    return found

@@ -1,0 +1,82 @@
+"""What DDP does with a model and with its arguments."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Mapping
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel, distributed
+
+# Ranks that differ in one of these issue different collectives.
+_MUST_AGREE = (
+    "find_unused_parameters",
+    "static_graph",
+    "init_sync",
+    "bucket_cap_mb_list",
+    "skip_all_reduce_unused_params",
+    "mixed_precision",
+)
+_DEFAULT_BUCKET_MB = 25
+
+
+def bind_arguments(module: object, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    return inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs)
+
+
+def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(DistributedDataParallel).parameters
+    return {name: given.get(name, parameter.default) for name, parameter in parameters.items()}
+
+
+def group_of(arguments: Mapping[str, Any]) -> Any:
+    if arguments.get("device_mesh") is not None:
+        return arguments["device_mesh"].get_group(0)
+    group = arguments.get("process_group")
+    return dist.group.WORLD if group is None else group
+
+
+def ignored_names(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what torch.compile's wrapper adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def syncs_frozen_parameters(arguments: Mapping[str, Any]) -> bool:
+    return bool(arguments.get("init_sync", True))
+
+
+def syncs_buffers(arguments: Mapping[str, Any]) -> bool:
+    """Whether DDP ever broadcasts the buffers, in its constructor or in forward."""
+    if _syncs_buffers_in_forward(arguments):
+        return True
+    sync = getattr(distributed, "_sync_module_states", None)
+    can_skip = sync is not None and "broadcast_buffers" in inspect.signature(sync).parameters
+    skips = can_skip and arguments.get("forward_sync_buffers") is None
+    return syncs_frozen_parameters(arguments) and not skips
+
+
+def _syncs_buffers_in_forward(arguments: Mapping[str, Any]) -> bool:
+    for name in ("forward_sync_buffers", "broadcast_buffers"):
+        if arguments.get(name) is not None:
+            return bool(arguments[name])
+    return True
+
+
+def shared_arguments(arguments: Mapping[str, Any], has_buffers: bool) -> dict[str, str]:
+    """The arguments that every rank must pass alike, with equivalent values made equal."""
+    shared = {name: arguments[name] for name in _MUST_AGREE if name in arguments}
+    for name in shared.keys() - {"bucket_cap_mb_list", "mixed_precision"}:
+        shared[name] = bool(shared[name])
+    bucket = arguments.get("bucket_cap_mb")
+    shared["bucket_cap_mb"] = float(_DEFAULT_BUCKET_MB if bucket is None else bucket)
+    if has_buffers:
+        shared["broadcast_buffers"] = _syncs_buffers_in_forward(arguments)
+    if "delay_all_reduce_named_params" in arguments:
+        delayed = arguments["delay_all_reduce_named_params"] or ()
+        shared["delay_all_reduce_named_params"] = [name for name, _ in delayed]
+    return {name: repr(value) for name, value in shared.items()}

@@ -1,0 +1,37 @@
+"""Telling a backend's error, which a victim gets, from an exception of the rank's own."""
+
+from __future__ import annotations
+
+import re
+
+_FROM_BACKEND = re.compile(
+    r"gloo/transport|Connection closed by peer|Gloo (all_?\w+ )?(connectFullMesh )?failed"
+    r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError|remote process exited"
+    r"|NCCL error.*(unhandled system|internal) error|collective operation time[d ]*out"
+    r"|Operation timed out!|monitoredBarrier|rank 0 has inconsistent 0 params"
+    r"|store based barrier|Socket Timeout|Wait timeout|setting up NCCL communicator",
+    re.IGNORECASE,
+)
+_STORE_ERRORS = ("DistNetworkError", "DistStoreError")
+# What old torch's store client raises, with no other word.
+_BARE = ("Connection reset by peer", "Broken pipe")
+_CLOSED = re.compile(r"closed|reset by peer|Broken pipe|Connection refused|remote process", re.I)
+_TIMEOUT = re.compile(r"time[d ]*out|monitoredBarrier", re.I)
+
+
+def echo_of(error: BaseException) -> str:
+    """Return "closed", "timeout" or "other" if a backend's error led to `error`, else ""."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        text = str(link) if isinstance(link, RuntimeError) else ""
+        if _FROM_BACKEND.search(text) or text in _BARE or type(link).__name__ in _STORE_ERRORS:
+            # After a timeout gloo closes its connections, and says so in later errors.
+            if "Application timeout" in text or (
+                _TIMEOUT.search(text) and not _CLOSED.search(text)
+            ):
+                return "timeout"
+            return "closed" if _CLOSED.search(text) else "other"
+        link = link.__cause__ or link.__context__
+    return ""

@@ -1,0 +1,106 @@
+"""Reading process groups. Host-side state only: any thread may call these."""
+
+from __future__ import annotations
+
+import json
+import os
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from .patching import missing
+
+c10d: Any = distributed_c10d
+bindings: Any = torch._C._distributed_c10d
+
+
+def _table(name: str) -> Any:
+    """One of torch's tables of groups, which moved into `_world` in 1.13."""
+    world = getattr(c10d, "_world", None)
+    return getattr(world, name, None) or getattr(c10d, f"_{name}", {})
+
+
+def world() -> Any:
+    return dist.group.WORLD
+
+
+def is_registered(group: Any) -> bool:
+    return group in _table("pg_map")
+
+
+def name_of(group: Any) -> str:
+    return str(_table("pg_names").get(group, ""))
+
+
+def members_of(group: Any) -> list[int]:
+    """The members' global ranks in the group's order; empty for a group that torch does not list."""
+    return list(_table("pg_group_ranks").get(group, ()))
+
+
+def backends_of(group: Any) -> set[str]:
+    config = str(dist.get_backend(group))
+    if config == "undefined":
+        config = c10d.get_backend_config(group)
+    return backend_names(config)
+
+
+def backend_names(config: str) -> set[str]:
+    """The backends in "nccl" or "cpu:gloo,cuda:nccl"."""
+    names = {part.rpartition(":")[2].strip().lower() for part in config.split(",")}
+    return {"nccl" if name.startswith("nccl") else name for name in names}
+
+
+def sequence_number(group: Any) -> int | None:
+    """torch's count of issued collectives, which includes those that DDP issues in C++."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except AttributeError:
+        missing("seeing DDP's own collectives", "_get_sequence_number_for_group")
+    except RuntimeError:
+        pass  # this backend keeps no count
+    return None
+
+
+def timeout_in_force(group: Any) -> float | None:
+    """The timeout that the backend has now; scripts can change it on a live group."""
+    try:
+        backends = [group._get_backend(device) for device in group._device_types]
+        return max(float(backend.options._timeout.total_seconds()) for backend in backends)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def timeout_of_call(options: Any) -> float | None:
+    timeout = getattr(options, "timeout", None)
+    # Releases that cannot change a group's timeout ignore a call's own, too.
+    if isinstance(timeout, timedelta) and hasattr(c10d, "_set_pg_timeout"):
+        return timeout.total_seconds() if timeout > timedelta(0) else None
+    return None
+
+
+def checks_before_issuing() -> bool:
+    """In DETAIL mode a call first blocks in a check of torch's, before it is counted."""
+    level = getattr(dist, "get_debug_level", lambda: os.environ.get("TORCH_DISTRIBUTED_DEBUG"))()
+    return "DETAIL" in str(level).upper() and hasattr(bindings, "_ProcessGroupWrapper")
+
+
+def nccl_has_unfinished_work() -> bool:
+    """Ask the flight recorder's counters. Its list of collectives would query CUDA events."""
+    dump = getattr(bindings, "_dump_nccl_trace_json", None)
+    try:
+        status = json.loads(dump(includeCollectives=False))["pg_status"] if dump else {}
+        return any(
+            int(group["last_enqueued_collective"]) > int(group["last_completed_collective"])
+            for group in status.values()
+        )
+    except (KeyError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def group_of_ddp_frame(frame: FrameType) -> Any:
+    """The group of the DDP model whose method is running in `frame`."""
+    return getattr(frame.f_locals.get("self"), "process_group", None)

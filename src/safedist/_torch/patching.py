@@ -1,0 +1,70 @@
+"""Replacing attributes, and putting them back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from types import FunctionType
+from typing import Any, Callable
+
+import torch
+
+from .._log import log
+
+AnyFunction = Callable[..., Any]
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._made: list[tuple[object, str, object, object]] = []
+
+    def wrap(
+        self, owner: object, name: str, make: Callable[[Any], AnyFunction], feature: str = ""
+    ) -> None:
+        """Replace `owner.name` by `make(original)`.
+
+        Where torch lacks the name, `feature` is announced as off. Names that only some releases
+        have are given without one.
+        """
+        # For a pybind11 class, only the entry in __dict__ still binds `self` when it is put back.
+        saved = getattr(owner, "__dict__", {}).get(name)
+        if saved is None:
+            if feature:
+                missing(feature, name)
+            return
+        original = getattr(owner, name)
+        wrapper = make(original)
+        if isinstance(wrapper, FunctionType):
+            functools.update_wrapper(wrapper, original)
+            # pybind11 tells a subclass's super() call from a new call by the frame's name.
+            wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+            hide_from_compiler(wrapper)
+        setattr(owner, name, wrapper)
+        self._made.append((owner, name, saved, wrapper))
+
+    def undo(self) -> None:
+        while self._made:
+            owner, name, saved, wrapper = self._made.pop()
+            # If someone has wrapped ours since, it stays in their chain and passes calls on.
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, saved)
+
+
+def missing(feature: str, name: str) -> None:
+    log.warn_once(feature, f"torch {torch.__version__} has no {name}, so {feature} is off")
+
+
+def hide_from_compiler(*functions: Any) -> None:
+    """Keep torch.compile from tracing these when eager code inside a compiled region calls them."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if frames is None:
+        return
+    for function in functions:
+        with contextlib.suppress(AttributeError, TypeError):
+            if hasattr(frames, "set_code_exec_strategy"):
+                skip = frames._FrameAction.SKIP
+                frames.set_code_exec_strategy(
+                    function.__code__, frames._FrameExecStrategy(skip, skip)
+                )
+            else:
+                frames.skip_code(function.__code__)

@@ -1,0 +1,83 @@
+"""Opening torch's stores."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from datetime import timedelta
+from typing import Any, Mapping
+
+import torch.distributed as torch_distributed
+
+dist: Any = torch_distributed
+
+
+def agent_hosts(port: int, environ: Mapping[str, str]) -> bool:
+    """Whether torchrun's agent already serves a store on this port."""
+    if environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return False
+    # The agent listens on every interface, so another name for its host reaches it too.
+    return environ.get("MASTER_PORT", "").strip() == str(port)
+
+
+def tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool = True) -> Any:
+    """Open a store without waiting for the other ranks. On old torch this holds the GIL."""
+    accepted = dist.TCPStore.__init__.__doc__ or ""
+    wanted = {"wait_for_workers": False}
+    if serve:
+        wanted["multi_tenant"] = True
+        if not libuv or os.environ.get("USE_LIBUV") == "0":
+            wanted["use_libuv"] = False
+    options = {name: value for name, value in wanted.items() if name in accepted}
+    return dist.TCPStore(host, port, is_master=serve, timeout=timeout, **options)
+
+
+def file_store(path: str, world_size: int) -> Any:
+    return dist.FileStore(path, world_size)
+
+
+def memory_store() -> Any:
+    return dist.HashStore()
+
+
+def prefixed(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)
+
+
+def is_store(value: object) -> bool:
+    return isinstance(value, dist.Store)
+
+
+def grows_with_each_call(store: Any) -> bool:
+    """A file store appends to its file even for `add(key, 0)`."""
+    return isinstance(_innermost(store), dist.FileStore)
+
+
+def second_client(store: Any, timeout: timedelta) -> Any:
+    """A way to the same keys that a blocking call on `store` cannot hold up, or None."""
+    inner = _innermost(store)
+    if isinstance(store, dist.TCPStore):
+        return tcp_store(store.host, store.port, False, timeout)
+    if isinstance(inner, dist.TCPStore) and hasattr(store, "clone"):
+        return store.clone()
+    # File and memory stores lock per call. A TCP client has had a lock since 1.10.
+    locks = "multi_tenant" in (dist.TCPStore.__init__.__doc__ or "")
+    return store if locks or not isinstance(store, dist.PrefixStore) else None
+
+
+def _innermost(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
+def rendezvous(url: str, rank: int, world_size: int, timeout: timedelta) -> Any:
+    """Meet through a handler that someone registered with torch."""
+    if "rank=" in url:
+        rank = world_size = -1  # torch refuses them twice
+    return next(dist.rendezvous(url, rank, world_size, timeout=timeout))[0]
+
+
+def rendezvous_schemes() -> list[str]:
+    module = inspect.getmodule(dist.register_rendezvous_handler)
+    return sorted(getattr(module, "_rendezvous_handlers", ("env", "file", "tcp")))

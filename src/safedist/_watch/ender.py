@@ -1,0 +1,74 @@
+"""Ending the process. Nothing here synchronises, destroys or aborts a group: those can hang."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING, NoReturn
+
+from .._diagnose.snapshot import FAILED
+from .._log import log
+from .._report.report import Report
+from . import processes
+from .hooks import FLUSH_PATIENCE
+from .signals import die_of_sigterm
+
+if TYPE_CHECKING:
+    from .watch import Watch
+
+#: The exit code of a process that safedist ended.
+ABORT_CODE = 86
+_exit = os._exit
+
+
+class Ender:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._ending = threading.Lock()
+        #: The script is on its way out with an exception or an exit code of its own.
+        self.script_is_failing = False
+
+    def yield_to_abort(self) -> None:
+        """Never return if another thread is ending the process, or is about to."""
+        watch = self._watch
+        if self._ending.locked() or watch.signals.got_sigterm():
+            threading.Event().wait(self._budget() + 15)
+
+    def allow_time(self) -> None:
+        """Put off the alarm that SIGTERM has set, so that the hooks get their time."""
+        signal.alarm(int(self._budget()) + 15)
+
+    def abort(self, report: Report, everyone: bool) -> NoReturn:
+        self._wind_up(report, everyone)
+        with contextlib.suppress(Exception):
+            processes.kill_descendants()
+        _exit(ABORT_CODE)
+
+    def terminate(self, report: Report | None) -> NoReturn:
+        self._wind_up(report, everyone=False)
+        die_of_sigterm()
+
+    def _wind_up(self, report: Report | None, everyone: bool) -> None:
+        self._ending.acquire()  # whoever comes second waits here for the end
+        watch = self._watch
+        with log.guard("arm the last-resort exit"):
+            # This timer needs no GIL. It exits with code 1, and only if the rest hangs.
+            faulthandler.dump_traceback_later(self._budget(), exit=True, file=2)
+        with log.guard("end frozen neighbours"):
+            watch.neighbours.kill_frozen(everyone)
+        with log.guard("say goodbye"):
+            watch.observer.leave(FAILED, [])
+            watch.farewell.end(in_hurry=True)
+        with log.guard("run the on_abort hooks"):
+            if report is not None:
+                watch.hooks.run(report)
+            watch.hooks.flush()
+        with log.guard("remove the black box"):
+            watch.await_freedom(1.5)
+            watch.remove_files()
+
+    def _budget(self) -> float:
+        return self._watch.hooks.timeout + FLUSH_PATIENCE + 3

@@ -1,0 +1,137 @@
+"""The script's on_abort hooks, and the flush that follows them."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import logging
+import queue
+import sys
+import threading
+import time
+from typing import Callable, TypeVar
+
+from .._errors import ConfigError
+from .._log import log
+from .._report.report import Report
+
+Hook = TypeVar("Hook", bound=Callable[[Report], object])
+
+_hooks: list[Callable[[Report], object]] = []
+FLUSH_PATIENCE = 2.0
+
+
+def on_abort(hook: Hook) -> Hook:
+    """Have `hook(report)` called before a failed job's process ends. Usable as a decorator.
+
+    Hooks run in order on a thread of their own, while the main thread may still be blocked, so
+    they must not issue collectives. One that raises or hangs does not stop the rest.
+    """
+    if not callable(hook):
+        raise ConfigError(
+            f"on_abort({hook!r}) needs a function that takes the report: write on_abort(save), "
+            "not on_abort(save())."
+        )
+    _hooks.append(hook)
+    return hook
+
+
+class HookRunner:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._once = threading.Lock()
+        self._ran = False
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Started now, because Python 3.12 refuses new threads while it exits. The second takes
+        # over from a hook that hangs.
+        self._threads = [self._start_thread(), self._start_thread()]
+
+    def run(self, report: Report) -> None:
+        """Run the hooks, once. A second caller waits for the first."""
+        with self._once:
+            if self._ran:
+                return
+            self._ran, hooks = True, list(_hooks)
+            deadline = time.monotonic() + self.timeout
+            running = []
+            for number, hook in enumerate(hooks):
+                done = self._submit(_calling(hook, report))
+                running.append((hook, done))
+                # One that overruns its share of the time goes on beside the next.
+                if not done.wait((deadline - time.monotonic()) / (len(hooks) - number)):
+                    self._add_thread()
+            for hook, done in running:
+                if not done.wait(max(deadline - time.monotonic(), 0)):
+                    log.warning(
+                        "hook-timeout",
+                        f"on_abort hook {_name(hook)} did not finish in time; "
+                        "SAFEDIST_HOOK_TIMEOUT allows more",
+                    )
+
+    def flush(self) -> None:
+        """Save what os._exit would lose. A stuck thread may hold a file's lock, hence the limit."""
+        self._submit(_flush_files).wait(FLUSH_PATIENCE)
+
+    def attempt(self, task: Callable[[], None]) -> None:
+        """Run something that is nice to have, and might hang, for at most a second."""
+
+        def quietly() -> None:
+            with contextlib.suppress(Exception):
+                task()
+
+        if not self._submit(quietly).wait(1.0):
+            self._add_thread()
+
+    def stop(self) -> None:
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join(0.05)
+
+    def _submit(self, task: Callable[[], None]) -> threading.Event:
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                task()
+            finally:
+                done.set()
+
+        self._tasks.put(run)
+        return done
+
+    def _add_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._threads.append(self._start_thread())
+
+    def _start_thread(self) -> threading.Thread:
+        thread = threading.Thread(target=self._serve, name="safedist-hooks", daemon=True)
+        thread.start()
+        return thread
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+
+
+def _calling(hook: Callable[[Report], object], report: Report) -> Callable[[], None]:
+    def call() -> None:
+        try:
+            hook(report)
+        except BaseException as error:
+            log.warning("hook-failed", f"on_abort hook {_name(hook)} raised {error!r}")
+
+    return call
+
+
+def _name(hook: object) -> str:
+    return str(getattr(hook, "__qualname__", hook))
+
+
+def _flush_files() -> None:
+    writers = (io.TextIOWrapper, io.BufferedWriter)
+    files = [item for item in gc.get_objects() if type(item) in writers]
+    for file in (sys.stdout, sys.stderr, *logging.getLogger().handlers, *files):
+        with contextlib.suppress(Exception):
+            file.flush()

@@ -1,0 +1,135 @@
+"""The other ranks of this host, seen through their black boxes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import threading
+import time
+from typing import Iterable
+
+from .._diagnose.snapshot import DEAD, LIVE, RUNNING, SILENT, TERMINATED, Snapshot
+from . import blackbox, processes, stacks
+from .node import NodeFolder, try_lock
+from .replay import replay
+from .signals import STACK_SIGNAL
+
+#: A watchdog looks several times a second, so one that has not for this long cannot run.
+_SILENT_AFTER = 1.0
+_FATAL = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Floating": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+}
+
+
+class Neighbour:
+    def __init__(self, stem: str) -> None:
+        self._stem = stem
+        self._box = open(f"{stem}.box", "rb", buffering=0)  # noqa: SIM115 - outlives its removal
+        self._identity = self._contents().identity
+        self._pid: int = self._identity["snapshot"]["pid"]
+        self._same_pids = self._identity["pid_space"] == processes.pid_space() != ""
+        self._signal = ""
+
+    @property
+    def error_file(self) -> str:
+        return str(self._identity["error_file"])
+
+    def presence(self) -> str:
+        # A live process loses its lock if it ever opens and closes its own black box.
+        if try_lock(self._box.fileno(), fcntl.LOCK_SH) and not (
+            self._same_pids and processes.is_running(self._pid)
+        ):
+            if self._same_pids and not self._signal:
+                self._signal = processes.fatal_signal(self._pid)
+            return DEAD
+        silence = time.monotonic() - blackbox.read_heartbeat(self._box.fileno())
+        return SILENT if silence > _SILENT_AFTER else LIVE
+
+    def snapshot(self) -> Snapshot:
+        presence = self.presence()
+        snapshot = replay(self._contents(), presence, time.monotonic())
+        if snapshot.phase != RUNNING:
+            snapshot.presence = LIVE  # it has said its last word
+        elif presence != LIVE:
+            self._add_dumps(snapshot)
+        return snapshot
+
+    def left_in_order(self) -> bool:
+        """Whether it removed its black box, which is the last thing that a rank does."""
+        return os.fstat(self._box.fileno()).st_nlink == 0
+
+    def got_sigterm(self) -> bool:
+        return bool(self._dump("term"))
+
+    def send(self, number: int) -> None:
+        if self._same_pids and self.presence() != DEAD:
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, number)
+
+    def close(self) -> None:
+        self._box.close()
+
+    def _add_dumps(self, snapshot: Snapshot) -> None:
+        term, fault = self._dump("term"), self._dump("fault")
+        threads = stacks.parse_dump(term + fault)
+        main = threads.get(self._identity["main_thread"], [])
+        snapshot.threads = {f"{ident:#x}": stack for ident, stack in threads.items()}
+        snapshot.frames, snapshot.activity = stacks.own_frames(main), stacks.activity_of(main)
+        fatal = [name for text, name in _FATAL.items() if f"Fatal Python error: {text}" in fault]
+        snapshot.signal = fatal[0] if fatal else self._signal
+        if term:
+            snapshot.phase, snapshot.signal = TERMINATED, "SIGTERM"
+
+    def _dump(self, suffix: str) -> str:
+        try:
+            with open(f"{self._stem}.{suffix}", errors="replace") as file:
+                return file.read()
+        except OSError:
+            return ""
+
+    def _contents(self) -> blackbox.Contents:
+        return blackbox.parse(os.pread(self._box.fileno(), blackbox.SIZE, 0))
+
+
+class Neighbours:
+    def __init__(self, folder: NodeFolder, ranks: Iterable[int]) -> None:
+        self._folder = folder
+        self._unseen = set(ranks)
+        self._known: dict[int, Neighbour] = {}
+        self._lock = threading.Lock()
+
+    def all(self) -> dict[int, Neighbour]:
+        with self._lock:
+            for rank in list(self._unseen):
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    self._known[rank] = Neighbour(self._folder.stem(rank))
+                    self._unseen.remove(rank)
+            return dict(self._known)
+
+    def with_presence(self, *wanted: str) -> dict[int, Neighbour]:
+        return {rank: n for rank, n in self.all().items() if n.presence() in wanted}
+
+    def ask_for_stacks(self) -> None:
+        """Make the frozen ones dump their stacks. That can crash them: only for a failed job."""
+        if STACK_SIGNAL is not None:
+            for neighbour in self.with_presence(SILENT).values():
+                neighbour.send(STACK_SIGNAL)
+                time.sleep(0.05)
+
+    def kill_frozen(self, everyone: bool) -> None:
+        """End those that cannot end themselves: all of them, or those that were sent SIGTERM."""
+        for neighbour in self.with_presence(SILENT).values():
+            if (everyone or neighbour.got_sigterm()) and not neighbour.left_in_order():
+                neighbour.send(signal.SIGKILL)
+
+    def close(self) -> None:
+        with self._lock:
+            for neighbour in self._known.values():
+                neighbour.close()
+            self._known, self._unseen = {}, set()

@@ -1,0 +1,112 @@
+"""The folder in which one host's ranks keep their black boxes and agree who prints."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+import time
+from typing import Iterator
+
+_PATIENCE = 2.0
+_KEPT_FOR = 7 * 86400
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]
+
+
+def _prefix() -> str:
+    return os.path.join(tempfile.gettempdir(), f"safedist-{os.getuid()}-")
+
+
+class NodeFolder:
+    def __init__(self, token: str, host: str, since: float = 0.0) -> None:
+        """Give `since`, a wall-clock time, if earlier jobs may have had the same token."""
+        self._since = since
+        #: None until `create` has succeeded.
+        self.path: str | None = None
+        self._name = f"{token}-{_digest(host)}"
+
+    def create(self) -> None:
+        path = _prefix() + self._name
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        if not _is_mine(path):
+            raise PermissionError(f"{path} is not this user's private folder")
+        self.path = path
+
+    def stem(self, rank: int) -> str:
+        """The path of a rank's files, without the suffix."""
+        if self.path is None:
+            raise FileNotFoundError("there is no folder for black boxes")
+        return os.path.join(self.path, f"rank-{rank}")
+
+    @contextlib.contextmanager
+    def first_to(self, task: str) -> Iterator[bool]:
+        """Yield True on one rank of this node. The others wait until that one is through."""
+        try:
+            if self.path is None:
+                raise FileNotFoundError
+            path = os.path.join(self.path, f"{_digest(task)}.done")
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError:
+            yield True  # twice is better than never
+            return
+        try:
+            deadline = time.monotonic() + _PATIENCE
+            while (
+                not (locked := try_lock(descriptor, fcntl.LOCK_EX)) and time.monotonic() < deadline
+            ):
+                time.sleep(0.01)
+            status = os.fstat(descriptor)
+            first = locked and (not status.st_size or status.st_mtime < self._since)
+            yield first
+            if first:
+                with contextlib.suppress(OSError):
+                    os.ftruncate(descriptor, status.st_size + 1)
+        finally:
+            os.close(descriptor)
+
+    def leave(self, rank: int) -> None:
+        """Remove this rank's files, and the folder if no black box is left in it."""
+        if self.path is not None:
+            for path in glob.glob(glob.escape(self.stem(rank)) + ".*"):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+            if not glob.glob(os.path.join(glob.escape(self.path), "rank-*")):
+                shutil.rmtree(self.path, ignore_errors=True)
+
+    def sweep(self) -> None:
+        """Remove the folders that killed jobs left behind more than a week ago."""
+        for folder in glob.glob(glob.escape(_prefix()) + "*"):
+            with contextlib.suppress(OSError):
+                old = time.time() - os.stat(folder).st_mtime > _KEPT_FOR
+                if old and folder != self.path and _is_mine(folder) and not _is_in_use(folder):
+                    shutil.rmtree(folder)
+
+
+def try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _is_mine(path: str) -> bool:
+    status = os.lstat(path)
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+
+
+def _is_in_use(folder: str) -> bool:
+    for path in glob.glob(os.path.join(glob.escape(folder), "*.box")):
+        with open(path, "rb") as box:
+            if not try_lock(box.fileno(), fcntl.LOCK_SH):
+                return True
+    return False

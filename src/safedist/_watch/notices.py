@@ -1,0 +1,78 @@
+"""Saying that a wait is long, and that it has ended, without saying so every epoch."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Sequence
+
+from .._diagnose.snapshot import Snapshot, Wait
+from .._diagnose.verdict import Notice
+from .._durations import format_duration
+from .._log import log
+from .._ranks import unpack_ranks
+from .publisher import Publisher
+
+#: A wait at a line that has been announced before is news again when it is this much longer.
+_MUCH_LONGER = 1.5
+
+
+@dataclass
+class _Ongoing:
+    notice: Notice
+    began: float
+    #: This rank's waits on that group at the time: the wait is over when they change.
+    keys: set[str]
+    announced: bool = False
+    announced_here: bool = False
+
+
+class Notices:
+    def __init__(self, publisher: Publisher, may_abort: bool) -> None:
+        self._publisher, self._may_abort = publisher, may_abort
+        self._ongoing: _Ongoing | None = None
+        self._longest: dict[str, float] = {}
+
+    def consider(self, notice: Notice, own: Snapshot) -> None:
+        if own.rank not in unpack_ranks(notice.involved):
+            return
+        if self._ongoing is None or self._ongoing.notice.place != notice.place:
+            began = time.monotonic() - notice.seconds
+            self._ongoing = _Ongoing(notice, began, _keys(own.waits, notice.group))
+        ongoing, usual = self._ongoing, self._longest.get(notice.place, 0.0)
+        if ongoing.announced or notice.seconds < usual * _MUCH_LONGER:
+            return
+        ongoing.announced = True
+        lines = [f"{notice.summary}; {self._outlook(notice)}", *(f"  {e}" for e in notice.evidence)]
+        task = f"notice {notice.place} {notice.position}"
+        ongoing.announced_here = self._publisher.say_once(
+            task, "long-wait", "\n".join(lines), seconds=round(notice.seconds, 1)
+        )
+
+    def update(self, waits: Sequence[Wait], finished: bool = False) -> None:
+        ongoing = self._ongoing
+        if ongoing and (finished or _keys(waits, ongoing.notice.group) != ongoing.keys):
+            self._ongoing = None
+            place, lasted = ongoing.notice.place, time.monotonic() - ongoing.began
+            self._longest[place] = max(lasted, self._longest.get(place, 0.0))
+            if ongoing.announced_here:
+                where = place.rpartition("/")[2]
+                message = f"the wait at {where} ended after {format_duration(lasted)}"
+                log.info("wait-ended", message, seconds=round(lasted, 1))
+
+    def forget(self) -> None:
+        """The wait has turned into a failure."""
+        self._ongoing = None
+
+    def _outlook(self, notice: Notice) -> str:
+        if notice.timeout is None:
+            return "this wait has a limit of the script's own"
+        left, timeout = (
+            format_duration(s) for s in (notice.timeout - notice.seconds, notice.timeout)
+        )
+        what = "aborting" if self._may_abort and notice.certain else "reporting a failure"
+        return f"{what} in {left} unless it ends (timeout {timeout})"
+
+
+def _keys(waits: Sequence[Wait], group: str) -> set[str]:
+    return {wait.key for wait in waits if wait.group == group}

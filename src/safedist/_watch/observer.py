@@ -1,0 +1,153 @@
+"""This rank's snapshot, and the state that its black box keeps of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import threading
+import time
+
+from .._diagnose.snapshot import (
+    BLOCKED,
+    BROKEN,
+    CRASHED,
+    FAILED,
+    LEFT,
+    RUNNING,
+    TERMINATED,
+    Error,
+    Frame,
+    Snapshot,
+    Wait,
+)
+from . import processes, stacks
+from .recorder import OpenCall, Recorder
+from .replay import recent_calls
+from .signals import Signals
+from .waits import Sighting, WaitFinder
+
+
+class Observer:
+    def __init__(self, identity: Snapshot, recorder: Recorder, signals: Signals) -> None:
+        self._recorder, self._signals = recorder, signals
+        self._finder = WaitFinder(recorder)
+        self._lock = threading.RLock()
+        #: Who this rank is, and how it left, if it has.
+        self.status = dataclasses.replace(identity)
+        self._broken: Wait | None = None
+        self._progress_at_error = 0
+        self._last_waits: list[Sighting] = []
+        self._written: object = None
+
+    def waits(self) -> list[Wait]:
+        with self._lock:
+            return [sighting.wait for sighting in self._look()]
+
+    def note_backend_error(self, error: Error, call: OpenCall | None) -> None:
+        with self._lock:
+            self.status.error, self._progress_at_error = error, self._recorder.progress
+            if call is not None:
+                self.note_broken_wait(call)
+
+    def note_broken_wait(self, call: OpenCall) -> None:
+        """Keep the wait in which the backend raised. It counts once an error is noted too."""
+        with self._lock:
+            sighting = self._finder.in_call(call, time.monotonic())
+            wait = _with_lines(sighting, {call.thread: stacks.stack_of(sys._getframe())})
+            self._broken = dataclasses.replace(wait, evidence=BROKEN)
+
+    def leave(
+        self,
+        phase: str,
+        frames: list[Frame],
+        error: Error | None = None,
+        exit_code: int | None = None,
+    ) -> None:
+        """Note that this rank will issue nothing more, and why."""
+        with self._lock:
+            self._look()
+            status = self.status
+            if status.phase not in (CRASHED, FAILED, TERMINATED):
+                status.phase, status.exit_code = phase, exit_code
+                status.frames = frames or status.frames
+                status.error = error or status.error
+                self._progress_at_error = self._recorder.progress
+
+    def snapshot(self) -> Snapshot:
+        """Everything, stacks included. It also goes into the black box."""
+        with self._lock:
+            sightings = self._look()
+            threads = stacks.all_stacks()
+            snapshot = self._outline([_with_lines(sighting, threads) for sighting in sightings])
+            main = threads.get(threading.main_thread().ident or 0, [])
+            if snapshot.phase in (RUNNING, TERMINATED, FAILED) and not snapshot.frames:
+                snapshot.frames, snapshot.activity = (
+                    stacks.own_frames(main),
+                    stacks.activity_of(main),
+                )
+            snapshot.threads = stacks.name_threads(threads)
+            snapshot.facts = {**snapshot.facts, "memory": processes.memory_use(os.getpid())}
+            self._write(snapshot)
+            snapshot.calls = recent_calls(self._recorder.box.entries(), time.monotonic())
+            return snapshot
+
+    def update_box(self) -> None:
+        """Keep the black box's counts fresh, in case this process is killed or frozen next."""
+        self._recorder.box.beat()
+        with self._lock:
+            outline = self._outline([])
+            if self._mark(outline) != self._written:
+                self._write(outline)
+
+    def _look(self) -> list[Sighting]:
+        status, recorder = self.status, self._recorder
+        if status.phase == RUNNING:
+            self._last_waits = self._finder.look()
+            if status.error and recorder.progress > self._progress_at_error + 1:
+                status.error = self._broken = None  # the script caught it and communicates again
+        ending = status.phase in (CRASHED, FAILED, TERMINATED) or status.exit_code
+        if not ending and self._signals.got_sigterm():
+            if status.phase == LEFT:
+                status.frames = []
+            if status.phase != RUNNING:
+                self._last_waits = []
+            status.phase, status.signal = TERMINATED, "SIGTERM"
+        return self._last_waits
+
+    def _outline(self, waits: list[Wait]) -> Snapshot:
+        if self._broken is not None and self.status.error and self.status.error.echo:
+            others = [w for w in waits if w.group != self._broken.group or w.evidence == BLOCKED]
+            waits = [self._broken, *others]
+        return dataclasses.replace(
+            self.status,
+            step=self._recorder.ddp_step,
+            positions=self._finder.positions,
+            meetings=dict(self._recorder.meetings),
+            waits=waits,
+            notes_sigterm=self._signals.catches_sigterm(),
+        )
+
+    def _mark(self, snapshot: Snapshot) -> object:
+        return (
+            snapshot.phase,
+            snapshot.notes_sigterm,
+            self._recorder.latest,
+            len(snapshot.positions),
+        )
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self._written = self._mark(snapshot)
+        for left_out in ({"facts": {}}, {"facts": {}, "threads": {}}):
+            state = {"at": time.monotonic(), "snapshot": {**vars(snapshot), **left_out}}
+            if self._recorder.box.write_state(state):
+                break
+
+
+def _with_lines(sighting: Sighting, threads: dict[int, list[Frame]]) -> Wait:
+    """Where the call was issued comes first, then where its thread is now."""
+    frames = stacks.own_frames(threads.get(sighting.thread, []))
+    if sighting.site:
+        site = stacks.frame_at(sighting.site.file, sighting.site.line, sighting.site.function)
+        frames = [site, *(frame for frame in frames if frame != site)]
+    return dataclasses.replace(sighting.wait, frames=frames)

@@ -1,0 +1,147 @@
+"""Finding the user's own lines in a stack."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+import traceback
+from types import FrameType
+from typing import Iterable, Sequence
+
+from .._diagnose.snapshot import LOADING, Error, Frame
+from .._text import redact, shorten
+
+_PLUMBING, _PACKAGE, _SCRIPT = range(3)
+_SAFEDIST = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SYSTEM = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
+_WAITS_FOR_COLLECTIVES = re.compile(
+    r"/torch/(autograd/(__init__|graph)\.py|nn/parallel/distributed\.py|distributed/|futures/"
+    r"|cuda/(__init__|streams)\.py|_ops\.py)|/torchinductor_"
+)
+_DEEPEST = 60
+_DUMPED_THREAD = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]+)")
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+@functools.lru_cache(maxsize=None)
+def _owner(file: str) -> int:
+    torch = sys.modules.get("torch")
+    in_torch = torch is not None and file.startswith(os.path.dirname(torch.__file__ or "") + os.sep)
+    ours = file.startswith(_SAFEDIST) and not file.startswith(_SAFEDIST + "_demo")
+    if in_torch or ours or "/torchinductor_" in file or file.startswith("<frozen"):
+        return _PLUMBING
+    if "/site-packages/" in file or "/dist-packages/" in file:
+        return _PACKAGE
+    # multiprocessing starts its children from "<string>".
+    return _PLUMBING if file.startswith(_SYSTEM) or file == "<string>" else _SCRIPT
+
+
+def caller(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the script, or failing that of an installed package."""
+    fallback = None
+    while frame is not None:
+        owner = _owner(frame.f_code.co_filename)
+        if owner == _SCRIPT:
+            return frame
+        if owner == _PACKAGE and fallback is None:
+            fallback = frame
+        frame = frame.f_back
+    return fallback
+
+
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """The user's frames of a stack, innermost first."""
+    for wanted in (_SCRIPT, _PACKAGE):
+        frames = [frame for frame in reversed(stack) if _owner(frame.file) == wanted]
+        if frames:
+            return frames[:3]
+    return []
+
+
+def frame_at(file: str, line: int, function: str) -> Frame:
+    code = shorten(linecache.getline(file, line).strip(), 200)
+    return Frame(file, line, function, redact(code, {}))
+
+
+def _stack(steps: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+    return [frame_at(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in steps]
+
+
+def stack_of(frame: FrameType | None) -> list[Frame]:
+    """A stack, innermost call last."""
+    return _stack(traceback.walk_stack(frame))[:_DEEPEST][::-1] if frame else []
+
+
+def here() -> list[Frame]:
+    """The user's frames of the calling thread."""
+    return own_frames(stack_of(sys._getframe()))
+
+
+def all_stacks() -> dict[int, list[Frame]]:
+    return {ident: stack_of(frame) for ident, frame in sys._current_frames().items()}
+
+
+def name_threads(stacks: dict[int, list[Frame]]) -> dict[str, list[Frame]]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    named = {f"{names.get(ident, 'native')} ({ident:#x})": stack for ident, stack in stacks.items()}
+    return {name: stack for name, stack in sorted(named.items()) if not name.startswith("safedist")}
+
+
+def activity_of(stack: Sequence[Frame]) -> str:
+    loading = any(
+        f.file.endswith("/utils/data/dataloader.py") and f.function == "__next__" for f in stack
+    )
+    return LOADING if loading else ""
+
+
+def may_wait_for_collective(file: str) -> bool:
+    """Whether C++ code that is called from this file can block on a collective."""
+    return _owner(file) == _PLUMBING and bool(_WAITS_FOR_COLLECTIVES.search(file))
+
+
+def waits_for_thread(file: str) -> bool:
+    return file == threading.__file__ or "/torch/autograd/" in file
+
+
+def describe_error(error: BaseException, echo: str) -> Error:
+    """Keep what a report needs of an exception, without secrets and without its frames' locals."""
+    environ = os.environ.copy()
+    lines = traceback.format_exception(type(error), error, error.__traceback__)
+    text = redact("".join(lines), environ)
+    try:
+        message = str(error)
+    except Exception:
+        message = "<unprintable>"
+    headline = redact(
+        f"{type(error).__name__}: {message}" if message else type(error).__name__, environ
+    )
+    frames = own_frames(_stack(traceback.walk_tb(error.__traceback__)))
+    if len(text) > 12000:
+        text = f"{text[:6000]}\n...\n{text[-6000:]}"
+    return Error(shorten(headline, 2000), text, frames, echo)
+
+
+def parse_dump(text: str) -> dict[int, list[Frame]]:
+    """Read the stacks that faulthandler wrote; a thread's latest dump wins."""
+    stacks: dict[int, list[Frame]] = {}
+    current: list[Frame] = []
+    for line in text.splitlines():
+        thread, frame = _DUMPED_THREAD.match(line), _DUMPED_FRAME.match(line)
+        if thread:
+            current = stacks[int(thread.group(1), 16)] = []
+        elif frame:
+            current.insert(
+                0, frame_at(_unescape(frame.group(1)), int(frame.group(2)), frame.group(3))
+            )
+    return stacks
+
+
+def _unescape(path: str) -> str:
+    """faulthandler writes characters beyond ASCII as escapes."""
+    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))"
+    return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), path)

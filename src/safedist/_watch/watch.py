@@ -1,0 +1,154 @@
+"""One rank's watch over one job: its parts, put together and taken apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+import time
+from dataclasses import dataclass
+from typing import Callable, Collection
+
+from .._diagnose.snapshot import DEAD, RUNNING, SILENT, Snapshot
+from .._log import log
+from .._report.report import Report
+from .._settings import Settings
+from .._torch import cuda
+from .._torch.errors import echo_of
+from . import processes, stacks
+from .blackbox import BlackBox
+from .ender import Ender
+from .exchange import Exchange
+from .farewell import Farewell
+from .hooks import HookRunner
+from .link import Link
+from .neighbours import Neighbours
+from .node import NodeFolder
+from .observer import Observer
+from .publisher import Publisher
+from .recorder import OpenCall, Recorder
+from .signals import Signals
+from .watchdog import Watchdog
+
+
+@dataclass
+class Seat:
+    """This rank's place in one attempt of a job, as the roll call settled it."""
+
+    token: str
+    world_size: int
+    link: Link
+    #: The other ranks on this host.
+    neighbours: Collection[int]
+    report_folder: str
+    agent: int | None
+    several_agents: bool
+    hosts_store: bool
+    #: The ranks that go down with the store's host.
+    store_hosts: Collection[int]
+
+
+class Watch:
+    def __init__(self, identity: Snapshot, seat: Seat, settings: Settings) -> None:
+        self.settings, self.store_hosts, self._rank = settings, seat.store_hosts, identity.rank
+        self.node = NodeFolder(seat.token, settings.host)
+        self.publisher = Publisher(identity.rank, seat.report_folder, self.node, seat.agent)
+        self.signals = Signals()
+        self.recorder = Recorder(self._open_box(identity), identity.rank, seat.world_size)
+        self.recorder.on_error = self._on_error
+        self.observer = Observer(identity, self.recorder, self.signals)
+        self.neighbours = Neighbours(self.node, seat.neighbours)
+        self.hooks = HookRunner(settings.hook_timeout)
+        self.ender = Ender(self)
+        self.watchdog = Watchdog(self)
+        self.exchange = Exchange(
+            seat.link, seat.world_size, self.observer, self.neighbours, self.watchdog.deliver
+        )
+        self.exchange.is_overdue = lambda: self.watchdog.is_overdue(self.observer.waits())
+        self.farewell = Farewell(self.exchange, seat.hosts_store, seat.several_agents)
+        #: Whether the watchdog closes the watch once the job is over for everyone.
+        self.closes_by_itself = False
+        self.on_close: Callable[[], None] = lambda: None
+        self._closing = threading.Lock()
+        self.exchange.start()
+        self.watchdog.thread.start()
+
+    def backend_failed(self, error: BaseException, call: OpenCall | None = None) -> None:
+        """Have the job judged, because the backend raised. The error is then let through."""
+        self.observer.note_backend_error(stacks.describe_error(error, echo_of(error)), call)
+        self.watchdog.await_verdict()
+        self.ender.yield_to_abort()
+
+    def dump_states(self, report: Report, own: Snapshot) -> None:
+        """Write what follows the report: this rank's state, and that of those that cannot."""
+        self.publisher.dump(own)
+        for rank, neighbour in self.neighbours.with_presence(DEAD, SILENT).items():
+            if not neighbour.left_in_order():
+                self.publisher.dump(neighbour.snapshot())
+                self.publisher.write_error_file(report, rank, neighbour.error_file)
+        gpu = next((g.gpu for g in self.recorder.groups.values() if g.gpu is not None), None)
+        if gpu is not None:
+            self.hooks.attempt(lambda: self._dump_with_gpu_memory(own, gpu))
+
+    def await_freedom(self, seconds: float) -> bool:
+        """Wait until no other rank needs this one, or cannot be reached."""
+        deadline = time.monotonic() + seconds
+        while not self.farewell.free.wait(min(seconds, 0.05)):
+            if self.exchange.is_cut_off() or self.exchange.finished:
+                break
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def remove_files(self) -> None:
+        self.observer.snapshot()  # neighbours that have the box open can still read this
+        self.recorder.box.remove()
+        self.node.leave(self._rank)
+
+    def close(self) -> None:
+        if not self._closing.acquire(blocking=False):
+            self.watchdog.stop()  # it may be the one that is closing
+            return
+        self.recorder.active = False
+        self.exchange.stop()
+        self.watchdog.stop()
+        if self.signals.got_sigterm():
+            self.ender.terminate(self.watchdog.report)
+        self.signals.uninstall()
+        self.hooks.stop()
+        with log.guard("remove the black box"):
+            self.remove_files()
+        self.neighbours.close()
+        self.exchange.link.close()
+        self.on_close()
+
+    def _on_error(self, call: OpenCall, error: BaseException) -> None:
+        echo = echo_of(error)
+        # The script expects a timeout that it asked for, and may expect a side thread's error.
+        expected = call.limit == 0 and echo == "timeout"
+        on_the_side = threading.current_thread().daemon and not call.number
+        if echo and self.observer.status.phase == RUNNING and not on_the_side:
+            if expected:
+                self.observer.note_broken_wait(call)
+            else:
+                self.backend_failed(error, call)
+
+    def _dump_with_gpu_memory(self, own: Snapshot, gpu: int) -> None:
+        facts = {**own.facts, "device_memory": cuda.device_memory(gpu)}
+        self.publisher.dump(dataclasses.replace(own, facts=facts))
+
+    def _open_box(self, identity: Snapshot) -> BlackBox:
+        header = {
+            "snapshot": identity,
+            "pid_space": processes.pid_space(),
+            "main_thread": threading.main_thread().ident,
+            "error_file": self.publisher.error_file,
+        }
+        try:
+            self.node.create()
+            box = BlackBox(self.node.stem(identity.rank) + ".box", header)
+            self.signals.install(self.node.stem(identity.rank))
+        except OSError as error:
+            log.trouble(f"keep a black box in {os.environ.get('TMPDIR', 'the temp folder')}", error)
+            return BlackBox(None, header)
+        return box

@@ -1,0 +1,208 @@
+"""The thread that keeps the deadlines and acts on verdicts. It never calls the store or CUDA."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Sequence
+
+from .._diagnose.snapshot import DEAD, ISSUED, RUNNING, Wait
+from .._log import log
+from .._ranks import unpack_ranks
+from .._report.report import Report
+from .alone import LocalJudge
+from .exchange import Round
+from .notices import Notices
+from .questions import Questions
+
+if TYPE_CHECKING:
+    from .watch import Watch
+
+_TICK = 0.2
+#: Time for the backend to raise by itself once a peer is gone: the script may catch that and save.
+_GRACE = 3.0
+_LONGEST_ROUND = 30.0
+#: After these the job may recover, and then a later failure gets a report of its own.
+_RECOVERABLE = ("model-mismatch", "rank-stuck", "rank-frozen", "transport-stall", "unknown")
+
+
+class Watchdog:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._mode = watch.settings.abort
+        self._questions = Questions()
+        self._notices = Notices(watch.publisher, self._mode != "never")
+        self._alone = LocalJudge(watch)
+        self._rounds: deque[Round] = deque()
+        #: The first report stands: what follows a failure is only its echo.
+        self.report: Report | None = None
+        self._progress_at_report = 0
+        self._publishing = threading.Lock()
+        self._answer = threading.Condition()
+        self._answered = 0
+        self._asked_at: float | None = None
+        self._last_round: Round | None = None
+        self._doom: tuple[float, Wait] | None = None
+        self._termination: tuple[int, float] | None = None
+        self._buried: set[int] = set()
+        self._cut_off_at: float | None = None
+        self._stopped = False
+        self._wake = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="safedist-watchdog", daemon=True)
+
+    @property
+    def has_failed(self) -> bool:
+        """A model mismatch does not count: the script may have caught it."""
+        return self.report is not None and self.report.kind != "model-mismatch"
+
+    def deliver(self, result: Round) -> None:
+        self._rounds.append(result)
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake.set()
+        if self.thread.is_alive() and self.thread is not threading.current_thread():
+            self.thread.join(2.0)
+        if self.report is None:
+            self._notices.update((), finished=True)
+
+    def await_verdict(self) -> None:
+        """Hold the calling thread until the job has been judged and every node has the report."""
+        if not self.has_failed and not self._stopped:
+            question = self._watch.exchange.ask()
+            with self._answer:
+                self._answer.wait_for(lambda: self.has_failed or self._answered >= question, 12.0)
+        self.await_spread()
+
+    def await_spread(self) -> None:
+        if self._last_round is not None and not self._watch.exchange.is_cut_off():
+            self._last_round.spread.wait(4.0)
+
+    def publish(self, report: Report, result: Round | None = None, occasion: str = "") -> Report:
+        """Make `report` known on this node, unless an earlier one stands. Returns the one that does."""
+        watch = self._watch
+        with self._publishing:
+            if self.report is None or _supersedes(report, self.report):
+                self._notices.forget()
+                report = watch.publisher.publish(report, occasion)
+                watch.dump_states(report, result.snapshot if result else watch.observer.snapshot())
+                self._progress_at_report, self._last_round = watch.recorder.progress, result
+                self.report = report
+            return self.report
+
+    def is_overdue(self, waits: Sequence[Wait]) -> bool:
+        return self._mode != "never" and any(
+            w.evidence != ISSUED and w.timeout is not None and w.seconds >= w.timeout for w in waits
+        )
+
+    def _run(self) -> None:
+        with log.guard("remove old black boxes"):
+            self._watch.node.sweep()
+        while not self._stopped:
+            self._wake.clear()
+            with log.guard("watch the job"):
+                self._tick()
+            # A bug above must not make the process deaf to SIGTERM.
+            if self._watch.signals.got_sigterm() and self._is_time_to_terminate():
+                self._watch.ender.terminate(self.report)
+            if self._watch.farewell.free.is_set() and self._watch.closes_by_itself:
+                self._watch.close()
+            self._wake.wait(_TICK)
+
+    def _tick(self) -> None:
+        watch = self._watch
+        waits = watch.observer.waits()
+        watch.observer.update_box()
+        self._bury_neighbours()
+        self._judge_alone_if_cut_off(waits)
+        while self._rounds:
+            self._handle(self._rounds.popleft())
+        if watch.observer.status.phase != RUNNING:
+            return
+        recovered = watch.recorder.progress > self._progress_at_report + 2
+        if self.report and self.report.kind in _RECOVERABLE and recovered:
+            self.report = self._last_round = None
+        if not watch.observer.status.error:
+            self._notices.update(waits)
+        departures = max(watch.exchange.departures, len(self._buried))
+        if watch.exchange.asked <= self._answered and self._questions.due(waits, departures):
+            watch.exchange.ask()
+        self._abort_if_doomed(waits)
+
+    def _handle(self, result: Round) -> None:
+        watch, verdict, own = self._watch, result.verdict, result.snapshot
+        try:
+            if own.rank in unpack_ranks(verdict.answered):
+                departures = max(result.departures, len(self._buried))
+                self._questions.answered(verdict, own, departures)
+            if verdict.notice and not self.has_failed:
+                self._notices.consider(verdict.notice, own)
+            if verdict.report is None:
+                return
+            report = self.publish(verdict.report, result)
+        finally:
+            result.handled.set()
+            with self._answer:
+                self._answered, self._asked_at = max(self._answered, result.question), None
+                self._answer.notify_all()
+        if verdict.overdue and self._mode != "never" and not watch.ender.script_is_failing:
+            self.await_spread()
+            watch.ender.abort(report, everyone=True)
+        for wait in own.waits if self._mode == "proof" else ():
+            if own.rank in unpack_ranks(verdict.doomed.get(wait.key, "")) and self._doom is None:
+                self._doom = time.monotonic() + _GRACE, wait
+
+    def _abort_if_doomed(self, waits: Sequence[Wait]) -> None:
+        if self._doom is not None and self.report is not None and time.monotonic() >= self._doom[0]:
+            doomed, self._doom = self._doom[1], None
+            still_blocked = any(
+                wait.key == doomed.key and (wait.evidence != ISSUED or doomed.evidence == ISSUED)
+                for wait in waits
+            )
+            if still_blocked and not self._watch.observer.status.error:
+                self._watch.ender.abort(self.report, everyone=False)
+
+    def _is_time_to_terminate(self) -> bool:
+        watch = self._watch
+        if self._termination is None:
+            self._termination = 0, time.monotonic() + 8.0
+            with log.guard("report a termination"):
+                watch.ender.allow_time()
+                watch.observer.waits()
+                watch.farewell.depart()
+                self._termination = watch.exchange.ask(), self._termination[1]
+        question, deadline = self._termination
+        if self.report is None and self._answered < question and time.monotonic() < deadline:
+            return False
+        self.await_spread()
+        return True
+
+    def _bury_neighbours(self) -> None:
+        for rank, neighbour in self._watch.neighbours.with_presence(DEAD).items():
+            if rank not in self._buried:
+                self._buried.add(rank)
+                if not neighbour.left_in_order():
+                    self._watch.farewell.bury(neighbour.snapshot())
+
+    def _judge_alone_if_cut_off(self, waits: Sequence[Wait]) -> None:
+        exchange, now = self._watch.exchange, time.monotonic()
+        pending = exchange.asked > self._answered and not self._rounds
+        self._asked_at = (self._asked_at or now) if pending else None
+        if not exchange.is_cut_off() and not (exchange.finished and pending):
+            self._cut_off_at = None
+            if self._asked_at is None or now - self._asked_at < _LONGEST_ROUND:
+                return
+        self._cut_off_at = self._cut_off_at or now
+        result = self._alone.step(exchange.asked if pending else None, waits)
+        if result is not None:
+            self._rounds.append(result)
+        running = self._watch.observer.status.phase == RUNNING
+        if now - self._cut_off_at > 5.0 and running and self.report is None:
+            self._alone.warn()
+
+
+def _supersedes(new: Report, standing: Report) -> bool:
+    echoes = ("terminated", "rank-exited", "unknown")
+    return standing.kind == "model-mismatch" and new.kind not in echoes
