@@ -33,7 +33,7 @@ def _seconds(value: object) -> float | None:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, Real) and not isinstance(value, bool):
-        return float(value) if abs(value) <= _LONGEST else None
+        return float(value) if -_LONGEST <= value <= _LONGEST else None  # type: ignore[operator]
     if not isinstance(value, str):
         return None
     text = unquote(value).lower()

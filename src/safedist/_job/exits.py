@@ -31,7 +31,7 @@ class Exits:
         self._active = True
         self._failed = False
         self._earlier_error = getattr(sys, "last_value", None)
-        #: From the latest sys.exit: the recorder's progress then, the code, the line, the exception.
+        #: From the latest sys.exit: the recorder's progress, the code, the line, the exception.
         self._exit: tuple[int, int, list[Frame], BaseException | None] | None = None
         # Unlike atexit, this also runs in forked children of multiprocessing. And it runs after
         # the script's own atexit functions, which may still issue collectives.

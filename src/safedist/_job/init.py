@@ -35,7 +35,7 @@ def init(
     timeout: float | timedelta | str | None = None,
     world_size: int = -1,
     rank: int = -1,
-    store: dist.Store | None = None,
+    store: Any = None,
     group_name: str = "",
     pg_options: Any = None,
     device_id: torch.device | int | None = None,

@@ -56,7 +56,7 @@ class Comparison:
         return Report.from_dict(self._await(lambda: link.fetch(f"{key}/report")))
 
     def await_others(self) -> None:
-        """The first exit makes a launcher end the others, so each waits for all to have reported."""
+        """The first exit makes a launcher end the others, so wait until all have reported."""
         key = f"{self._key}/reported"
         self._link.bump(key)
         poll(lambda: self._link.count(key) >= self._compared, _SPREAD_PATIENCE, self._compared)

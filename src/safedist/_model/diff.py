@@ -25,8 +25,8 @@ class Change:
     kind: str
     reference: Entry | None
     variant: Entry | None
-    #: For "moved": its place on each side, counted from 1.
-    places: tuple[int, int] | None = None
+    #: For "moved": the name of the tensor before it on each side, or "" if it is the first.
+    follows: tuple[str, str] | None = None
 
 
 def diff(reference: Sequence[Entry], variant: Sequence[Entry]) -> list[Change]:
@@ -105,11 +105,7 @@ def _changes(reference: Sequence[Entry], variant: Sequence[Entry], pairs: _Pairs
     changes: list[Change] = []
     i = j = 0
     for next_i, next_j in [*pairs, (len(reference), len(variant))]:
-        changes += [
-            Change("moved", reference[k], variant[moved[k]], (k + 1, moved[k] + 1))
-            for k in range(i, next_i)
-            if k in moved
-        ]
+        changes += [_move(reference, k, variant, moved[k]) for k in range(i, next_i) if k in moved]
         gone = [reference[k] for k in range(i, next_i) if k not in moved]
         changes += _gap(gone, [variant[k] for k in range(j, next_j) if k not in arrivals])
         if next_i < len(reference) and reference[next_i] != variant[next_j]:
@@ -119,6 +115,11 @@ def _changes(reference: Sequence[Entry], variant: Sequence[Entry], pairs: _Pairs
             )
         i, j = next_i + 1, next_j + 1
     return changes
+
+
+def _move(reference: Sequence[Entry], i: int, variant: Sequence[Entry], j: int) -> Change:
+    follows = reference[i - 1].name if i else "", variant[j - 1].name if j else ""
+    return Change("moved", reference[i], variant[j], follows)
 
 
 def _gap(gone: Sequence[Entry], new: Sequence[Entry]) -> list[Change]:

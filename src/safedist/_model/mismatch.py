@@ -104,8 +104,9 @@ def _row(change: Change) -> _Row:
     if change.kind == "renamed":
         return "(renamed)", left.name, right.name
     cells = [_describe(left, right), _describe(right, left)]
-    if change.places:
-        cells = [f"{cell} at position {place}" for cell, place in zip(cells, change.places)]
+    if change.follows:
+        places = [f"after {name}" if name else "first" for name in change.follows]
+        cells = [f"{cell} {place}" for cell, place in zip(cells, places)]
     return left.name, cells[0], cells[1]
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .._torch import ddp
 from .manifest import Entry, Manifest
 
 _DTYPES: dict[torch.dtype, str] = {}
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.parameter.UninitializedBuffer)
 
 
 def survey(module: torch.nn.Module, arguments: Mapping[str, Any]) -> Manifest:
@@ -29,7 +29,7 @@ def survey(module: torch.nn.Module, arguments: Mapping[str, Any]) -> Manifest:
 
 def _entry(name: str, role: str, tensor: torch.Tensor) -> Entry:
     name = ddp.plain_name(name)
-    if isinstance(tensor, UninitializedTensorMixin):
+    if isinstance(tensor, _LAZY):
         return Entry(name, role, "uninitialized", ())
     dtype = _DTYPES.get(tensor.dtype) or _DTYPES.setdefault(tensor.dtype, str(tensor.dtype)[6:])
     shape = tuple(tensor.shape)

@@ -32,7 +32,7 @@ def wrap_ddp(
     verify: Literal["error", "warn", "off"] = "error",
     **kwargs: Any,
 ) -> DistributedDataParallel:
-    """Use in place of `DistributedDataParallel`, with the same arguments. Returns torch's own class.
+    """Use in place of `DistributedDataParallel`, with its arguments. Returns torch's own class.
 
     `device_ids` is filled in for a model on one GPU. The model is first compared across the
     group's ranks; if it differs, every rank raises ModelMismatchError, or with `verify="warn"`

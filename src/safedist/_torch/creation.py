@@ -52,7 +52,7 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
             timeout = given["timeout"] = with_margin(given.get("timeout"))
             if not isinstance(timeout, timedelta):
                 return original(*args, **kwargs)
-            options = given.get("pg_options")
+            options: Any = given.get("pg_options")
             if not hasattr(c10d, "_get_default_timeout") and hasattr(options, "_timeout"):
                 # Old torch ignores `timeout` when there are options, so one set there stands.
                 fresh = type(options)()._timeout

@@ -37,7 +37,7 @@ def name_of(group: Any) -> str:
 
 
 def members_of(group: Any) -> list[int]:
-    """The members' global ranks in the group's order; empty for a group that torch does not list."""
+    """The members' global ranks in the group's order; empty if torch does not list the group."""
     return list(_table("pg_group_ranks").get(group, ()))
 
 

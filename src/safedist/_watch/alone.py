@@ -31,7 +31,7 @@ class LocalJudge:
         self._warned = False
 
     def step(self, question: int | None, waits: Sequence[Wait]) -> Round | None:
-        """Called at each look while cut off, with the number of an open question if there is one."""
+        """Called at each look while cut off, with the number of the open question, if any."""
         watch, now = self._watch, time.monotonic()
         self._began = self._began or now
         if now - self._dumped_at > 0.5:

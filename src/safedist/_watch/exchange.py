@@ -166,7 +166,7 @@ class Exchange:
         return self.finished or self.link.fetch(f"verdict/{number}")
 
     def _spread(self, number: int, result: Round, running: frozenset[int]) -> None:
-        """The first exit makes a launcher end the others, so each waits for all to have reported."""
+        """The first exit makes a launcher end the others, so wait until all have reported."""
         result.handled.wait(_SPREAD_PATIENCE)
         key = f"reported/{number}"
         self.link.bump(key, int(self.rank in running))

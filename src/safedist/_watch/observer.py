@@ -138,8 +138,9 @@ class Observer:
 
     def _write(self, snapshot: Snapshot) -> None:
         self._written = self._mark(snapshot)
-        for left_out in ({"facts": {}}, {"facts": {}, "threads": {}}):
-            state = {"at": time.monotonic(), "snapshot": {**vars(snapshot), **left_out}}
+        for threads in (snapshot.threads, {}):
+            kept = dataclasses.replace(snapshot, facts={}, threads=threads)
+            state = {"at": time.monotonic(), "snapshot": kept}
             if self._recorder.box.write_state(state):
                 break
 

@@ -32,8 +32,7 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 def _owner(file: str) -> int:
     torch = sys.modules.get("torch")
     in_torch = torch is not None and file.startswith(os.path.dirname(torch.__file__ or "") + os.sep)
-    ours = file.startswith(_SAFEDIST) and not file.startswith(_SAFEDIST + "_demo")
-    if in_torch or ours or "/torchinductor_" in file or file.startswith("<frozen"):
+    if in_torch or file.startswith((_SAFEDIST, "<frozen")) or "/torchinductor_" in file:
         return _PLUMBING
     if "/site-packages/" in file or "/dist-packages/" in file:
         return _PACKAGE

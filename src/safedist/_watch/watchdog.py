@@ -81,7 +81,7 @@ class Watchdog:
             self._last_round.spread.wait(4.0)
 
     def publish(self, report: Report, result: Round | None = None, occasion: str = "") -> Report:
-        """Make `report` known on this node, unless an earlier one stands. Returns the one that does."""
+        """Make `report` known on this node, unless an earlier one stands; return the standing."""
         watch = self._watch
         with self._publishing:
             if self.report is None or _supersedes(report, self.report):
