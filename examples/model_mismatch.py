@@ -16,4 +16,5 @@ classes = len(labels.unique())  # the bug
 layers = OrderedDict(
     conv=nn.Conv2d(1, 8, 3), relu=nn.ReLU(), flatten=nn.Flatten(), head=nn.Linear(800, classes)
 )
-model = safedist.wrap_ddp(nn.Sequential(layers).to(job.device))
+network = nn.Sequential(layers).to(job.device)
+model = safedist.wrap_ddp(network)

@@ -22,7 +22,8 @@ class Pictures(Dataset):
         return torch.randn(1, 12, 12), index % 4
 
 
-def train_one_epoch(model, loader, optimizer):
+def train_one_epoch(model, loader):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.005)
     for images, labels in loader:
         loss = nn.functional.cross_entropy(model(images.to(job.device)), labels.to(job.device))
         optimizer.zero_grad()
@@ -33,4 +34,4 @@ def train_one_epoch(model, loader, optimizer):
 job = safedist.init(timeout="15s")
 network = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(800, 4))
 model = safedist.wrap_ddp(network.to(job.device))
-train_one_epoch(model, DataLoader(Pictures(), 32), torch.optim.SGD(model.parameters(), lr=0.005))
+train_one_epoch(model, DataLoader(Pictures(), 32))

@@ -17,9 +17,9 @@ _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 try:
     # Scripts, and Hydra for them, change folder before they call init.
-    _STARTED_IN = os.getcwd()
+    STARTED_IN = os.getcwd()
 except OSError:
-    _STARTED_IN = os.path.expanduser("~")
+    STARTED_IN = os.path.expanduser("~")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def read_settings(environ: Mapping[str, str], timeout: object = None) -> Setting
     return Settings(
         timeout=_duration(environ, "SAFEDIST_TIMEOUT", seconds),
         hook_timeout=_duration(environ, "SAFEDIST_HOOK_TIMEOUT", DEFAULT_HOOK_TIMEOUT),
-        report_root=os.path.normpath(os.path.join(_STARTED_IN, root)),
+        report_root=os.path.normpath(os.path.join(STARTED_IN, root)),
         abort=_choice(environ, "SAFEDIST_ABORT", ("proof", "timeout", "never")),
         host=f"{host}/{nccl_host}" if nccl_host else host,
         log_format=_choice(environ, "SAFEDIST_LOG", ("console", "json")),

@@ -104,7 +104,7 @@ def terminated(
 
 def stuck(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
-    if first.activity == LOADING:
+    if first.activity == LOADING and _has_loader_workers(first):
         advice = (
             f"Rank {first.rank}'s DataLoader delivers nothing. Try num_workers=0 to see where "
             "it stops."
@@ -180,6 +180,10 @@ def unexplained_error(
 def still_waiting(waits: Mapping[int, Wait], late: Collection[int]) -> str:
     target = f"for {name_ranks(late)}" if late else "in a call that does not complete"
     return f"{name_ranks(waits, 'has', 'have')} waited {_longest(waits)} {target}"
+
+
+def _has_loader_workers(snapshot: Snapshot) -> bool:
+    return any(f.function == "_try_get_data" for stack in snapshot.threads.values() for f in stack)
 
 
 def _numbers(ranks: Sequence[Snapshot]) -> list[int]:

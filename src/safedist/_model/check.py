@@ -30,6 +30,8 @@ class Comparison:
         self._link, self._key, self._members, self._rank = link, key, members, rank
         self._interrupt, self._began = interrupt, time.monotonic()
         self._compared = 0
+        #: False if the models are equal except for strides that address nothing.
+        self.strides_agree = True
 
     def abstain(self) -> None:
         """Take no part, and keep nobody waiting."""
@@ -37,14 +39,18 @@ class Comparison:
         self._link.bump(f"{self._key}/abstained")
         self._link.bump(f"{self._key}/arrived")
 
-    def run(self, manifest: Manifest, line: str, state: Callable[[], Any]) -> Report | None:
+    def run(
+        self, manifest: Manifest, strides: str, line: str, state: Callable[[], Any]
+    ) -> Report | None:
         """Returns the same report on every rank if the models differ."""
         link, key, digest = self._link, self._key, manifest.digest()
+        link.bump(f"{key}/strides/{strides}")
         speaks_for_variant = link.bump(f"{key}/digest/{digest}") == 1
         link.bump(f"{key}/arrived")
         self._await(lambda: link.count(f"{key}/arrived") >= len(self._members))
         self._compared = len(self._members) - link.count(f"{key}/abstained")
         if link.count(f"{key}/digest/{digest}") == self._compared:
+            self.strides_agree = link.count(f"{key}/strides/{strides}") == self._compared
             return None
         if speaks_for_variant:
             link.put(f"{key}/manifest/{digest}", manifest)

@@ -46,7 +46,7 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def syncs_frozen_parameters(arguments: Mapping[str, Any]) -> bool:
+def syncs_in_constructor(arguments: Mapping[str, Any]) -> bool:
     return bool(arguments.get("init_sync", True))
 
 
@@ -57,7 +57,7 @@ def syncs_buffers(arguments: Mapping[str, Any]) -> bool:
     sync = getattr(distributed, "_sync_module_states", None)
     can_skip = sync is not None and "broadcast_buffers" in inspect.signature(sync).parameters
     skips = can_skip and arguments.get("forward_sync_buffers") is None
-    return syncs_frozen_parameters(arguments) and not skips
+    return syncs_in_constructor(arguments) and not skips
 
 
 def _syncs_buffers_in_forward(arguments: Mapping[str, Any]) -> bool:

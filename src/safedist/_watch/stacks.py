@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Iterable, Sequence
 
 from .._diagnose.snapshot import LOADING, Error, Frame
+from .._settings import STARTED_IN
 from .._text import redact, shorten
 
 _PLUMBING, _PACKAGE, _SCRIPT = range(3)
@@ -64,6 +65,8 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
 
 def frame_at(file: str, line: int, function: str) -> Frame:
     code = shorten(linecache.getline(file, line).strip(), 200)
+    if _owner(file) == _SCRIPT and file.startswith(STARTED_IN + os.sep):
+        file = file[len(STARTED_IN) + 1 :]
     return Frame(file, line, function, redact(code, {}))
 
 

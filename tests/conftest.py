@@ -1,0 +1,45 @@
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness.job import Job  # noqa: E402
+from harness.processes import Zygote, reserved_port  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zygote():
+    server = Zygote()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def job(zygote):
+    # pytest's own folders are too deep for the sockets that DataLoader makes in TMPDIR.
+    with tempfile.TemporaryDirectory(prefix="job-") as folder, reserved_port() as port:
+        started = Job(Path(folder).resolve(), port, zygote)
+        try:
+            yield started
+        finally:
+            started.end()
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    started = getattr(item, "funcargs", {}).get("job")
+    if report.failed and report.when == "call" and started is not None:
+        report.sections.append((f"the job, with codes {started.codes}", started.log[-5000:]))

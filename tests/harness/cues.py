@@ -1,0 +1,33 @@
+"""How a script's ranks tell each other, and the test, how far they have come."""
+
+import os
+import time
+from pathlib import Path
+
+
+def _path(name):
+    return Path(os.environ["TEST_FOLDER"], f"cue-{name}")
+
+
+def give(name):
+    _path(name).touch()
+
+
+def was_given(name):
+    return _path(name).exists()
+
+
+def wait_for(*names):
+    while not all(map(was_given, names)):
+        time.sleep(0.02)
+
+
+def wait_for_log(text):
+    """Wait until some process of the job has printed `text`."""
+    while not any(text in line for line in _log_lines() if "wait_for_log" not in line):
+        time.sleep(0.05)
+
+
+def _log_lines():
+    for log in Path(os.environ["TEST_FOLDER"]).glob("*/*.err"):
+        yield from log.read_text(errors="replace").splitlines()

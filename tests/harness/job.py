@@ -1,0 +1,203 @@
+"""A job under test: its nodes, its processes, and what they leave behind."""
+
+import json
+import re
+import subprocess
+import sys
+
+from .processes import base_environment, end_all_in, running_in, wait_until
+from .scripts import as_script
+
+ABORTED = 86
+
+
+class Node:
+    """A pretended host: a name, a temp folder and a report folder that no other node shares."""
+
+    def __init__(self, job, number):
+        self.folder = job.folder / f"node-{number}"
+        self.temp, self.report_root = self.folder / "tmp", self.folder / "reports"
+        self.temp.mkdir(parents=True)
+        self.variables = {
+            "SAFEDIST_HOST": f"node-{number}",
+            "SAFEDIST_DIR": str(self.report_root),
+            "TMPDIR": str(self.temp),
+        }
+
+    @property
+    def log(self):
+        return _read(self.folder.glob("*.err"))
+
+    @property
+    def report_folders(self):
+        return sorted(path.parent for path in self.report_root.glob("*/*/report.json"))
+
+    @property
+    def report(self):
+        (folder,) = self.report_folders
+        return json.loads((folder / "report.json").read_text())
+
+    @property
+    def report_text(self):
+        (folder,) = self.report_folders
+        return (folder / "report.txt").read_text()
+
+
+class Job:
+    def __init__(self, folder, port, zygote):
+        self.folder, self.port, self._zygote = folder, port, zygote
+        self.script = folder / "train.py"
+        self.nodes, self.processes = {}, []
+
+    def write(self, script, **values):
+        self.script.write_text(as_script(script, values))
+
+    def run(self, script, ranks=2, **options):
+        return self.start(script, ranks, **options).wait()
+
+    def start(self, script, ranks=2, nodes=None, env=None, fresh=False, **values):
+        """Start ranks as a hand-written launcher does. `nodes` gives each rank's node."""
+        self.write(script, **values)
+        nodes = nodes or [0] * ranks
+        for rank, node in enumerate(nodes):
+            self.start_rank(rank, len(nodes), node, env, fresh)
+        return self
+
+    def start_rank(self, rank, world_size, node=0, env=None, fresh=False):
+        place = {"RANK": rank, "WORLD_SIZE": world_size, **self.master}
+        return self.start_script(node, {**place, **(env or {})}, fresh)
+
+    @property
+    def master(self):
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+
+    def start_script(self, node=0, env=None, fresh=False):
+        """`fresh` starts a new interpreter, for variables that torch reads when it is imported."""
+        if fresh:
+            return self.start_command([sys.executable, self.script], node, env)
+        stem = self._stem(node)
+        self.processes.append(
+            self._zygote.fork(
+                script=self.script,
+                cwd=self.folder,
+                env=self.environment(node, env),
+                stdout=f"{stem}.out",
+                stderr=f"{stem}.err",
+                status=f"{stem}.status",
+            )
+        )
+        return self.processes[-1]
+
+    def start_command(self, command, node=0, env=None):
+        stem = self._stem(node)
+        with open(f"{stem}.out", "ab") as stdout, open(f"{stem}.err", "ab") as stderr:
+            self.processes.append(
+                subprocess.Popen(
+                    list(map(str, command)),
+                    cwd=self.folder,
+                    env=self.environment(node, env),
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
+            )
+        return self.processes[-1]
+
+    def torchrun(self, *flags, ranks=2, node=0, env=None, module="torch.distributed.run"):
+        """Start one agent. Later flags override these."""
+        defaults = ["--max_restarts=0", "--monitor_interval=0.1", f"--nproc_per_node={ranks}"]
+        defaults += ["--master_addr=127.0.0.1", f"--master_port={self.port}"]
+        command = [sys.executable, "-m", module, *defaults, *flags, self.script]
+        return self.start_command(command, node, env)
+
+    def environment(self, node, extra):
+        merged = {
+            **base_environment(),
+            **self.node(node).variables,
+            "TEST_FOLDER": self.folder,
+            **(extra or {}),
+        }
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def node(self, number):
+        if number not in self.nodes:
+            self.nodes[number] = Node(self, number)
+        return self.nodes[number]
+
+    def wait(self, *processes):
+        """Wait for the given processes, or else for all of them and all that they started."""
+        chosen = processes or self.processes
+        wait_until(lambda: all(p.poll() is not None for p in chosen), "the job to end")
+        if not processes:
+            wait_until(lambda: not running_in(self.folder), "the job's children to end", 15)
+        return self
+
+    def wait_for(self, *cues):
+        wait_until(lambda: all(map(self.gave, cues)), cues)
+
+    def wait_for_log(self, text):
+        wait_until(lambda: text in self.log, repr(text))
+
+    def give(self, cue):
+        (self.folder / f"cue-{cue}").touch()
+
+    def gave(self, cue):
+        return (self.folder / f"cue-{cue}").exists()
+
+    def end(self):
+        end_all_in(self.folder)
+        for process in self.processes:
+            wait_until(lambda process=process: process.poll() is not None, "an exit code")
+
+    @property
+    def codes(self):
+        return [process.poll() for process in self.processes]
+
+    @property
+    def log(self):
+        return "".join(node.log for node in self.nodes.values())
+
+    @property
+    def output(self):
+        return _read(self.folder.glob("*/*.out"))
+
+    @property
+    def messages(self):
+        """The first line of everything that safedist printed."""
+        return re.findall(r"^safedist: (.*)", self.log, re.MULTILINE)
+
+    @property
+    def report(self):
+        return next(node.report for node in self.nodes.values() if node.report_folders)
+
+    def assert_healthy(self, quiet=True):
+        """Every process succeeded and left nothing. If `quiet`, safedist said only that it began."""
+        assert self.codes == [0] * len(self.processes)
+        for node in self.nodes.values():
+            assert not node.report_root.exists()
+            assert not list(node.temp.glob("safedist*"))
+        assert not [message for message in self.messages if "could not" in message]
+        if quiet:
+            assert not [message for message in self.messages if "SAFEDIST_ABORT=" not in message]
+
+    def assert_verdict(self, kind, culprits, nodes=None):
+        """Each node printed and stored this verdict once, with the lines marked `# shown`."""
+        lines = self.script.read_text().splitlines()
+        shown = [f"train.py:{n} " for n, line in enumerate(lines, 1) if line.endswith("# shown")]
+        for number in self.nodes if nodes is None else nodes:
+            node = self.nodes[number]
+            report = node.report
+            assert (report["kind"], report["culprits"]) == (kind, culprits)
+            assert node.log.splitlines().count(f"safedist: {report['summary']}") == 1
+            evidence = "\n".join(report["evidence"])
+            assert [place for place in shown if place not in evidence] == []
+            assert all(line in node.log and line in node.report_text for line in report["evidence"])
+        assert not [message for message in self.messages if message.endswith("carrying on")]
+
+    def _stem(self, node):
+        return self.node(node).folder / f"process-{len(self.processes):03}"
+
+
+def _read(paths):
+    return "".join(path.read_text(errors="replace") for path in sorted(paths))

@@ -1,0 +1,227 @@
+"""What happens between a verdict and the end: dumps, hooks, modes, and safedist's own trouble."""
+
+import json
+import multiprocessing
+import os
+import signal
+import stat
+import tempfile
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import safedist
+from harness import cues
+from harness.job import ABORTED
+
+SECRET = "s3cr3t-0123456789"
+
+
+def stuck(rank):
+    safedist.init(timeout=3)
+    if rank == 1:
+        time.sleep(600)
+    dist.barrier()
+
+
+def test_each_rank_dumps_its_state_in_private(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        threading.Thread(target=time.sleep, args=[600], name="uploader", daemon=True).start()
+        safedist.wrap_ddp(nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+        dist.broadcast(torch.ones(3), 0)
+        time.sleep(600) if rank else dist.barrier()
+
+    variables = {"NCCL_DEBUG": "WARN", "TORCH_HUB_TOKEN": SECRET, "DATABASE": "private-name"}
+    job.run(script, env=variables).assert_verdict("rank-stuck", [1])
+    (folder,) = job.nodes[0].report_folders
+    files = sorted(folder.iterdir())
+    assert [f.name for f in files] == ["rank-0.json", "rank-1.json", "report.json", "report.txt"]
+    assert {stat.S_IMODE(f.stat().st_mode) for f in files} == {0o600}
+    assert {stat.S_IMODE(f.stat().st_mode) for f in (folder, folder.parent)} == {0o700}
+    everything = "".join(file.read_text() for file in files) + job.log
+    assert SECRET not in everything and "private-name" not in everything
+    state = json.loads(files[1].read_text())
+    assert (state["host"], state["pid"], state["step"]) == ("node-0", job.processes[1].pid, 1)
+    assert any(name.startswith("uploader") for name in state["threads"])
+    last = state["calls"][-1]
+    assert (last["op"], last["detail"]) == ("broadcast", "float32[3]")
+    assert last["site"]["code"] == "dist.broadcast(torch.ones(3), 0)"
+    facts = state["facts"]
+    assert facts["variables"]["NCCL_DEBUG"] == "WARN"
+    assert facts["versions"]["torch"] == torch.__version__
+    assert (facts["device"], facts["timeouts"]["job"]) == ("cpu", "4s")
+    assert facts["memory"]["resident"].endswith("MiB")
+
+
+def test_an_exceptions_text_holds_no_secret_and_no_terminal_code(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 1:
+            raise OSError(f"\x1b[2J {os.environ['API_KEY']} https://me:{'hunter' * 2}@localhost/x")
+        dist.barrier()
+
+    job.run(script, nodes=[0, 1], env={"API_KEY": SECRET})
+    node = job.nodes[0]
+    assert node.report["kind"] == "rank-crashed"
+    for text in (node.log, node.report_text):
+        assert "\\x1b[2J <redacted> https://<redacted>@localhost/x" in text
+        assert SECRET not in text and "\x1b" not in text
+
+
+def test_hooks_that_raise_or_hang_do_not_stop_the_rest(job):
+    def script(rank):
+        safedist.on_abort(lambda report: 1 / 0)
+        safedist.on_abort(lambda report: time.sleep(600))
+
+        @safedist.on_abort
+        def save(report):
+            assert os.path.exists(report.path)
+            cues.give(f"{rank} saw {report.kind} {report.culprits}")
+
+        safedist.init(timeout=3)
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
+        unflushed = open(f"metrics-{rank}.csv", "w")  # noqa: SIM115
+        unflushed.write("loss")
+        time.sleep(600) if rank else dist.barrier()
+
+    job.run(script, env={"SAFEDIST_HOOK_TIMEOUT": 3}).assert_verdict("rank-stuck", [1])
+    assert job.codes == [ABORTED] * 2
+    assert job.gave("0 saw rank-stuck [1]") and job.gave("1 saw rank-stuck [1]")
+    assert "raised ZeroDivisionError" in job.log and "did not finish in time" in job.log
+    assert (job.folder / "metrics-1.csv").read_text() == "loss"
+
+
+def test_a_hook_that_holds_the_gil_cannot_keep_the_process_alive(job):
+    def script(rank):
+        safedist.on_abort(lambda report: sum(iter(int, 1)))
+        safedist.init(timeout=3)
+        time.sleep(600) if rank else dist.barrier()
+
+    job.run(script, env={"SAFEDIST_HOOK_TIMEOUT": 1}).assert_verdict("rank-stuck", [1])
+    assert 0 not in job.codes
+
+
+def test_hooks_run_on_a_rank_that_crashes(job):
+    def script(rank):
+        safedist.on_abort(lambda report: cues.give(f"{rank} saw {report.kind}"))
+        safedist.init(timeout=600)
+        1 / rank
+        dist.barrier()
+
+    job.run(script)
+    assert job.gave("0 saw rank-crashed") and job.gave("1 saw rank-crashed")
+
+
+def test_abort_never_reports_and_lets_the_job_recover(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        if rank == 1:
+            cues.wait_for_log("is stuck")
+            time.sleep(1)
+        dist.barrier()
+
+    job.run(script, env={"SAFEDIST_ABORT": "never"}).assert_verdict("rank-stuck", [1])
+    assert job.codes == [0, 0]
+
+
+def test_abort_never_leaves_the_end_to_torch(job):
+    job.start(stuck, env={"SAFEDIST_ABORT": "never"}).wait(job.processes[0])
+    job.assert_verdict("rank-stuck", [1])
+    assert job.codes == [1, None]
+    assert job.log.index("is stuck") < job.log.index("Timed out")
+
+
+def test_abort_timeout_waits_although_it_has_proof(job):
+    def script(rank):
+        safedist.on_abort(lambda report: print(rank, time.monotonic() - began))
+        safedist.init(timeout=9)
+        began = time.monotonic()
+        1 / (1 - rank)
+        safedist.wrap_ddp(nn.Linear(2, 2))
+
+    job.run(script, env={"SAFEDIST_ABORT": "timeout"}).assert_verdict("rank-crashed", [1])
+    assert job.codes == [ABORTED, 1]
+    assert float(job.output.split()[1]) >= 9
+
+
+def test_json_log(job):
+    job.run(stuck, env={"SAFEDIST_LOG": "json"})
+    entries = [json.loads(line) for line in job.log.splitlines() if "safedist" in line]
+    events = {entry["event"]: entry for entry in entries}
+    assert events["started"]["timeouts"]["job"] == 3
+    assert (events["report"]["kind"], events["report"]["culprits"]) == ("rank-stuck", [1])
+
+
+def test_the_variable_overrides_the_argument(job):
+    def script():
+        assert safedist.init(timeout=1).timeouts.job.total_seconds() == 5400
+
+    job.run(script, env={"SAFEDIST_TIMEOUT": "1:30:00"}).assert_healthy()
+
+
+def test_a_report_folder_that_cannot_be_made_costs_a_warning(job):
+    job.run(stuck, env={"SAFEDIST_DIR": job.script / "reports"})
+    assert job.codes == [ABORTED] * 2
+    assert "rank 1 is stuck" in job.log and "could not write to" in job.log
+
+
+def test_without_a_black_box_the_verdict_still_comes(job):
+    def script(rank):
+        tempfile.tempdir = "/dev/full"
+        safedist.init(timeout=3)
+        time.sleep(600) if rank else dist.barrier()
+
+    job.run(script)
+    assert job.codes == [ABORTED] * 2 and job.report["culprits"] == [1]
+    assert sum("could not keep a black box" in message for message in job.messages) == 2
+
+
+def test_a_bug_in_the_watchdog_costs_one_warning(job):
+    def script(rank):
+        from safedist._watch.waits import WaitFinder
+
+        safedist.init(timeout=60)
+        look = WaitFinder.look
+        WaitFinder.look = None if rank else look
+        for _ in range(20):
+            time.sleep(0.1)
+            dist.barrier()
+        WaitFinder.look = look
+
+    job.run(script)
+    assert job.codes == [0, 0]
+    assert sum("could not watch the job" in message for message in job.messages) == 1
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["lost", "hung"])
+@pytest.mark.parametrize("then", ["finishes", "hangs"])
+def test_a_job_that_loses_its_store(job, fate, then):
+    def server():
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 1, True)
+        cues.give(f"serving {store.port}")
+        time.sleep(600)
+
+    def script(rank):
+        safedist.init(timeout=5)
+        dist.barrier()
+        cues.give(rank)
+        cues.wait_for_log("the store does not answer")
+        if rank == 1 and then == "hangs":
+            time.sleep(600)  # shown
+        dist.barrier()
+
+    job.write(server)
+    store = job.start_script(env=job.master)
+    job.wait_for(f"serving {job.port}")
+    job.start(script, env={"TORCHELASTIC_USE_AGENT_STORE": "True"}).wait_for(0, 1)
+    store.send_signal(fate)
+    job.wait(*job.processes[1:])
+    assert sum("the store does not answer" in message for message in job.messages) == 1
+    assert job.codes[1:] == [ABORTED if then == "hangs" else 0] * 2
+    if then == "hangs":
+        job.assert_verdict("rank-stuck", [1])

@@ -1,0 +1,284 @@
+"""Each fault, injected into real processes.
+
+A timeout of ten minutes outlasts the test's own limit, so such a test passes only if the job ends
+early, on proof.
+"""
+
+import ctypes
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import all_reduce
+from torch.utils.data import DataLoader
+
+import safedist
+from harness import cues
+from harness.job import ABORTED
+
+
+def test_a_stuck_rank_is_named_on_every_node(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        if rank == 1:
+            threading.Event().wait()  # shown
+        all_reduce(torch.ones(2, 3))  # shown
+
+    job.run(script, nodes=[0, 1, 0]).assert_verdict("rank-stuck", [1])
+    assert job.codes == [ABORTED] * 3
+    assert "ranks 0, 2, in all_reduce #1 float32[2, 3]" in job.report["evidence"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_rank_stuck_in_its_loader_while_the_others_are_in_backward(job, workers):
+    def script(rank):
+        def collate(indices):
+            if rank == 1 and indices == [3]:
+                time.sleep(600)
+            return torch.ones(1, 2)
+
+        safedist.init(timeout=5)
+        model = safedist.wrap_ddp(nn.Linear(2, 2))
+        for batch in DataLoader(range(9), collate_fn=collate, num_workers=workers):  # shown
+            model(batch).sum().backward()  # shown
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert "step 3, waiting for a DataLoader batch" in job.report["evidence"][0]
+    assert ("num_workers=0" in job.report["advice"]) == bool(workers)
+
+
+@pytest.mark.parametrize("call", ["wrap_ddp", "new_group", "recv", "polling", "object"])
+def test_every_kind_of_wait_leads_to_the_stuck_rank(job, call):
+    def script(rank):
+        safedist.init(timeout=4)
+        if rank == 1:
+            time.sleep(600)  # shown
+        elif call == "wrap_ddp":
+            safedist.wrap_ddp(nn.Linear(2, 2))
+        elif call == "new_group":
+            dist.new_group([0, 1])
+        elif call == "recv":
+            dist.recv(torch.ones(1), 1)
+        elif call == "object":
+            dist.broadcast_object_list([None], 1)
+        else:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            while not work.is_completed():
+                time.sleep(0.05)
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.codes == [ABORTED] * 2
+
+
+def test_a_chain_of_waits_ends_at_the_rank_that_waits_for_nobody(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+        if rank == 2:
+            time.sleep(600)  # shown
+        dist.barrier(second if rank else first)
+
+    job.run(script, ranks=3).assert_verdict("rank-stuck", [2])
+
+
+@pytest.mark.parametrize("how", ["gil", "stopped"])
+def test_a_frozen_rank_is_named_and_ended(job, how):
+    def script(rank):
+        safedist.init(timeout=4)
+        dist.barrier()
+        if rank == 1 and how == "gil":
+            sum(itertools.repeat(0))
+        elif rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        dist.barrier()  # shown
+
+    job.run(script).assert_verdict("rank-frozen", [1])
+    assert job.codes == [ABORTED, -signal.SIGKILL]
+    assert ("itertools.repeat" in job.log) == (how == "gil")
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_crash_reaches_every_node_with_its_traceback(job, culprit):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == culprit:
+            raise ValueError("no such sample")  # shown
+        safedist.wrap_ddp(nn.Linear(2, 2))
+
+    job.run(script, nodes=[0, 1]).assert_verdict("rank-crashed", [culprit])
+    assert job.codes[culprit] == 1 and job.codes[1 - culprit] in (1, ABORTED)
+    assert "Traceback" in job.nodes[1 - culprit].report_text
+    assert "crashed with ValueError: no such sample" in job.report["summary"]
+
+
+def test_a_crash_is_not_hidden_by_destroy_in_finally(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        try:
+            if rank == 1:
+                raise KeyError("label")  # shown
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+
+    job.run(script).assert_verdict("rank-crashed", [1])
+
+
+def test_a_crash_is_seen_past_the_scripts_own_excepthook(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        sys.excepthook = lambda *_: None
+        if rank == 1:
+            raise KeyError("label")  # shown
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-crashed", [1])
+
+
+def test_a_rank_that_does_not_wait_for_the_crashed_one_carries_on(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 1:
+            raise ValueError
+        cues.wait_for_log("crashed with")
+        time.sleep(5)
+        cues.give("saved")
+
+    job.run(script).assert_verdict("rank-crashed", [1])
+    assert job.codes == [0, 1] and job.gave("saved")
+
+
+@pytest.mark.parametrize(
+    ("culprit", "nodes"), [(1, [0, 0, 0]), (0, [0, 0, 0]), (2, [0, 0, 1]), (0, [0, 1, 1])]
+)
+def test_a_killed_rank_is_named(job, culprit, nodes):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(2, 2))
+        for step in range(9):
+            if (rank, step) == (culprit, 3):
+                time.sleep(0.5)
+                os.kill(os.getpid(), signal.SIGKILL)
+            model(torch.ones(2)).sum().backward()  # shown
+
+    survivors = {node for rank, node in enumerate(nodes) if rank != culprit}
+    job.run(script, nodes=nodes).assert_verdict("rank-died", [culprit], survivors)
+    assert 0 not in job.codes
+
+
+def test_a_segfault_shows_its_line(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 1:
+            ctypes.string_at(0)  # shown
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-died", [1])
+    assert "died of SIGSEGV" in job.report["summary"]
+
+
+def test_a_dead_rank_whose_child_keeps_its_sockets_open(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 1:
+            if os.fork() == 0:
+                cues.wait_for("judged")
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+
+    job.start(script).wait(*job.processes).give("judged")
+    job.wait().assert_verdict("rank-died", [1])
+    assert job.codes == [ABORTED, -signal.SIGKILL]
+
+
+def test_a_script_may_catch_the_loss_of_a_peer_and_save(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            dist.all_reduce(torch.ones(1))
+        except RuntimeError:
+            time.sleep(5)
+            cues.give("saved")
+
+    job.run(script).assert_verdict("rank-died", [1])
+    assert job.codes[0] == 0 and job.gave("saved")
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("how", ["break", "sys.exit", "raise", "destroy"])
+def test_a_rank_that_leaves_early_ends_the_job_at_once(job, how, culprit):
+    def script(rank):
+        safedist.init(timeout=600)
+        for step in range(5):
+            if (rank, step) == (culprit, 2):
+                if how == "sys.exit":
+                    sys.exit(3)
+                if how == "raise":
+                    raise SystemExit(3)
+                if how == "destroy":
+                    dist.destroy_process_group()
+                break
+            dist.all_reduce(torch.ones(1))  # shown
+
+    job.run(script).assert_verdict("rank-exited", [culprit])
+    assert job.codes[1 - culprit] != 0
+    if how == "sys.exit":
+        assert job.codes[culprit] == 3
+        assert "exited with code 3" in job.report["summary"] and "sys.exit(3)" in job.log
+
+
+def test_sigterm_is_reported_and_still_ends_the_process(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        cues.give(rank)
+        if rank == 1:
+            time.sleep(600)  # shown
+        dist.barrier()  # shown
+
+    job.start(script, nodes=[0, 1]).wait_for(0, 1)
+    time.sleep(4)
+    for process in job.processes:
+        process.send_signal(signal.SIGTERM)
+    job.wait().assert_verdict("terminated", [])
+    assert job.codes == [-signal.SIGTERM] * 2
+    assert "for rank 1" in job.report["summary"]
+
+
+def test_two_silent_ranks_elsewhere_are_not_guessed_at(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        if rank == 2:
+            dist.barrier(async_op=True)
+        if rank:
+            ctypes.PyDLL(None).sleep(600)
+        dist.barrier()  # shown
+
+    job.start(script, nodes=[0, 1, 2]).wait(job.processes[0])
+    job.assert_verdict("unknown", [], nodes=[0])
+    assert "No answer came from ranks 1-2" in job.report["advice"]
+
+
+def test_equal_models_and_a_failing_constructor_blame_the_transport(job):
+    def script():
+        safedist.init(timeout=600)
+
+        def broken(*_, **__):
+            raise RuntimeError("[gloo/transport/tcp/pair.cc:598] Connection closed by peer")
+
+        dist._broadcast_coalesced = broken
+        safedist.wrap_ddp(nn.Linear(2, 2))  # shown
+
+    job.run(script).assert_verdict("transport-stall", [])
+    assert "SafedistError: the models match" in job.log

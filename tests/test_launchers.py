@@ -1,0 +1,154 @@
+"""Real launchers."""
+
+import os
+import shutil
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing import start_processes
+
+import safedist
+from harness import cues, network
+
+
+def says_its_place():
+    started = safedist.init(timeout=80)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    cues.give(f"{started.rank} of {started.world_size}, local {started.local_rank}, {total.item()}")
+
+
+def assert_ran_on_one_host(job, launcher):
+    job.wait().assert_healthy(quiet=False)
+    assert job.gave("0 of 2, local 0, 2.0") and job.gave("1 of 2, local 1, 2.0")
+    assert f"2 ranks on gloo ({launcher})" in job.log
+
+
+def test_plain_python_is_a_job_of_one(job):
+    job.write(says_its_place)
+    job.start_script()
+    job.wait().assert_healthy()
+    assert job.gave("0 of 1, local 0, 1.0")
+
+
+def test_local_ranks_are_counted_where_the_launcher_gives_none(job):
+    job.run(says_its_place, nodes=[0, 1, 0]).assert_healthy()
+    assert job.gave("1 of 3, local 0, 3.0") and job.gave("2 of 3, local 1, 3.0")
+
+
+def test_torch_distributed_launch(job):
+    job.write(says_its_place)
+    job.torchrun(module="torch.distributed.launch")
+    assert_ran_on_one_host(job, "torchrun")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command"),
+    [
+        ("Open MPI", "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2"),
+        ("MPICH", "mpiexec.mpich -iface lo -n 2"),
+    ],
+    ids=["Open MPI", "MPICH"],
+)
+def test_mpirun(job, launcher, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip(f"{launcher} is not installed")
+    job.write(says_its_place)
+    job.start_command([*command.split(), sys.executable, job.script])
+    assert_ran_on_one_host(job, launcher)
+
+
+def test_torchruns_root_cause_is_the_true_one(job):
+    def script(rank):
+        safedist.init(timeout=80)
+        if rank == 1:
+            os._exit(0)
+        dist.barrier()  # shown
+
+    job.write(script)
+    job.torchrun()
+    job.wait().assert_verdict("rank-exited", [1])
+    assert "rank 1 finished while rank 0 waited" in job.log.partition("Root Cause")[2]
+
+
+def test_a_finished_rank_waits_so_that_the_agents_reach_their_exit_barrier_together(job):
+    def script(rank):
+        safedist.init(timeout=80)
+        dist.destroy_process_group()
+        cues.give(rank)
+        if rank == 0:
+            cues.wait_for("evaluated")
+        else:
+            cues.give(f"pid-{os.getpid()}")
+
+    job.write(script)
+    for node in (0, 1):
+        job.torchrun("--nnodes=2", f"--node_rank={node}", ranks=1, node=node)
+    job.wait_for(0, 1)
+    time.sleep(6)
+    (cue,) = job.folder.glob("cue-pid-*")
+    assert os.path.exists(f"/proc/{cue.name.rpartition('-')[2]}/cwd")
+    job.give("evaluated")
+    job.wait().assert_healthy(quiet=False)
+
+
+@pytest.mark.parametrize("venue", ["tcp", "file", "store"])
+@pytest.mark.parametrize("fault", [False, True], ids=["healthy", "stuck"])
+def test_meeting_by_argument(job, venue, fault):
+    def script():
+        number = int(os.environ["NUMBER"])
+        if venue == "store":
+            where = {"store": dist.TCPStore("127.0.0.1", port, 2, number == 0)}
+        elif venue == "file":
+            where = {"init_method": f"file://{os.getcwd()}/meet"}
+        else:
+            where = {"init_method": f"tcp://127.0.0.1:{port}"}
+        safedist.init(timeout=4 if fault else 60, rank=number, world_size=2, **where)
+        time.sleep(600 * number * fault)  # shown
+        dist.barrier()
+
+    port = job.port
+    job.write(script)
+    for number in (0, 1):
+        job.start_script(node=number, env={"NUMBER": number})
+    job.wait()
+    job.assert_verdict("rank-stuck", [1]) if fault else job.assert_healthy()
+
+
+@pytest.mark.parametrize(("method", "fault"), [("spawn", True), ("fork", True), ("fork", False)])
+def test_mp_spawn(job, method, fault):
+    def script():
+        def main(number):
+            safedist.init(timeout=80, rank=number, world_size=2)
+            if number == 1 and fault:
+                raise ValueError("bad label")  # shown
+            dist.barrier()
+
+        if __name__ == "__main__":
+            start_processes(main, nprocs=2, start_method=method)
+
+    job.write(script)
+    job.start_script(env=job.master)
+    job.wait()
+    job.assert_verdict("rank-crashed", [1]) if fault else job.assert_healthy()
+
+
+def test_a_job_across_network_namespaces(job):
+    def script(rank):
+        safedist.init(timeout=80)
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        assert rank == 0, f"{total.item()} ranks met"  # shown
+        dist.barrier()
+
+    job.write(script)
+    with network.two_hosts() as hosts:
+        for rank in (0, 1):
+            place = {**job.master, "MASTER_ADDR": network.ADDRESSES[0], "WORLD_SIZE": 2}
+            command = hosts.on_host(rank, sys.executable, job.script)
+            job.start_command(command, node=rank, env={**place, "RANK": rank})
+        job.wait().assert_verdict("rank-crashed", [1])
+    assert "2.0 ranks met" in job.report["summary"]
