@@ -73,7 +73,7 @@ def test_a_mesh_and_fsdps_groups(job):
     job.run(script, ranks=4).assert_healthy()
 
 
-@pytest.mark.skipif(not hasattr(dist, "split_group"), reason="FSDP runs on the CPU in new torch")
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this FSDP needs a GPU")
 def test_a_rank_that_is_stuck_under_fsdp(job):
     def script(rank):
         from torch.distributed._composable.fsdp import fully_shard

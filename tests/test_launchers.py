@@ -146,9 +146,6 @@ def test_a_job_across_network_namespaces(job):
 
     job.write(script)
     with network.two_hosts() as hosts:
-        for rank in (0, 1):
-            place = {**job.master, "MASTER_ADDR": network.ADDRESSES[0], "WORLD_SIZE": 2}
-            command = hosts.on_host(rank, sys.executable, job.script)
-            job.start_command(command, node=rank, env={**place, "RANK": rank})
+        hosts.start(job)
         job.wait().assert_verdict("rank-crashed", [1])
     assert "2.0 ranks met" in job.report["summary"]

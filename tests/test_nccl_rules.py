@@ -12,6 +12,7 @@ import torch.distributed as dist
 import safedist
 from harness import cues, fakes
 from harness.job import ABORTED
+from harness.processes import wait_until
 from safedist._job.devices import barrier_gpu, pick_gpu, plan_nccl
 from safedist._torch import cuda
 from safedist._torch.errors import echo_of
@@ -103,7 +104,8 @@ def test_a_victim_that_fails_first_is_not_blamed(job, end):
             os.abort()
         time.sleep(600)
 
-    job.start(script, ranks=3).wait_for_log("Full report")
+    job.start(script, ranks=3)
+    wait_until(lambda: job.nodes[0].report_folders, "a report")
     assert job.report["culprits"] in ([], [1])
 
 

@@ -65,6 +65,7 @@ def test_init_destroy_and_init_again(job, leave, venue):
             dist.destroy_process_group() if leave == "destroy" else safedist.shutdown()
 
     job.run(script).assert_healthy()
+    assert not list(job.folder.glob("meet*"))
 
 
 def test_a_second_job_in_one_process_is_watched(job):

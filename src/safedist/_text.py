@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Mapping
+from typing import Mapping, Sequence
 
 REDACTED = "<redacted>"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,6 +31,13 @@ def printable(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Align the columns."""
+    cells = [[shorten(" ".join(cell.split()), 120) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def is_secret(name: str) -> bool:

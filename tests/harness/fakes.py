@@ -1,5 +1,7 @@
 """GPUs and NCCL for a machine that has neither. gloo still moves the data, between real ranks."""
 
+import itertools
+import json
 import os
 import threading
 import time
@@ -16,12 +18,23 @@ _is_completed = _Work.is_completed  # as it is before safedist patches it
 class Gpus:
     """Call before init. Everything that is asked of the GPUs is noted in `calls`."""
 
-    def __init__(self, count, collectives_return_work=True):
+    def __init__(self, count, collectives_return_work=True, counts_completions=False):
         self.current, self.calls, self.barrier_devices = None, [], []
         self.init_arguments, self.init_variables = {}, {}
         self._count, self._queued = count, []
         self._fake_cuda()
         self._fake_nccl(collectives_return_work)
+        if counts_completions:
+            torch._C._distributed_c10d._dump_nccl_trace_json = self._status
+
+    def enqueue(self, work):
+        self._queued.append(work)
+
+    def _status(self, includeCollectives):
+        assert not includeCollectives, "the list of collectives queries CUDA events"
+        done = len(list(itertools.takewhile(_is_completed, self._queued)))
+        counts = {"last_enqueued_collective": len(self._queued), "last_completed_collective": done}
+        return json.dumps({"pg_status": {"0": counts}})
 
     def finish_queued_work(self):
         """Block as `.item()` does: in no collective, and out of safedist's sight."""

@@ -172,7 +172,7 @@ class Job:
         return next(node.report for node in self.nodes.values() if node.report_folders)
 
     def assert_healthy(self, quiet=True):
-        """Every process succeeded and left nothing. If `quiet`, safedist said only that it began."""
+        """Every process succeeded and left nothing. If `quiet`, safedist only said hello."""
         assert self.codes == [0] * len(self.processes)
         for node in self.nodes.values():
             assert not node.report_root.exists()
@@ -200,4 +200,6 @@ class Job:
 
 
 def _read(paths):
-    return "".join(path.read_text(errors="replace") for path in sorted(paths))
+    texts = [path.read_text(errors="replace") for path in sorted(paths)]
+    # Triton takes the objects that the zygote has frozen for leaks, and says so at length.
+    return "".join(text.partition("nanobind: leaked")[0] for text in texts)

@@ -1,39 +1,37 @@
-"""Two hosts on one machine: network namespaces, joined by a cable that can be cut."""
+"""Two hosts on one machine: network namespaces, with one cable for the store and one for data."""
 
 import contextlib
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
+_SUBNETS = {"control": "10.77.0", "data": "10.77.1"}
 
 
 def _ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True, timeout=30)
 
 
-class Network:
+class Hosts:
     def __init__(self, names):
         self._names = names
 
-    def on_host(self, number, *command):
-        return [
-            "ip",
-            "netns",
-            "exec",
-            self._names[number],
-            "env",
-            "GLOO_SOCKET_IFNAME=wire",
-            *command,
-        ]
+    def start(self, job):
+        """Start the job's script with one rank on each host."""
+        for rank, name in enumerate(self._names):
+            place = {**job.master, "MASTER_ADDR": f"{_SUBNETS['control']}.1", "WORLD_SIZE": 2}
+            variables = {**place, "RANK": rank, "GLOO_SOCKET_IFNAME": "data"}
+            command = ["ip", "netns", "exec", name, sys.executable, job.script]
+            job.start_command(command, node=rank, env=variables)
 
-    def cut(self):
+    def cut_data(self):
         """Packets vanish, and no connection is closed."""
-        for name, other in zip(self._names, reversed(ADDRESSES)):
-            nowhere = ["lladdr", "02:00:00:00:00:00", "nud", "permanent"]
-            _ip("-n", name, "neigh", "replace", other, "dev", "wire", *nowhere)
+        nowhere = ["dev", "data", "lladdr", "02:00:00:00:00:00", "nud", "permanent"]
+        for name, other in zip(self._names, (2, 1)):
+            _ip("-n", name, "neigh", "replace", f"{_SUBNETS['data']}.{other}", *nowhere)
 
 
 @contextlib.contextmanager
@@ -46,12 +44,14 @@ def two_hosts():
             for name in names:
                 _ip("netns", "add", name)
                 stack.callback(_ip, "netns", "delete", name)
-            peer = ["peer", "name", "wire", "netns", names[1]]
-            _ip("-n", names[0], "link", "add", "wire", "type", "veth", *peer)
+            for cable in _SUBNETS:
+                peer = ["peer", "name", cable, "netns", names[1]]
+                _ip("-n", names[0], "link", "add", cable, "type", "veth", *peer)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode()}")
-        for name, address in zip(names, ADDRESSES):
-            _ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for device in ("lo", "wire"):
-                _ip("-n", name, "link", "set", device, "up")
-        yield Network(names)
+        for number, name in enumerate(names, 1):
+            _ip("-n", name, "link", "set", "lo", "up")
+            for cable, subnet in _SUBNETS.items():
+                _ip("-n", name, "address", "add", f"{subnet}.{number}/24", "dev", cable)
+                _ip("-n", name, "link", "set", cable, "up")
+        yield Hosts(names)

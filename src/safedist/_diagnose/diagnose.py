@@ -8,8 +8,11 @@ from typing import Collection, Iterable, Sequence
 
 from .._ranks import pack_ranks
 from .._report.report import Report
-from . import findings
+from . import disputes, findings
+from .deadlock import crossed_groups, find_deadlock, is_certain, is_likely, is_possible
 from .graph import SETTLED, Graph, Queue, died_as_victim
+from .mismatch import TIE_PATIENCE, find_mismatches
+from .mistakes import name_mistake
 from .scenes import describe, states_for_report
 from .snapshot import (
     BLOCKED,
@@ -22,6 +25,7 @@ from .snapshot import (
     ISSUED,
     LEFT,
     LIVE,
+    POINT_TO_POINT,
     RUNNING,
     SILENT,
     STALLED,
@@ -44,7 +48,13 @@ class LostStore:
 def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) -> Verdict:
     """Judge a job from one snapshot for each rank."""
     case = _Case(snapshots, lost_store)
-    finding = case.departure() or case.termination() or case.timeout() or case.backend_error()
+    finding = (
+        case.departure()
+        or case.dispute()
+        or case.termination()
+        or case.timeout()
+        or case.backend_error()
+    )
     verdict = Verdict(
         overdue=case.ends_at_timeout(),
         recheck=case.next_timeout(),
@@ -53,18 +63,24 @@ def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None)
     )
     if finding is None:
         verdict.notice = case.notice()
+        if suspected := case.suspicion():
+            verdict.suspicion = _report(suspected, case.graph)
+            verdict.suspicion.ranks = []
         return verdict
-    culprits = sorted(finding.culprits)
-    evidence, shown = describe(case.graph, culprits or finding.suspects)
-    states = states_for_report(case.ranks, shown)
-    verdict.report = Report(
-        finding.kind, culprits, finding.summary, finding.advice, evidence, ranks=states
-    )
+    verdict.report = _report(finding, case.graph)
     doomed = defaultdict(list)
-    for rank, wait in case.graph.doomed().items():
+    for rank, wait in case.graph.doomed(case.hopeless_waits()).items():
         doomed[wait.key].append(rank)
     verdict.doomed = {key: pack_ranks(ranks) for key, ranks in doomed.items()}
     return verdict
+
+
+def _report(finding: findings.Finding, graph: Graph) -> Report:
+    culprits = sorted(finding.culprits)
+    evidence, shown = describe(graph, culprits or finding.suspects, finding.waiters)
+    evidence += ["", *finding.evidence] if finding.evidence else []
+    states = states_for_report(graph.ranks, [*finding.witnesses, *shown])
+    return Report(finding.kind, culprits, finding.summary, finding.advice, evidence, ranks=states)
 
 
 class _Case:
@@ -78,6 +94,8 @@ class _Case:
         self.echoes = {s.error.echo for s in self.victims if s.error}
         self.terminated = [s for s in snapshots if s.phase == TERMINATED]
         self.overdue = [queue for queue in self.graph.queues if self._is_overdue(queue)]
+        self.mismatches = list(find_mismatches(self.graph))
+        self.deadlock = find_deadlock(self.graph, is_certain)
 
     def departure(self) -> findings.Finding | None:
         """A rank crashed, died or left, and it matters to the others."""
@@ -97,13 +115,48 @@ class _Case:
         ]
         if dead and (self.victims or self.terminated or self._waiters(dead)):
             return findings.died(dead, self._waiters(dead))
+        if any(mismatch.proven for mismatch in self.mismatches):
+            return None  # whoever has left since, left because of that
         if not missed and self.terminated:
             # The launcher stops the others as soon as one rank fails.
             missed = [s for s in left if s.exit_code]
         if not missed and "closed" in self.echoes and not self._silent() and not self.terminated:
             suspects = self.graph.roots(self._queues_of(self.victims))
             missed = [s for s in left if s.rank in suspects]
-        return findings.exited(missed, self._waiters(missed)) if missed else None
+        if not missed:
+            return None
+        waiters = self._waiters(missed)
+        wait = self.graph.wait_of(waiters[0]) if waiters else None
+        involved = [*missed, *(self.ranks[rank] for rank in waiters)]
+        return findings.exited(missed, waiters, name_mistake(involved, wait.group) if wait else "")
+
+    def dispute(self) -> findings.Finding | None:
+        """The ranks took different paths, and no wait could help."""
+        for mismatch in self.mismatches:
+            if mismatch.proven:
+                return disputes.mismatch(mismatch, self.ranks)
+        return disputes.deadlock(self.deadlock.cycle, self.ranks) if self.deadlock else None
+
+    def hopeless_waits(self) -> dict[int, Wait]:
+        waits = dict(self.deadlock.caught) if self.deadlock else {}
+        for mismatch in self.mismatches:
+            if mismatch.proven:
+                waits.update((r, w) for r, w in mismatch.waits.items() if w.cannot_be_dropped)
+        return waits
+
+    def suspicion(self) -> findings.Finding | None:
+        for mismatch in self.mismatches:
+            if mismatch.is_complete and max(w.seconds for w in mismatch.waits.values()) >= SETTLED:
+                return disputes.mismatch(mismatch, self.ranks)
+        likely = find_deadlock(self.graph, is_likely)
+        if likely is None:
+            return None
+        finding = disputes.deadlock(likely.cycle, self.ranks)
+        for rank in (rank for step in likely.cycle for rank in step):
+            if helpers := self.ranks[rank].helpers:
+                finding.evidence.append(f"Thread {helpers[0]} of rank {rank} could still break it.")
+                break
+        return finding
 
     def termination(self) -> findings.Finding | None:
         if not self.terminated:
@@ -152,6 +205,7 @@ class _Case:
             for wait in queue.waits.values()
             if wait.timeout is not None and wait.seconds >= SETTLED and wait.evidence != BROKEN
         ]
+        remaining += [TIE_PATIENCE / 4 for mismatch in self.mismatches if mismatch.is_tied]
         return min(remaining, default=None)
 
     def notice(self) -> Notice | None:
@@ -177,6 +231,10 @@ class _Case:
 
     def _hang(self, queues: list[Queue]) -> findings.Finding:
         waits = _waits(queues)
+        for mismatch in self.mismatches:
+            is_the_cause = mismatch.is_complete or mismatch.is_tied
+            if is_the_cause and not waits.keys().isdisjoint(mismatch.waits):
+                return disputes.mismatch(mismatch, self.ranks)
         roots = [self.ranks[rank] for rank in sorted(self.graph.roots(queues))]
         roots = [s for s in roots if s.phase != FAILED]
         stuck = [s for s in roots if s.presence == LIVE]
@@ -188,8 +246,26 @@ class _Case:
             return findings.frozen(behind or roots, waits)
         if not roots and not self.lost_store and _in_constructor(queues):
             return findings.constructor_failed([self.ranks[rank] for rank in waits])
-        in_circle = not roots and any(queue.absent for queue in queues)
-        return findings.undecided(waits, self._silent(), in_circle, bool(self.lost_store))
+        if not roots and (circle := find_deadlock(self.graph, is_possible)):
+            return disputes.deadlock(circle.cycle, self.ranks)
+        if not roots and (camps := crossed_groups(self.graph, queues)):
+            return disputes.crossed(camps)
+        if not roots and not self.lost_store and (entered := self._all_entered(queues)):
+            return findings.transport_stall(entered)
+        return findings.undecided(waits, self._silent(), bool(self.lost_store))
+
+    def _all_entered(self, start: list[Queue]) -> dict[int, Wait]:
+        """The waits in a call that every member has issued alike, if that holds `start` up."""
+        for queue in self.graph.reachable(start):
+            wait = _longest(queue)
+            others = filter(None, map(self.graph.wait_of, queue.members))
+            alike = all(w.op == wait.op or w.op in POINT_TO_POINT for w in others if w.firm)
+            waiting = all(self.ranks[rank].positions for rank in queue.members)
+            if not queue.absent and not wait.meeting and alike and waiting:
+                return {
+                    rank: w for rank in sorted(queue.members) if (w := self.graph.wait_of(rank))
+                }
+        return {}
 
     def _is_overdue(self, queue: Queue) -> bool:
         if not any(_expired(wait) and wait.evidence != BROKEN for wait in queue.waits.values()):
@@ -207,13 +283,11 @@ class _Case:
     def _waiters(self, snapshots: Iterable[Snapshot]) -> list[int]:
         """The ranks that wait, or waited, on a group that has one of `snapshots` in it."""
         ranks = {snapshot.rank for snapshot in snapshots}
-        waiting = {
-            rank
-            for queue in self.graph.queues
-            if not ranks.isdisjoint(queue.members)
-            for rank, wait in queue.waits.items()
-            if wait.evidence != ISSUED or not ranks.isdisjoint(queue.absent)
-        }
+        waiting: set[int] = set()
+        for queue in self.graph.queues:
+            if not ranks.isdisjoint(queue.members):
+                missed = not ranks.isdisjoint(queue.absent)
+                waiting.update(r for r, w in queue.waits.items() if missed or w.evidence != ISSUED)
         return sorted((waiting | {s.rank for s in self.victims}) - ranks)
 
 

@@ -8,7 +8,8 @@ from typing import Collection, Mapping, Sequence
 from .._durations import format_duration
 from .._ranks import name_ranks
 from .._text import shorten
-from .snapshot import DEAD, LEFT, LOADING, Snapshot, Wait
+from . import mistakes
+from .snapshot import DEAD, LEFT, Snapshot, Wait
 
 _CHECK_TRANSPORT = (
     "Check the network between the hosts: firewalls, NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. "
@@ -18,6 +19,7 @@ _CHECK_TRANSPORT = (
 _CHECK_KILL = (
     "The usual cause is the out-of-memory killer: look at `dmesg` or the scheduler's log on {host}."
 )
+_NATIVE_FAILURES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 _STORE_LOST = (
     " The store was out of reach, so only this node's ranks were seen: read the others' logs."
 )
@@ -31,12 +33,19 @@ class Finding:
     advice: str
     #: Ranks that are shown first though they are not blamed.
     suspects: list[int] = field(default_factory=list)
+    #: Lines that follow those on who was where, and the ranks from whose calls they are made.
+    evidence: list[str] = field(default_factory=list)
+    witnesses: list[int] = field(default_factory=list)
+    #: Whether the culprits are waiting too.
+    waiters: bool = False
 
 
 def crashed(ranks: Sequence[Snapshot], world_size: int) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
     headline = shorten(first.error.headline.partition("\n")[0], 160) if first.error else "an error"
-    advice = f"Fix the exception on rank {first.rank}; the full report has its traceback."
+    advice = mistakes.unused_parameters(ranks[:1]) or (
+        f"Fix the exception on rank {first.rank}; the full report has its traceback."
+    )
     if len(ranks) < world_size:
         advice += " Connection errors on other ranks are only its echo."
     summary = f"{name_ranks(culprits)} crashed with {headline}"
@@ -45,14 +54,24 @@ def crashed(ranks: Sequence[Snapshot], world_size: int) -> Finding:
 
 def died(ranks: Sequence[Snapshot], waiters: Collection[int]) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
-    if first.signal:
-        how = f"died of {first.signal}"
+    how = f"died of {first.signal}" if first.signal else "died without an exception"
+    kills = first.clues.get("oom_kills")
+    if first.signal in _NATIVE_FAILURES:
         advice = (
             f"Native code failed on rank {first.rank}. Look at the line shown, and at what that "
             "rank printed last."
         )
+    elif kills:
+        advice = (
+            f"Its cgroup has counted {kills} out-of-memory kill{'s' * (kills > 1)} since the job "
+            "began. Ask for more host memory, or use fewer DataLoader workers."
+        )
+    elif kills == 0:
+        advice = (
+            "Its cgroup has counted no out-of-memory kill, so a person or a program ended it: "
+            f"look at the scheduler's log on {first.host}."
+        )
     else:
-        how = "died without an exception"
         advice = "It was killed outright. " + _CHECK_KILL.format(host=first.host)
     return Finding(
         "rank-died", culprits, f"{name_ranks(culprits, how)}{_while(waiters, ranks)}", advice
@@ -72,14 +91,14 @@ def store_host_died(host: Snapshot) -> Finding:
     return Finding("rank-died", [host.rank], summary, advice)
 
 
-def exited(ranks: Sequence[Snapshot], waiters: Collection[int]) -> Finding:
+def exited(ranks: Sequence[Snapshot], waiters: Collection[int], mistake: str) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
     if first.exit_code:
         what = f"exited with code {first.exit_code}"
         advice = f"Rank {first.rank}'s own output should say why it gave up."
     else:
         what = "destroyed the process group" if first.phase == LEFT else "finished"
-        advice = (
+        advice = mistake or (
             "Every rank must issue the same collectives. Look for a break, a return or an early "
             "stop that only some ranks take, or for uneven numbers of batches; share the decision "
             "with an all_reduce."
@@ -104,16 +123,10 @@ def terminated(
 
 def stuck(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
-    if first.activity == LOADING and _has_loader_workers(first):
-        advice = (
-            f"Rank {first.rank}'s DataLoader delivers nothing. Try num_workers=0 to see where "
-            "it stops."
-        )
-    else:
-        advice = (
-            f"Find out why rank {first.rank} does not get past that line. If it is only slow, "
-            "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
-        )
+    advice = mistakes.loader_workers(first) or (
+        f"Find out why rank {first.rank} does not get past that line. If it is only slow, "
+        "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
+    )
     summary = f"{name_ranks(culprits, 'is', 'are')} stuck, and {_waited(waits, culprits)}"
     return Finding("rank-stuck", culprits, summary, advice)
 
@@ -141,16 +154,16 @@ def constructor_failed(ranks: Sequence[Snapshot]) -> Finding:
     return Finding("transport-stall", [], summary, _CHECK_TRANSPORT)
 
 
-def undecided(
-    waits: Mapping[int, Wait], silent: Sequence[Snapshot], in_circle: bool, store_lost: bool
-) -> Finding:
+def transport_stall(waits: Mapping[int, Wait]) -> Finding:
+    op = next(iter(waits.values())).op
+    summary = f"every member entered {op} and it does not complete: {_waited(waits, ())}"
+    return Finding("transport-stall", [], summary, _CHECK_TRANSPORT)
+
+
+def undecided(waits: Mapping[int, Wait], silent: Sequence[Snapshot], store_lost: bool) -> Finding:
     summary = f"{_waited(waits, ())}, and the evidence does not say which rank is at fault"
     if silent:
         advice = f"{_no_answer(silent)} Any of them may only be waiting with the GIL held."
-    elif in_circle:
-        advice = (
-            "The ranks wait for each other. Check that they use their groups in the same order."
-        )
     else:
         advice = (
             "No rank is known to be missing. If the lines above differ, the ranks took different "
@@ -180,10 +193,6 @@ def unexplained_error(
 def still_waiting(waits: Mapping[int, Wait], late: Collection[int]) -> str:
     target = f"for {name_ranks(late)}" if late else "in a call that does not complete"
     return f"{name_ranks(waits, 'has', 'have')} waited {_longest(waits)} {target}"
-
-
-def _has_loader_workers(snapshot: Snapshot) -> bool:
-    return any(f.function == "_try_get_data" for stack in snapshot.threads.values() for f in stack)
 
 
 def _numbers(ranks: Sequence[Snapshot]) -> list[int]:

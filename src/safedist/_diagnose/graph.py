@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Hashable, Iterable, Mapping
 
 from .._ranks import unpack_ranks
+from .signatures import parse_signature
 from .snapshot import (
     BLOCKED,
     BROKEN,
@@ -19,6 +20,7 @@ from .snapshot import (
     POINT_TO_POINT,
     RUNNING,
     SILENT,
+    STALLED,
     TERMINATED,
     UNSEEN,
     Position,
@@ -38,6 +40,8 @@ class Queue:
 
     members: frozenset[int]
     absent: frozenset[int]
+    #: Whether one of the absent ranks will never come.
+    abandoned: bool
     waits: dict[int, Wait] = field(default_factory=dict)
 
 
@@ -53,7 +57,7 @@ class Graph:
                 if situation not in queues:
                     queues[situation] = self._queue(snapshot, wait)
                 queue = queues[situation]
-                if self._is_real(wait, queue):
+                if self._is_real(snapshot, wait, queue):
                     queue.waits.setdefault(snapshot.rank, wait)
         self.queues = [queue for queue in queues.values() if queue.waits]
         self._queues_of: dict[int, list[Queue]] = defaultdict(list)
@@ -68,22 +72,19 @@ class Graph:
 
     def roots(self, start: Iterable[Queue]) -> set[int]:
         """Follow the waits from `start` to the ranks that wait for nobody."""
-        roots: set[int] = set()
-        pending = list(start)
-        seen = set(pending)
-        while pending:
-            for rank in pending.pop().absent:
-                onward = [
-                    queue
-                    for queue in self._queues_of.get(rank, ())
-                    if self._holds_back(rank, queue.waits[rank])
-                ]
-                if not onward:
-                    roots.add(rank)
-                fresh = [queue for queue in onward if queue not in seen]
-                seen.update(fresh)
-                pending += fresh
-        return roots
+        absent = {rank for queue in self.reachable(start) for rank in queue.absent}
+        return {rank for rank in absent if not self._holding_back(rank)}
+
+    def reachable(self, start: Iterable[Queue]) -> list[Queue]:
+        """`start`, and the queues in which the ranks stand that it waits for, and so on."""
+        queues = list(start)
+        seen = set(queues)
+        for queue in queues:
+            onward = (other for rank in queue.absent for other in self._holding_back(rank))
+            fresh = [other for other in dict.fromkeys(onward) if other not in seen]
+            seen.update(fresh)
+            queues += fresh
+        return queues
 
     def awaited(self) -> set[int]:
         """The ranks for which another is certainly waiting, or was."""
@@ -93,25 +94,26 @@ class Graph:
                 ranks |= self._hopeless_for(queue, {r for r in queue.members if self.ranks[r].gone})
         return ranks
 
-    def doomed(self) -> dict[int, Wait]:
-        """The waits that provably cannot end, because they lead to a rank that is gone."""
-        lost = {rank for rank, snapshot in self.ranks.items() if snapshot.gone}
-        doomed: dict[int, Wait] = {}
-        open_queues = list(self.queues)
-        while True:
-            hopeless = [queue for queue in open_queues if self._hopeless_for(queue, lost)]
-            if not hopeless:
-                return doomed
-            for queue in hopeless:
-                open_queues.remove(queue)
+    def doomed(self, known: Mapping[int, Wait]) -> dict[int, Wait]:
+        """The `known` hopeless waits, and all that lead to one or to a rank that is gone."""
+        doomed = dict(known)
+        lost = {rank for rank, snapshot in self.ranks.items() if snapshot.gone} | doomed.keys()
+        missing_from = defaultdict(list)
+        for queue in self.queues:
+            for rank in queue.absent:
+                missing_from[rank].append(queue)
+        pending, hopeless = dict.fromkeys(self.queues), set()
+        while pending:
+            queue, _ = pending.popitem()
+            if queue not in hopeless and self._hopeless_for(queue, lost):
+                hopeless.add(queue)
                 for rank, wait in queue.waits.items():
-                    if (
-                        rank not in lost
-                        and wait.evidence != BROKEN
-                        and self._is_certain(rank, wait)
-                    ):
+                    waits = rank not in lost and wait.evidence != BROKEN
+                    if waits and self._is_certain(rank, wait):
                         doomed[rank] = wait
-            lost |= doomed.keys()
+                        lost.add(rank)
+                        pending.update(dict.fromkeys(missing_from[rank]))
+        return doomed
 
     def _hopeless_for(self, queue: Queue, lost: set[int]) -> set[int]:
         """Those of the `lost` ranks without which the queue's wait cannot end."""
@@ -120,7 +122,7 @@ class Graph:
             return set(queue.absent) if queue.absent <= lost else set()
         # A rank that dies inside a collective has issued it, and has not finished its part.
         killed = {r for r in queue.members & lost if self.ranks[r].presence == DEAD}
-        inside = wait.evidence in (BLOCKED, BROKEN) and _needs_everyone(wait)
+        inside = wait.evidence in (BLOCKED, BROKEN) and needs_everyone(wait)
         return (lost & queue.absent) | (killed if inside else set())
 
     def _is_certain(self, rank: int, wait: Wait) -> bool:
@@ -130,8 +132,11 @@ class Graph:
         # On NCCL the host runs ahead of the GPU, and small sends and rooted collectives can
         # finish with no receiver.
         if wait.evidence in (BLOCKED, BROKEN):
-            return bool(wait.meeting) or wait.op == "recv" or _needs_everyone(wait)
-        return _needs_everyone(wait)
+            return bool(wait.meeting) or wait.op == "recv" or needs_everyone(wait)
+        return needs_everyone(wait)
+
+    def _holding_back(self, rank: int) -> list[Queue]:
+        return [q for q in self._queues_of.get(rank, ()) if self._holds_back(rank, q.waits[rank])]
 
     def _holds_back(self, rank: int, wait: Wait) -> bool:
         """Whether this wait may be why the rank is late for another."""
@@ -141,23 +146,27 @@ class Graph:
             return snapshot.positions[wait.group].backend != "gloo" or bool(snapshot.error)
         return True
 
-    def _is_real(self, wait: Wait, queue: Queue) -> bool:
+    def _is_real(self, snapshot: Snapshot, wait: Wait, queue: Queue) -> bool:
         if wait.evidence in (BLOCKED, BROKEN) and (wait.counted or wait.number):
             return True
-        return bool(queue.absent) and (
-            wait.seconds >= SETTLED or any(self.ranks[rank].gone for rank in queue.absent)
-        )
+        if wait.cannot_be_dropped:
+            return True
+        on_gloo = snapshot.positions[wait.group].backend == "gloo"
+        if wait.evidence == STALLED and not on_gloo and wait.seconds >= SETTLED:
+            return True
+        return queue.abandoned or (bool(queue.absent) and wait.seconds >= SETTLED)
 
     def _queue(self, snapshot: Snapshot, wait: Wait) -> Queue:
         members = unpack_ranks(snapshot.positions[wait.group].members)
         if wait.peer is not None:
             members = frozenset((snapshot.rank, wait.peer))
-        members = frozenset(members & self.ranks.keys())
+        members = frozenset(rank for rank in members if rank in self.ranks)
         others = (self.ranks[rank] for rank in members if rank != snapshot.rank)
-        return Queue(members, frozenset(o.rank for o in others if _is_absent(o, snapshot, wait)))
+        absent = [other for other in others if _is_absent(other, snapshot, wait)]
+        return Queue(members, frozenset(o.rank for o in absent), any(o.gone for o in absent))
 
 
-def _needs_everyone(wait: Wait) -> bool:
+def needs_everyone(wait: Wait) -> bool:
     return wait.op.startswith(_NEEDS_EVERYONE) or wait.op in (DDP_BACKWARD, DDP_CONSTRUCTOR)
 
 
@@ -188,7 +197,8 @@ def _situation(snapshot: Snapshot, wait: Wait) -> Hashable:
     if wait.meeting:
         return wait.meeting, wait.number
     at = snapshot.positions[wait.group]
-    return wait.group, wait.op, wait.evidence, wait.counted, at.counter, at.calls, at.steps
+    what = wait.op, parse_signature(wait.signature).root, wait.last
+    return wait.group, what, wait.evidence, wait.counted, at.counter, at.calls, at.steps
 
 
 def _is_absent(other: Snapshot, waiter: Snapshot, wait: Wait) -> bool:
@@ -200,14 +210,23 @@ def _is_absent(other: Snapshot, waiter: Snapshot, wait: Wait) -> bool:
     if wait.meeting:
         return other.meetings.get(wait.meeting, 0) < wait.number
     inside = [w for w in _open_waits(other) if w.group == wait.group and w.evidence != ISSUED]
+    theirs = other.positions.get(wait.group)
+    if wait.ordinal and theirs is not None and theirs.transfers is not None:
+        answer = "recv" if wait.op == "send" else "send"
+        return theirs.transfers.get(f"{answer} {waiter.rank} {wait.tag}", 0) < wait.ordinal
     if wait.op in POINT_TO_POINT:
         return not any(
             w.op in POINT_TO_POINT and w.op != wait.op and w.peer in (waiter.rank, None)
             for w in inside
         )
-    mine, theirs = waiter.positions[wait.group], other.positions.get(wait.group)
+    mine = waiter.positions[wait.group]
     if theirs is None:
         return True
+    # A rank that has issued more since waits only for those that lack what it waits on.
+    if wait.last and theirs.counter is not None and theirs.counter >= wait.last and wait.counted:
+        return False
+    if wait.evidence == BLOCKED and not wait.last and 0 < wait.number <= theirs.calls < mine.calls:
+        return False
     lead = _lead(mine, theirs)
     if lead:
         return lead > 0

@@ -29,22 +29,27 @@ _MOST_STATES = 32
 _Scene = Tuple[str, Tuple[Frame, ...], str]  # what it does, where, and with which error
 
 
-def describe(graph: Graph, first: Collection[int]) -> tuple[list[str], list[int]]:
-    """Return the lines of a report's middle, and one rank for each scene. `first` lead."""
-    leading = set(first)
+def describe(
+    graph: Graph, first: Collection[int], waiters: bool = False
+) -> tuple[list[str], list[int]]:
+    """Return the lines of a report's middle, and one rank for each scene.
+
+    `first` lead, and are shown by what they wait in if they are `waiters` too.
+    """
+    leading, most = set(first), _MOST_SCENES - 2 * waiters
     scenes: dict[tuple[bool, _Scene], list[Snapshot]] = defaultdict(list)
     for rank, snapshot in sorted(graph.ranks.items()):
         leads = rank in leading
-        scenes[leads, _scene(snapshot, graph.wait_of(rank), leads)].append(snapshot)
+        scenes[leads, _scene(snapshot, graph.wait_of(rank), leads and not waiters)].append(snapshot)
     ordered = sorted(
         scenes.items(), key=lambda item: (not item[0][0], not graph.wait_of(item[1][0].rank))
     )
     lines = []
-    for (leads, (doing, frames, error)), ranks in ordered[:_MOST_SCENES]:
+    for (leads, (doing, frames, error)), ranks in ordered[:most]:
         lines.append(_heading(ranks, leads) + (f", {doing}" if doing else ""))
         lines += [f"    {frame_line(frame)}" for frame in frames]
         lines += [f"    {error}"] if error else []
-    rest = [snapshot.rank for _, ranks in ordered[_MOST_SCENES:] for snapshot in ranks]
+    rest = [snapshot.rank for _, ranks in ordered[most:] for snapshot in ranks]
     if rest:
         lines.append(f"{name_ranks(rest, 'is', 'are')} elsewhere")
     return lines, [ranks[0].rank for _, ranks in ordered]
@@ -72,13 +77,17 @@ def _scene(snapshot: Snapshot, wait: Wait | None, leads: bool) -> _Scene:
     if error and not error.echo:
         doing, frames = "raised an exception", error.frames
     elif wait and not leads:
-        doing = _waiting(snapshot, wait)
+        doing = name_wait(snapshot, wait)
+        doing += f", then {_state(snapshot)}" if snapshot.presence == DEAD else ""
     else:
         doing, frames = _state(snapshot), (error and error.frames) or snapshot.frames
     last = snapshot.calls[-1] if snapshot.calls else None
-    if not frames and last and last.site and snapshot.presence != UNSEEN:
+    died = leads and snapshot.presence == DEAD
+    if (died or not frames) and last and last.site and snapshot.presence != UNSEEN:
         what = "DDP's forward" if last.op == DDP_STEP else f"{last.op} #{last.number}"
-        doing, frames = f"{doing}, last seen at {what}".lstrip(", "), [last.site]
+        doing = f"{doing}, last seen at {what}".lstrip(", ")
+        doing += f" ({name_place(last.site)})" if frames else ""
+        frames = frames or [last.site]
     # Each victim words the same echo differently, so theirs is shown only by its kind.
     headline = "" if error is None or error.echo else shorten(" ".join(error.headline.split()), 300)
     if error and error.echo:
@@ -100,7 +109,7 @@ def _state(snapshot: Snapshot) -> str:
     return "no answer" if snapshot.presence == SILENT else snapshot.activity
 
 
-def _waiting(snapshot: Snapshot, wait: Wait) -> str:
+def name_wait(snapshot: Snapshot, wait: Wait) -> str:
     text = f"{'issued' if wait.evidence == ISSUED else 'in'} {wait.op}"
     if wait.peer is not None:
         text += f" {'to' if wait.op == 'send' else 'from'} rank {wait.peer}"
@@ -110,11 +119,15 @@ def _waiting(snapshot: Snapshot, wait: Wait) -> str:
         text += f" {wait.detail}"
     if wait.group != WORLD:
         members = unpack_ranks(snapshot.positions[wait.group].members)
-        text += f" on the group of {name_ranks(members)}"
-    return text + (f", then {_state(snapshot)}" if snapshot.presence == DEAD else "")
+        text += f" on {wait.group.rpartition('-')[0]} ({name_ranks(members)})"
+    return text
+
+
+def name_place(frame: Frame) -> str:
+    # The folder tells apart the many files that are called utils.py or __init__.py.
+    name = frame.file if not os.path.isabs(frame.file) else "/".join(frame.file.split("/")[-2:])
+    return f"{name}:{frame.line}"
 
 
 def frame_line(frame: Frame) -> str:
-    # The folder tells apart the many files that are called utils.py or __init__.py.
-    name = frame.file if not os.path.isabs(frame.file) else "/".join(frame.file.split("/")[-2:])
-    return f"{name}:{frame.line} in {frame.function}    {shorten(frame.code, 100)}".rstrip()
+    return f"{name_place(frame)} in {frame.function}    {shorten(frame.code, 100)}".rstrip()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # How a snapshot was obtained.
@@ -33,6 +33,11 @@ DDP_FORWARD = "DDP's buffer broadcast"
 POINT_TO_POINT = ("send", "recv")
 LOADING = "waiting for a DataLoader batch"
 
+# On whose behalf a call was made, where that explains a mistake.
+EVALUATION = "evaluation"
+JOIN = "join"
+SYNC_BATCH_NORM = "SyncBatchNorm"
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -55,6 +60,19 @@ class Position:
     #: All collectives issued, DDP's included; None where ranks cannot compare it.
     counter: int | None = None
     timeout: float | None = None
+    #: For a rank that cannot speak: the least that its counter can be, or 0.
+    reached: int = 0
+    #: DDP steps that reduced no gradients, and whether the latest has yet to.
+    skipped: int = 0
+    owes_backward: bool = False
+    #: Whether the members may rightly make different calls, as under DDP's join().
+    irregular: bool = False
+    #: Sends and receives issued, by "op peer tag"; None where counting cannot pair them.
+    transfers: dict[str, int] | None = None
+    #: The latest collectives, as `history.pack` writes them.
+    recent: str = ""
+    #: Orders this rank's groups by their latest collectives.
+    last_used: int = 0
 
 
 @dataclass
@@ -70,6 +88,10 @@ class Call:
     site: Frame | None = None
     peer: int | None = None
     meeting: str = ""
+    #: Its place among all of the group's collectives, DDP's included; 0 if that is unknown.
+    position: int = 0
+    signature: str = ""
+    via: str = ""
 
 
 @dataclass
@@ -92,6 +114,21 @@ class Wait:
     meeting: str = ""
     #: False while the call has not returned, so that torch may not have counted it yet.
     counted: bool = True
+    #: Whether the script can do nothing else until it ends: no polling, no limit, no guess.
+    firm: bool = False
+    #: Whether NCCL's own counters say that it has not completed, while the script stands still.
+    is_unfinished: bool = False
+    signature: str = ""
+    #: The positions of the collectives that it may be waiting for; 0 if they are unknown.
+    first: int = 0
+    last: int = 0
+    #: For a send or recv: its tag, and which one it is of those with this peer and tag.
+    tag: int = 0
+    ordinal: int = 0
+
+    @property
+    def cannot_be_dropped(self) -> bool:
+        return self.evidence != ISSUED and (self.firm or self.is_unfinished)
 
 
 @dataclass
@@ -123,6 +160,12 @@ class Snapshot:
     signal: str = ""
     #: False where SIGTERM would end it without a trace.
     notes_sigterm: bool = True
+    #: Other threads that might yet issue a collective.
+    helpers: list[str] = field(default_factory=list)
+    #: Its latest calls of new_group, as "name=members", with "|" between them.
+    made: str = ""
+    #: What advice is drawn from: "unused_parameters", "loader_workers" and "oom_kills".
+    clues: dict[str, Any] = field(default_factory=dict)
     threads: dict[str, list[Frame]] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     #: For people only: device, memory, versions, timeouts and variables.
@@ -132,6 +175,10 @@ class Snapshot:
     def gone(self) -> bool:
         """Whether it will never issue another collective."""
         return self.presence == DEAD or self.phase != RUNNING
+
+    def outline(self) -> Snapshot:
+        """Enough to reach a verdict. The rest is asked of the few ranks that a report shows."""
+        return replace(self, threads={}, calls=[], facts={})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Snapshot:

@@ -31,6 +31,8 @@ class Notice:
 class Verdict:
     report: Report | None = None
     notice: Notice | None = None
+    #: A mismatch or a deadlock that is likely but not proven. It is shown, and ends nothing.
+    suspicion: Report | None = None
     #: A wait has outlasted its timeout: every rank ends.
     overdue: bool = False
     #: Waits that can never end: the key of each, and the ranks that are in it.
@@ -42,9 +44,11 @@ class Verdict:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Verdict:
-        report = data["report"] and Report.from_dict(data["report"])
+        reports = {
+            key: data[key] and Report.from_dict(data[key]) for key in ("report", "suspicion")
+        }
         notice = data["notice"] and Notice(**data["notice"])
-        return cls(**{**data, "report": report, "notice": notice})
+        return cls(**{**data, **reports, "notice": notice})
 
 
 def notice_after(timeout: float | None) -> float:

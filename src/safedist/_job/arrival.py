@@ -18,7 +18,7 @@ from .._errors import ConfigError, SafedistError
 from .._report.report import Report
 from .._settings import Settings
 from .._text import file_name
-from .._watch.link import StoreLostError
+from .._watch.link import Link, StoreLostError
 from .._watch.node import NodeFolder
 from .._watch.publisher import Publisher
 from .connect import Connection, Connector, UnreachableError
@@ -32,7 +32,7 @@ _PORT_PATIENCE = 4.0
 class Arrival:
     def __init__(self, plan: Plan, me: CheckIn, connector: Connector, settings: Settings) -> None:
         self._plan, self._me, self._connector, self._settings = plan, me, connector, settings
-        self._roll_call = RollCall(me, plan.placement.job_id, settings.timeout)
+        self._roll_call = RollCall(me, plan.placement.job_id, settings.timeout, self._link_for)
         self._connection: Connection | None = None
         self._answer: Answer | None = None
         self._error: Exception | None = None
@@ -55,7 +55,9 @@ class Arrival:
                 self._fail(self._own_report(), None)
             if answer.report is not None:
                 self._fail(answer.report, answer)
-            return connection, answer
+            attempt = self._connector.for_attempt(connection, answer.token)
+            self._connector.leave_roll_call(connection, attempt)
+            return attempt, answer
         finally:
             self._roll_call.abandoned = True
             thread.join(1.5)
@@ -92,6 +94,10 @@ class Arrival:
             pass
         except Exception as error:
             self._error = error
+
+    def _link_for(self, token: str) -> Link:
+        assert self._connection is not None
+        return self._connector.for_attempt(self._connection, token).link
 
     def _is_time_up(self, retry_state: tenacity.RetryCallState) -> bool:
         return self._roll_call.abandoned or self._roll_call.waited >= self._settings.timeout

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 import socket
 from dataclasses import dataclass
@@ -36,6 +38,7 @@ class Connector:
         self._plan, self._store, self._timeout = plan, store, timeout
         #: Why rank 0 could not serve the store. It then joins whoever does: that may be its twin.
         self.port_trouble = ""
+        self._attempts: dict[str, Connection] = {}
         venue = plan.venue
         self.agent_hosts = venue.kind == "tcp" and stores.agent_hosts(venue.port, os.environ)
         self._serves = venue.kind == "tcp" and plan.rank == 0 and not self.agent_hosts
@@ -48,7 +51,7 @@ class Connector:
             return self._connect_tcp(venue)
         if self._store is None:
             if venue.kind == "file":
-                self._store = stores.file_store(venue.address, plan.world_size)
+                self._store = stores.file_store(venue.address, None)
             elif venue.kind == "memory":
                 self._store = stores.memory_store()
             else:
@@ -64,6 +67,30 @@ class Connector:
             )
         link = _link(self._store if client is None else client)
         return Connection(self._store, link, is_private=client is not None)
+
+    def for_attempt(self, roll_call: Connection, token: str) -> Connection:
+        """The keys of one attempt, which no other attempt reads."""
+        if token not in self._attempts:
+            connection, venue = roll_call, self._plan.venue
+            if venue.kind == "file":
+                # torch counts closed stores in the file and then deletes it, under whoever is
+                # using it. That is safe only for a file that one attempt has to itself.
+                store = stores.file_store(f"{venue.address}.{token}", self._plan.world_size)
+                store.set_timeout(self._timeout)
+                connection = Connection(store, _link(store))
+            link = connection.link.under(job_prefix(token))
+            self._attempts[token] = dataclasses.replace(connection, link=link)
+        return self._attempts[token]
+
+    def leave_roll_call(self, roll_call: Connection, attempt: Connection) -> None:
+        """The last rank to leave a roll call's file removes it, as torch would."""
+        venue = self._plan.venue
+        if venue.kind == "file":
+            roll_call.link.close()
+            roll_call.store = self._store = None
+            if attempt.link.bump("left-roll-call") == self._plan.world_size:
+                with contextlib.suppress(OSError):
+                    os.unlink(venue.address)
 
     def _connect_tcp(self, venue: Venue) -> Connection:
         if self._serves and self._store is None and not self.port_trouble:
@@ -86,6 +113,10 @@ class Connector:
         except (OSError, UnicodeError, RuntimeError) as error:
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise UnreachableError(reason) from None
+
+
+def job_prefix(token: str) -> str:
+    return f"safedist/{token}/"
 
 
 def _link(store: Any) -> Link:

@@ -170,6 +170,8 @@ class Exits:
     def _leave_finished(self, code: int | None, frames: list[Frame]) -> None:
         watch = self._watch
         watch.observer.leave(EXITED, frames, exit_code=code)
+        watch.farewell.depart()
+        watch.exchange.send(watch.audit.finish)
         watch.farewell.end()
         deadline = time.monotonic() + (self._timeout if watch.farewell.must_linger else 3.0)
         while not watch.watchdog.has_failed and time.monotonic() < deadline:

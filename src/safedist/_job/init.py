@@ -21,11 +21,11 @@ from .._watch.watch import Seat, Watch
 from . import session
 from .arrival import Arrival
 from .backend import Backend, choose_backend
-from .connect import Connection, Connector
+from .connect import Connection, Connector, job_prefix
 from .facts import check_in, facts_of
 from .job import Job, margin_for, timeouts_for
 from .plan import Plan, make_plan
-from .rollcall import Answer, job_prefix
+from .rollcall import Answer
 from .unwatched import init_unwatched
 
 
@@ -152,7 +152,7 @@ def _init_watched(
 def _seat(
     plan: Plan, settings: Settings, connection: Connection, answer: Answer, agent_hosts: bool
 ) -> Seat:
-    link = connection.link.under(job_prefix(answer.token))
+    link = connection.link
     if not connection.is_private:
         link.close()
     if plan.venue.kind == "tcp":

@@ -12,7 +12,7 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable
 
 from .._diagnose import startup
 from .._diagnose.snapshot import Snapshot
@@ -21,6 +21,7 @@ from .._ranks import name_ranks, pack_ranks, unpack_ranks
 from .._report.report import Report
 from .._text import file_name
 from .._watch.exchange import KNOCK
+from .._watch.inquiry import post_state
 from .._watch.link import Link, pause_after, poll
 
 #: After a contradiction, the time for the remaining ranks to come and hear of it.
@@ -48,13 +49,12 @@ class Answer:
     on_host: list[int] = field(default_factory=list)
 
 
-def job_prefix(token: str) -> str:
-    return f"safedist/{token}/"
-
-
 class RollCall:
-    def __init__(self, me: CheckIn, job_id: str, timeout: float) -> None:
-        self._me, self._job_id = me, job_id
+    def __init__(
+        self, me: CheckIn, job_id: str, timeout: float, link_for: Callable[[str], Link]
+    ) -> None:
+        """`link_for` gives the keys of the attempt with that token."""
+        self._me, self._job_id, self._link_for = me, job_id, link_for
         self._began = time.monotonic()
         self._deadline = self._began + timeout
         #: Set from outside to make `attend` return.
@@ -74,7 +74,7 @@ class RollCall:
         answer = outcome or self._follow(link, may_lead)
         if answer is not None and answer.report is None:
             _own_jobs.add(answer.token)
-            on_host = link.get(f"{answer.token}/host/{file_name(self._me.host)}")
+            on_host = self._link_for(answer.token).get(f"host/{file_name(self._me.host)}")
             answer.on_host = sorted(unpack_ranks(on_host[self._me.host]))
         return answer
 
@@ -144,13 +144,13 @@ class RollCall:
         )
         if report is None:
             hosts: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            attempt = self._link_for(token)
             for c in current:
                 hosts[file_name(c.host)][c.host].append(c.rank)
                 # So that a judge can read every rank's state without asking whether it exists.
-                state = {"round": 0, "own": Snapshot(c.rank, c.host, c.pid), "mute": []}
-                link.put(f"{token}/state/{c.rank}", state)
+                post_state(attempt, 0, Snapshot(c.rank, c.host, c.pid))
             for key, named in hosts.items():
-                link.put(f"{token}/host/{key}", {host: pack_ranks(r) for host, r in named.items()})
+                attempt.put(f"host/{key}", {host: pack_ranks(r) for host, r in named.items()})
         link.post(f"{epoch}/answer", answer)
         return answer
 

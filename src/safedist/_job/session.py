@@ -92,6 +92,7 @@ class Session:
             here = stacks.here()
             watch.observer.leave(LEFT, here, reason)
             watch.farewell.depart().wait(0 if watch.exchange.is_cut_off() else 1.0)
+            watch.exchange.send(watch.audit.finish)
         watch.recorder.active = False
         watch.closes_by_itself = sys.exc_info()[1] is None
         self._patches.undo()

@@ -7,7 +7,7 @@ from typing import Mapping, Sequence, Tuple
 from .._diagnose.startup import minority
 from .._ranks import name_ranks
 from .._report.report import Report
-from .._text import shorten
+from .._text import table
 from .diff import Change, diff
 from .manifest import Entry, Manifest
 
@@ -47,9 +47,9 @@ def mismatch_report(variants: Sequence[tuple[Sequence[int], Manifest]], line: st
         causes += [_cause(change) for change in changes] + ["arguments"] * bool(arguments)
         header = ("", name_ranks(majority), name_ranks(ranks))
         rows = arguments + _rows(changes)
-        details += [*_table([header, *rows]), ""]
+        details += [*table([header, *rows]), ""]
         if number < _VARIANTS_SHOWN:
-            shown += _table([header, *rows[:_ROWS_SHOWN]])
+            shown += table([header, *rows[:_ROWS_SHOWN]])
             if len(rows) > _ROWS_SHOWN:
                 shown.append(f"... and {len(rows) - _ROWS_SHOWN} more differences")
             shown.append("")
@@ -120,9 +120,3 @@ def _describe(entry: Entry | None, other: Entry | None) -> str:
     if other is not None and entry.stride != other.stride:
         text += f" stride {list(entry.stride)}" if entry.stride else " stride contiguous"
     return f"{text} buffer" if entry.role == "buffer" else text
-
-
-def _table(rows: Sequence[_Row]) -> list[str]:
-    cells = [[shorten(" ".join(cell.split()), 120) for cell in row] for row in rows]
-    first, second = (max(len(row[column]) for row in cells) for column in (0, 1))
-    return [f"{a:<{first}}   {b:<{second}}   {c}" for a, b, c in cells]

@@ -20,13 +20,14 @@ def make_private_folder(path: str) -> None:
             os.mkdir(path, 0o700)
 
 
-def write_private(path: str, text: str) -> None:
+def write_private(path: str, content: str | bytes) -> None:
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     folder, name = os.path.split(os.path.abspath(path))
     make_private_folder(folder)
     descriptor, draft = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
     try:
-        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with open(descriptor, "wb") as file:
+            file.write(data)
         os.replace(draft, path)
     except BaseException:
         with contextlib.suppress(OSError):

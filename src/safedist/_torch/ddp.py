@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import re
+from types import FrameType
 from typing import Any, Mapping
 
 import torch
@@ -35,6 +37,39 @@ def group_of(arguments: Mapping[str, Any]) -> Any:
         return arguments["device_mesh"].get_group(0)
     group = arguments.get("process_group")
     return dist.group.WORLD if group is None else group
+
+
+def running_in(frame: FrameType) -> Any:
+    """The DDP model whose method is running in `frame`."""
+    return frame.f_locals.get("self")
+
+
+def is_evaluating(wrapper: Any, in_step: bool) -> bool:
+    """A forward pass begins no step under no_grad() or under no_sync()."""
+    training = getattr(getattr(wrapper, "module", None), "training", True)
+    return not training or (not in_step and getattr(wrapper, "require_backward_grad_sync", True))
+
+
+def unused_parameters(wrapper: Any, message: str = "") -> list[str]:
+    """The parameters that the latest backward left out, which keeps DDP from finishing its step.
+
+    `message` is DDP's own complaint, if it has made one. The model must not be in backward.
+    """
+    module = wrapper.module
+    ignored = ignored_names(module)
+    trained = [(n, p) for n, p in module.named_parameters() if p.requires_grad and n not in ignored]
+    if not message and hasattr(wrapper.reducer, "_check_reducer_finalized"):
+        try:
+            wrapper.reducer._check_reducer_finalized()
+            return []
+        except RuntimeError as error:
+            message = str(error)
+    if not message:
+        without = [name for name, parameter in trained if parameter.grad is None]
+        return without if len(without) < len(trained) and not wrapper.find_unused_parameters else []
+    listed = re.search(r"indices which did not receive grad for rank \d+:([ \d]+)", message)
+    indices = map(int, listed.group(1).split()) if listed else ()
+    return [plain_name(trained[index][0]) for index in indices if index < len(trained)]
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:

@@ -9,7 +9,8 @@ _FROM_BACKEND = re.compile(
     r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError|remote process exited"
     r"|NCCL error.*(unhandled system|internal) error|collective operation time[d ]*out"
     r"|Operation timed out!|monitoredBarrier|rank 0 has inconsistent 0 params"
-    r"|store based barrier|Socket Timeout|Wait timeout|setting up NCCL communicator",
+    r"|store based barrier|Socket Timeout|Wait timeout|setting up NCCL communicator"
+    r"|Detected mismatch between collectives",
     re.IGNORECASE,
 )
 _STORE_ERRORS = ("DistNetworkError", "DistStoreError")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 import torch
@@ -86,21 +84,3 @@ def checks_before_issuing() -> bool:
     """In DETAIL mode a call first blocks in a check of torch's, before it is counted."""
     level = getattr(dist, "get_debug_level", lambda: os.environ.get("TORCH_DISTRIBUTED_DEBUG"))()
     return "DETAIL" in str(level).upper() and hasattr(bindings, "_ProcessGroupWrapper")
-
-
-def nccl_has_unfinished_work() -> bool:
-    """Ask the flight recorder's counters. Its list of collectives would query CUDA events."""
-    dump = getattr(bindings, "_dump_nccl_trace_json", None)
-    try:
-        status = json.loads(dump(includeCollectives=False))["pg_status"] if dump else {}
-        return any(
-            int(group["last_enqueued_collective"]) > int(group["last_completed_collective"])
-            for group in status.values()
-        )
-    except (KeyError, RuntimeError, TypeError, ValueError):
-        return False
-
-
-def group_of_ddp_frame(frame: FrameType) -> Any:
-    """The group of the DDP model whose method is running in `frame`."""
-    return getattr(frame.f_locals.get("self"), "process_group", None)

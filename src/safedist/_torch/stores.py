@@ -32,8 +32,9 @@ def tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool
     return dist.TCPStore(host, port, is_master=serve, timeout=timeout, **options)
 
 
-def file_store(path: str, world_size: int) -> Any:
-    return dist.FileStore(path, world_size)
+def file_store(path: str, users: int | None) -> Any:
+    """The last of the `users` to close it deletes the file; with None, nobody does."""
+    return dist.FileStore(path, users or 1 << 30)
 
 
 def memory_store() -> Any:

@@ -64,10 +64,11 @@ class LocalJudge:
         seen[watch.exchange.rank] = watch.observer.snapshot()
         everyone = range(watch.exchange.world_size)
         hosts = watch.store_hosts if watch.exchange.link.lost is not None else ()
-        verdict = diagnose(
-            [seen.get(rank) or Snapshot(rank, presence=UNSEEN) for rank in everyone],
-            LostStore(hosts),
-        )
+        ranks = [seen.get(rank) or Snapshot(rank, presence=UNSEEN) for rank in everyone]
+        verdict = diagnose(ranks, LostStore(hosts))
+        if verdict.report is not None:
+            ranks[watch.exchange.rank] = watch.observer.with_clues(seen[watch.exchange.rank])
+            verdict = diagnose(ranks, LostStore(hosts))
         if verdict.report is not None and watch.node.path is not None:
             self._shared = to_json(verdict)
             with contextlib.suppress(OSError):

@@ -26,7 +26,7 @@ STATE_NAMES = ("?", "issuing", "issued", "waiting", "returned", "raised")
 _MAGIC = b"safedist"
 _HEADER = struct.Struct("<8sI4xd")  # magic, version, heartbeat
 _HEARTBEAT, _HEARTBEAT_AT = struct.Struct("<d"), 16
-_CALL = struct.Struct("<BxH4xQQd")  # state, length of the JSON, index, number, time
+_CALL = struct.Struct("<BxH4xQQqd")  # state, length of the JSON, index, number, position, time
 _PAGE = struct.Struct("<QII")  # serial number, length of the JSON, its CRC-32
 _RING_AT = 64
 _PAGE_SIZE = 128 * 1024
@@ -41,6 +41,7 @@ LONGEST_DESCRIPTION = SLOT_SIZE - _CALL.size
 class Entry:
     index: int
     number: int
+    position: int
     state: int
     at: float
     description: dict[str, Any]
@@ -74,9 +75,11 @@ class BlackBox:
         if path is not None:
             os.rename(path + ".new", path)
 
-    def add(self, index: int, number: int, state: int, at: float, description: bytes) -> None:
+    def add(
+        self, index: int, number: int, position: int, state: int, at: float, description: bytes
+    ) -> None:
         start = _RING_AT + index % SLOTS * SLOT_SIZE
-        entry = _CALL.pack(state, len(description), index, number, at) + description
+        entry = _CALL.pack(state, len(description), index, number, position, at) + description
         self._map[start : start + len(entry)] = entry
 
     def mark(self, index: int, state: int) -> None:
@@ -136,11 +139,11 @@ def _page(data: bytes, start: int) -> tuple[int, dict[str, Any]]:
 def _entries(data: bytes) -> list[Entry]:
     entries = []
     for start in range(_RING_AT, _IDENTITY_AT, SLOT_SIZE):
-        state, length, index, number, at = _CALL.unpack_from(data, start)
+        state, length, index, number, position, at = _CALL.unpack_from(data, start)
         if 0 < state < len(STATE_NAMES):
             try:
                 description = json.loads(data[start + _CALL.size : start + _CALL.size + length])
             except ValueError:
                 continue
-            entries.append(Entry(index, number, state, at, description))
+            entries.append(Entry(index, number, position, state, at, description))
     return sorted(entries, key=lambda entry: entry.index)

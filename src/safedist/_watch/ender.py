@@ -66,9 +66,11 @@ class Ender:
             if report is not None:
                 watch.hooks.run(report)
             watch.hooks.flush()
+            if report is not None:
+                watch.dump_flight_recorder("nccl")  # only now, under the last-resort exit
         with log.guard("remove the black box"):
             watch.await_freedom(1.5)
             watch.remove_files()
 
     def _budget(self) -> float:
-        return self._watch.hooks.timeout + FLUSH_PATIENCE + 3
+        return self._watch.hooks.timeout + FLUSH_PATIENCE + 4

@@ -1,7 +1,7 @@
 """Comparing notes over the store, on a thread that may hang without harm.
 
-At rest a rank reads one number a second, the bell. A rank with a question rings it and judges
-that round: every rank posts its snapshot, and then fetches the judge's verdict.
+At rest a rank reads one number, the bell. A rank with a question rings it and judges that round:
+every rank answers, and then fetches the judge's verdict.
 """
 
 from __future__ import annotations
@@ -10,22 +10,19 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Callable
+from typing import Any, Callable
 
-from .._diagnose.diagnose import diagnose
 from .._diagnose.snapshot import DEAD, LIVE, SILENT, Snapshot
 from .._diagnose.verdict import Verdict
 from .._log import log
 from .._ranks import unpack_ranks
+from .inquiry import BELL_PERIOD, DECIDED, SILENCE, Inquiry, pace, post_state
 from .link import Link, StoreLostError, pause_after, poll
 from .neighbours import Neighbours
 from .observer import Observer
 
 # The bell is three counts in one number, so that one call reads them all.
 ROUND, DEPARTURE, KNOCK = 1, 1 << 24, 1 << 46
-_AT_REST = 1.0
-#: A rank that can run answers within a second; this is how long the judge waits for it.
-_SILENCE = 2.5
 _JUDGE_PATIENCE = 8.0
 _SPREAD_PATIENCE = 2.0
 
@@ -52,6 +49,7 @@ class Exchange:
         observer: Observer,
         neighbours: Neighbours,
         deliver: Callable[[Round], None],
+        may_abort: bool,
     ) -> None:
         self.link, self.world_size, self.rank = link, world_size, observer.status.rank
         self._observer, self._neighbours, self._deliver = observer, neighbours, deliver
@@ -60,8 +58,7 @@ class Exchange:
         self.departures = 0
         #: Called after each reading of the bell; returns whether the link is still needed.
         self.chore: Callable[[], bool] = lambda: True
-        #: Whether a wait of this rank's has run out, so that the job is about to be ended.
-        self.is_overdue: Callable[[], bool] = lambda: False
+        self._may_abort, self._pace = may_abort, pace(world_size)
         self.finished = False
         self._errands: deque[Callable[[], object]] = deque()
         self._hurried_at = 0.0
@@ -95,12 +92,8 @@ class Exchange:
         hangs = since is not None and time.monotonic() - since > patience
         return hangs or self.link.lost is not None
 
-    def post_snapshot(self, number: int = 0) -> Snapshot:
-        """Post this rank's snapshot, and those of neighbours that cannot post their own."""
-        snapshot = self._observer.snapshot()
-        mute = self._mute_neighbours() if number and self._speaks_for_node() else []
-        self.link.put(f"state/{self.rank}", {"round": number, "own": snapshot, "mute": mute})
-        return snapshot
+    def post_last_word(self) -> None:
+        post_state(self.link, 0, self._observer.snapshot())
 
     def _run(self) -> None:
         while not self.finished:
@@ -111,7 +104,8 @@ class Exchange:
                 return
             except Exception as error:
                 log.trouble("compare notes with the other ranks", error)
-            self._wake.wait(pause_after(time.monotonic() - self._hurried_at, self.world_size))
+            since_hurried = time.monotonic() - self._hurried_at
+            self._wake.wait(pause_after(since_hurried, self._pace, BELL_PERIOD))
 
     def _cycle(self) -> None:
         while self._errands:
@@ -125,10 +119,8 @@ class Exchange:
             self._take_part(rounds, judge=False)
         elif self.asked > self._answered:
             judge = self.link.bump(f"judge/{rounds + 1}") == 1
-            if judge and self.is_overdue():
-                self.link.bump(f"overdue/{rounds + 1}")
             # The judge rings. If it has died since, one of those that lost to it does.
-            rings = judge or not poll(lambda: self._rung(rounds + 1), _SILENCE, self.world_size)
+            rings = judge or not poll(lambda: self._rung(rounds + 1), SILENCE, self._pace)
             if rings and self.link.bump(f"rung/{rounds + 1}") == 1:
                 self.link.bump("bell", ROUND)
             self._take_part(rounds + 1, judge)
@@ -141,19 +133,15 @@ class Exchange:
     def _take_part(self, number: int, judge: bool) -> None:
         self._rounds, question, departures = number, self.asked, self.departures
         self._wake.set()  # go straight on to whatever came up meanwhile
-        if self._neighbours.with_presence(SILENT) and self.link.count(f"overdue/{number}"):
-            self._neighbours.ask_for_stacks()
-        snapshot = self.post_snapshot(number)
+        snapshot = self._observer.snapshot()
+        post_state(self.link, number, snapshot, self._mute_neighbours(if_speaker=True))
         self.link.bump(f"answers/{number}")
         if judge:
-            verdict = self._judge(number)
-            self.link.post(f"verdict/{number}", verdict)
+            verdict, snapshot = self._judge(number)
+        elif (posted := self._await_verdict(number, snapshot)) is not None:
+            verdict = posted
         else:
-            patience = _JUDGE_PATIENCE + self.world_size / 1000
-            posted = poll(lambda: self._verdict_or_stop(number), patience, self.world_size)
-            if not isinstance(posted, dict):
-                return
-            verdict = Verdict.from_dict(posted)
+            return
         answered = unpack_ranks(verdict.answered)
         if self.rank in answered:
             self._answered = question
@@ -162,53 +150,59 @@ class Exchange:
         if verdict.report is not None:
             self._spread(number, result, answered - unpack_ranks(verdict.gone))
 
-    def _verdict_or_stop(self, number: int) -> object:
-        return self.finished or self.link.fetch(f"verdict/{number}")
+    def _await_verdict(self, number: int, snapshot: Snapshot) -> Verdict | None:
+        supplied = False
+
+        def is_decided() -> bool:
+            nonlocal supplied
+            stage = self.link.count(f"stage/{number}")
+            if 0 < stage < DECIDED and not supplied:
+                supplied = True
+                self._supply(number, snapshot, self.link.get(f"wanted/{number}"))
+            return stage >= DECIDED or self.finished
+
+        patience = _JUDGE_PATIENCE + self.world_size / 1000
+        if poll(is_decided, patience, self._pace) and not self.finished:
+            return Verdict.from_dict(self.link.get(f"verdict/{number}"))
+        return None
 
     def _spread(self, number: int, result: Round, running: frozenset[int]) -> None:
         """The first exit makes a launcher end the others, so wait until all have reported."""
         result.handled.wait(_SPREAD_PATIENCE)
         key = f"reported/{number}"
         self.link.bump(key, int(self.rank in running))
-        poll(lambda: self.link.count(key) >= len(running), _SPREAD_PATIENCE, self.world_size)
+        poll(lambda: self.link.count(key) >= len(running), _SPREAD_PATIENCE, self._pace)
         result.spread.set()
 
-    def _judge(self, number: int) -> Verdict:
-        heard: dict[int, Snapshot] = {}
-        hearsay: dict[int, Snapshot] = {}
-        last_words: dict[int, Snapshot] = {}
+    def _judge(self, number: int) -> tuple[Verdict, Snapshot]:
+        inquiry = Inquiry(self.link, number, self.world_size)
+        inquiry.gather(self.world_size - self.departures, self._mute_neighbours)
+        own = self._observer.snapshot()
+        verdict = inquiry.judge(own)
+        if verdict.report is not None:
+            is_the_end = verdict.overdue and self._may_abort
+            verdict = inquiry.complete(verdict, is_the_end, lambda r: self._supply(number, own, r))
+        inquiry.announce(verdict)
+        inquiry.tidy()
+        return verdict, own
 
-        def gather() -> bool:
-            for rank in range(self.world_size):
-                if rank not in heard:
-                    posted = self.link.get(f"state/{rank}")
-                    snapshot = last_words[rank] = Snapshot.from_dict(posted["own"])
-                    if posted["round"] >= number or snapshot.gone:
-                        heard[rank] = snapshot
-                    if posted["round"] >= number:
-                        hearsay.update((s["rank"], Snapshot.from_dict(s)) for s in posted["mute"])
-            hearsay.update((s.rank, s) for s in self._mute_neighbours())
-            silent = last_words.keys() - heard.keys()
-            return self.finished or all(rank in hearsay and hearsay[rank].gone for rank in silent)
+    def _supply(self, number: int, own: Snapshot, request: dict[str, Any]) -> None:
+        """Post all that is known of this rank and its mute neighbours, if the judge wants it."""
+        if own.rank in request["ranks"]:
+            self.link.post(f"details/{number}/{own.rank}", self._observer.with_clues(own))
+        if self._neighbours.with_presence(SILENT) and self._speaks_for_node():
+            if request["stacks"]:
+                self._neighbours.ask_for_stacks()
+            for snapshot in self._mute_neighbours():
+                if snapshot.rank in request["ranks"]:
+                    self.link.post(f"details/{number}/{snapshot.rank}", snapshot)
 
-        began = time.monotonic()
-        expected = self.world_size - self.departures
-        poll(lambda: self.link.count(f"answers/{number}") >= expected, _AT_REST, 1)
-        poll(gather, _SILENCE - (time.monotonic() - began), 250)
-        heard[self.rank] = self._observer.snapshot()  # its own wait may have ended meanwhile
-        return diagnose([_best(heard.get(r), hearsay.get(r), s) for r, s in last_words.items()])
-
-    def _mute_neighbours(self) -> list[Snapshot]:
-        return [n.snapshot() for n in self._neighbours.with_presence(DEAD, SILENT).values()]
+    def _mute_neighbours(self, if_speaker: bool = False) -> list[Snapshot]:
+        mute = self._neighbours.with_presence(DEAD, SILENT).values()
+        if not mute or (if_speaker and not self._speaks_for_node()):
+            return []
+        return [neighbour.snapshot() for neighbour in mute]
 
     def _speaks_for_node(self) -> bool:
         speakers = self._neighbours.with_presence(LIVE)
         return not any(rank < self.rank and not n.snapshot().gone for rank, n in speakers.items())
-
-
-def _best(own: Snapshot | None, hearsay: Snapshot | None, last_word: Snapshot) -> Snapshot:
-    """A rank's own answer counts, unless it has died since."""
-    if hearsay is not None and (own is None or (hearsay.presence == DEAD and not own.gone)):
-        return hearsay
-    # What it said in an earlier round tells nothing of where it is now.
-    return own or Snapshot(last_word.rank, last_word.host, last_word.pid, SILENT)

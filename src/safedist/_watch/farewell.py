@@ -11,6 +11,7 @@ import time
 
 from .._diagnose.snapshot import Snapshot
 from .exchange import DEPARTURE, Exchange
+from .inquiry import post_state
 
 _PULSE_EVERY = 5.0
 _AFTERMATH = 2.0
@@ -31,7 +32,6 @@ class Farewell:
         self._pulse, self._pulse_seen_at = -1, 0.0
         #: Set when nobody needs this rank any more.
         self.free = threading.Event()
-        exchange.chore = self._attend
 
     @property
     def must_linger(self) -> bool:
@@ -42,7 +42,7 @@ class Farewell:
         posted = threading.Event()
 
         def errand() -> None:
-            self._exchange.post_snapshot()
+            self._exchange.post_last_word()
             self._pass("departed", self._exchange.rank)
             self._departed, self._departed_at = True, time.monotonic()
             posted.set()
@@ -70,7 +70,7 @@ class Farewell:
 
         def errand() -> None:
             if self._link.bump(f"buried/{snapshot.rank}") == 1:
-                self._link.put(f"state/{snapshot.rank}", {"round": 0, "own": snapshot, "mute": []})
+                post_state(self._link, 0, snapshot)
                 for mark in ("departed", "ended", "detached"):
                     self._pass(mark, snapshot.rank)
 
@@ -81,7 +81,8 @@ class Farewell:
             self._link.bump(*(("bell", DEPARTURE) if mark == "departed" else (mark, 1)))
         self._passed.add((mark, rank))
 
-    def _attend(self) -> bool:
+    def attend(self) -> bool:
+        """Returns whether this rank is still needed."""
         exchange, now = self._exchange, time.monotonic()
         if exchange.departures and not self._ended and now - self._pulsed_at > _PULSE_EVERY:
             self._pulsed_at = now

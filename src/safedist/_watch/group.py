@@ -5,9 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable, Sequence
 
-from .._diagnose.snapshot import Position
+from .._diagnose.snapshot import Frame, Position
 from .._ranks import pack_ranks
 from .._torch import groups
+from .descriptions import Description
+
+_MOST_CHANNELS = 64
+_MOST_FIRSTS = 32
 
 
 class Group:
@@ -20,19 +24,35 @@ class Group:
         self.nccl_only = False
         #: The GPU on which the script has used it.
         self.gpu: int | None = None
-        self.calls = 0
-        self.steps = 0
+        self.calls = self.steps = 0
+        #: DDP steps that were followed by another with no gradients reduced in between.
+        self.skipped = 0
+        #: Where torch's counter stood when the latest DDP step began.
+        self.step_start = 0
+        #: Collectives from C++ at the end of the latest DDP forward, until the next begins.
+        self.unseen_after_forward: int | None = None
         #: Waits that have returned.
         self.finished = 0
         #: The latest collective, or None if a DDP step came after it.
         self.last_call: Any = None
         #: Whether torch's counter can be compared with the other members'.
         self.comparable = False
+        #: Whether the members may rightly make different calls, as under DDP's join().
+        self.irregular = False
+        #: Sends and receives issued, by channel; None where they cannot be paired by counting.
+        self.transfers: dict[str, int] | None = {}
+        #: A digest of all signatures so far, and earlier ones, ever sparser with their age.
+        self.digest = 0
+        self.checkpoints: dict[int, tuple[int, int]] = {}
+        #: The call at which each of the latest new signatures was first seen.
+        self.firsts: dict[str, tuple[int, Frame | None]] = {}
+        self.descriptions: dict[tuple[Any, ...], Description] = {}
+        self.baseline = 0
         self._packed = pack_ranks(members)
         # Weak, because old torch closes a group's connections only when the object dies.
         self._process_group: Callable[[], Any] = lambda: None
         self._timeout_at_start: float | None = None
-        self._baseline = self._counter = self._uncounted_calls = 0
+        self._counter = self._uncounted_calls = 0
 
     def attach(self, process_group: Any, on_death: Callable[[object], object]) -> None:
         backends = groups.backends_of(process_group)
@@ -40,7 +60,7 @@ class Group:
         self.nccl_only = backends == {"nccl"}
         self._timeout_at_start = groups.timeout_in_force(process_group)
         number = groups.sequence_number(process_group)
-        self._baseline = number or 0
+        self.baseline = number or 0
         # Only one of several backends is counted.
         self.comparable = number is not None and len(backends) == 1
         self._process_group = weakref.ref(process_group, on_death)
@@ -53,26 +73,44 @@ class Group:
         """
         process_group = self._process_group()
         if process_group is not None and groups.is_registered(process_group):
-            baseline = self._baseline
+            baseline = self.baseline
             number = groups.sequence_number(process_group)
-            if number is not None and not self._uncounted_calls and baseline == self._baseline:
+            if number is not None and not self._uncounted_calls and baseline == self.baseline:
                 self._counter = number - baseline
             if not groups.is_registered(process_group):
                 keep.append(process_group)
         return self._counter
 
-    def stop_counting(self) -> int:
+    def stop_counting(self) -> tuple[int, int]:
         """Begin a call that only some members make, which torch may count all the same."""
         before = groups.sequence_number(self._process_group()) or 0
         if not self._uncounted_calls:
-            self._counter = before - self._baseline
+            self._counter = before - self.baseline
         self._uncounted_calls += 1
         self.comparable &= self._uncounted_calls == 1
-        return before
+        return before, self.calls + self.steps
 
-    def resume_counting(self, before: int) -> None:
-        self._baseline += (groups.sequence_number(self._process_group()) or 0) - before
+    def resume_counting(self, stopped_at: tuple[int, int]) -> None:
+        self.baseline += (groups.sequence_number(self._process_group()) or 0) - stopped_at[0]
         self._uncounted_calls -= 1
+        # What another thread issued meanwhile has gone into the baseline too.
+        self.comparable &= stopped_at[1] == self.calls + self.steps
+
+    def count_transfer(self, op: str, peer: int | None, tag: object) -> tuple[int, int]:
+        """Returns the tag that pairs this send or recv, and which one it is of its channel."""
+        if peer is None or not isinstance(tag, int) or len(self.transfers or ()) > _MOST_CHANNELS:
+            self.transfers = None
+        if self.transfers is None or not isinstance(tag, int):
+            return 0, 0
+        tag = tag if self.backend == "gloo" else 0  # NCCL ignores tags
+        channel = f"{op} {peer} {tag}"
+        ordinal = self.transfers[channel] = self.transfers.get(channel, 0) + 1
+        return tag, ordinal
+
+    def note_signature(self, what: Description) -> None:
+        if what.signature not in self.firsts:
+            kept = list(self.firsts.items())[1 - _MOST_FIRSTS :]
+            self.firsts = {**dict(kept), what.signature: (self.calls + 1, what.site)}
 
     def timeout_now(self) -> float | None:
         """The group's timeout, or the one that the script has set on it since."""
@@ -80,5 +118,15 @@ class Group:
         return self.timeout if in_force in (None, self._timeout_at_start) else in_force
 
     def position(self, counter: int) -> Position:
-        known = counter if self.comparable else None
-        return Position(self._packed, self.backend, self.calls, self.steps, known, self.timeout)
+        return Position(
+            self._packed,
+            self.backend,
+            self.calls,
+            self.steps,
+            counter if self.comparable else None,
+            self.timeout,
+            skipped=self.skipped,
+            owes_backward=self.unseen_after_forward == counter - self.calls,
+            irregular=self.irregular,
+            transfers=self.transfers and dict(self.transfers),
+        )

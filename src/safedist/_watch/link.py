@@ -6,12 +6,13 @@ import json
 import secrets
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterator, Sequence
 
 from .._report.report import to_json
 
 # torch 1.9 builds the result of `get` without the GIL, which only large values survive.
 _SMALLEST_VALUE = 600
+_BATCH = 512
 
 
 class StoreLostError(Exception):
@@ -21,7 +22,7 @@ class StoreLostError(Exception):
 class Link:
     def __init__(self, store: Any, prefix: str, grows: bool) -> None:
         """`grows` marks a store that gets larger with every `add`, as a file does."""
-        self._store, self._prefix, self._grows = store, prefix, grows
+        self._store, self._prefix, self.grows = store, prefix, grows
         self._counts: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self.lost: Exception | None = None
@@ -30,7 +31,7 @@ class Link:
 
     def under(self, prefix: str) -> Link:
         """The same client with other keys. Use only one of the two from here on."""
-        return Link(self._store, prefix, self._grows)
+        return Link(self._store, prefix, self.grows)
 
     def close(self) -> None:
         self.lost = self.lost or StoreLostError("closed")
@@ -39,12 +40,12 @@ class Link:
 
     def bump(self, key: str, amount: int = 1) -> int:
         value: int = self._call("add", self._prefix + key, amount)
-        if self._grows:
+        if self.grows:
             self._call("set", f"{self._prefix}{key}!{secrets.token_hex(6)}", "")  # see `count`
         return value
 
     def count(self, key: str) -> int:
-        if not self._grows:
+        if not self.grows:
             return int(self._call("add", self._prefix + key, 0))
         # Each bump adds a key, and the number of keys can be read without writing.
         keys = self._call("num_keys")
@@ -61,6 +62,19 @@ class Link:
         """Read a key that is known to exist: a `get` that waits can hang, or spoil the client."""
         return json.loads(self._call("get", self._prefix + key))
 
+    def get_many(self, keys: Sequence[str]) -> Iterator[Any]:
+        if len(keys) < _BATCH // 8 or not hasattr(self._store, "multi_get"):
+            yield from map(self.get, keys)
+            return
+        for start in range(0, len(keys), _BATCH):
+            batch = [self._prefix + key for key in keys[start : start + _BATCH]]
+            yield from map(json.loads, self._call("multi_get", batch))
+
+    def discard(self, key: str) -> None:
+        """Not every store can delete a key, and none needs to."""
+        if not self.grows:
+            self._call("delete_key", self._prefix + key, optional=True)
+
     def post(self, key: str, value: object) -> None:
         """`put`, for a reader who cannot know whether the key exists."""
         self.put(key, value)
@@ -70,7 +84,7 @@ class Link:
         """What was posted, or None."""
         return self.get(key) if self.count(f"{key}?") else None
 
-    def _call(self, method: str, *args: object) -> Any:
+    def _call(self, method: str, *args: object, optional: bool = False) -> Any:
         with self._lock:
             if self.lost is not None:
                 raise StoreLostError(str(self.lost))
@@ -78,6 +92,8 @@ class Link:
             try:
                 return getattr(self._store, method)(*args)
             except (RuntimeError, OSError) as error:
+                if optional:
+                    return None
                 self.lost = error.with_traceback(None)
                 raise StoreLostError(str(error)) from None
             finally:
@@ -95,5 +111,6 @@ def poll(condition: Callable[[], Any], seconds: float, ranks: int) -> Any:
     return result
 
 
-def pause_after(waited: float, ranks: int) -> float:
-    return min(max(waited / 10, ranks / 5000, 0.002), 1.0)
+def pause_after(waited: float, ranks: int, longest: float = 1.0) -> float:
+    """However many `ranks` poll, together they do so no more than 8,000 times a second."""
+    return max(min(waited / 10, longest), ranks / 8000, 0.002)

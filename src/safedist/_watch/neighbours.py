@@ -40,6 +40,9 @@ class Neighbour:
     def error_file(self) -> str:
         return str(self._identity["error_file"])
 
+    def silence(self) -> float:
+        return time.monotonic() - blackbox.read_heartbeat(self._box.fileno())
+
     def presence(self) -> str:
         # A live process loses its lock if it ever opens and closes its own black box.
         if try_lock(self._box.fileno(), fcntl.LOCK_SH) and not (
@@ -48,8 +51,7 @@ class Neighbour:
             if self._same_pids and not self._signal:
                 self._signal = processes.fatal_signal(self._pid)
             return DEAD
-        silence = time.monotonic() - blackbox.read_heartbeat(self._box.fileno())
-        return SILENT if silence > _SILENT_AFTER else LIVE
+        return SILENT if self.silence() > _SILENT_AFTER else LIVE
 
     def snapshot(self) -> Snapshot:
         presence = self.presence()
@@ -83,6 +85,10 @@ class Neighbour:
         snapshot.frames, snapshot.activity = stacks.own_frames(main), stacks.activity_of(main)
         fatal = [name for text, name in _FATAL.items() if f"Fatal Python error: {text}" in fault]
         snapshot.signal = fatal[0] if fatal else self._signal
+        if snapshot.presence == DEAD and self._identity["oom"]:
+            file, before = self._identity["oom"]
+            if (count := processes.oom_kills(file)) is not None:
+                snapshot.clues = {"oom_kills": count - before}
         if term:
             snapshot.phase, snapshot.signal = TERMINATED, "SIGTERM"
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 import time
 from dataclasses import dataclass
 from typing import Sequence
@@ -11,6 +13,7 @@ from .._diagnose.verdict import Notice
 from .._durations import format_duration
 from .._log import log
 from .._ranks import unpack_ranks
+from .._report.report import Report
 from .publisher import Publisher
 
 #: A wait at a line that has been announced before is news again when it is this much longer.
@@ -48,6 +51,15 @@ class Notices:
         ongoing.announced_here = self._publisher.say_once(
             task, "long-wait", "\n".join(lines), seconds=round(notice.seconds, 1)
         )
+
+    def suspect(self, report: Report) -> None:
+        places = re.findall(r"^ +(\S+:\d+) in ", "\n".join(report.evidence), re.MULTILINE)
+        likely = dataclasses.replace(
+            report,
+            summary=f"likely {report.kind}, not proven, so the timeout stands: {report.summary}",
+        )
+        task = f"suspicion {report.kind} {sorted(places)}"
+        self._publisher.say_once(task, "suspicion", str(likely), kind=report.kind)
 
     def update(self, waits: Sequence[Wait], finished: bool = False) -> None:
         ongoing = self._ongoing

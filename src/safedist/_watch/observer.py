@@ -22,8 +22,10 @@ from .._diagnose.snapshot import (
     Wait,
 )
 from . import processes, stacks
+from .blackbox import SLOTS
+from .clues import find_clues
 from .recorder import OpenCall, Recorder
-from .replay import recent_calls
+from .replay import add_calls
 from .signals import Signals
 from .waits import Sighting, WaitFinder
 
@@ -72,6 +74,7 @@ class Observer:
                 status.phase, status.exit_code = phase, exit_code
                 status.frames = frames or status.frames
                 status.error = error or status.error
+                status.clues = find_clues(status, self._recorder.steps) if error else status.clues
                 self._progress_at_error = self._recorder.progress
 
     def snapshot(self) -> Snapshot:
@@ -88,17 +91,27 @@ class Observer:
                 )
             snapshot.threads = stacks.name_threads(threads)
             snapshot.facts = {**snapshot.facts, "memory": processes.memory_use(os.getpid())}
+            snapshot.helpers = stacks.helpers(threads, {s.thread for s in sightings if s.wait.firm})
+            snapshot.made = "|".join(list(self._recorder.made))
             self._write(snapshot)
-            snapshot.calls = recent_calls(self._recorder.box.entries(), time.monotonic())
+            add_calls(snapshot, self._recorder.box.entries(), time.monotonic())
             return snapshot
+
+    def with_clues(self, snapshot: Snapshot) -> Snapshot:
+        """Only for a job that has failed."""
+        return dataclasses.replace(snapshot, clues=find_clues(snapshot, self._recorder.steps))
+
+    def refresh(self) -> None:
+        """Put a new group in the black box before its first call, which may never return."""
+        self.waits()
+        self.update_box()
 
     def update_box(self) -> None:
         """Keep the black box's counts fresh, in case this process is killed or frozen next."""
         self._recorder.box.beat()
         with self._lock:
-            outline = self._outline([])
-            if self._mark(outline) != self._written:
-                self._write(outline)
+            if self._mark() != self._written:
+                self._write(self._outline([]))
 
     def _look(self) -> list[Sighting]:
         status, recorder = self.status, self._recorder
@@ -121,23 +134,26 @@ class Observer:
             waits = [self._broken, *others]
         return dataclasses.replace(
             self.status,
-            step=self._recorder.ddp_step,
+            step=self._recorder.steps.number,
             positions=self._finder.positions,
             meetings=dict(self._recorder.meetings),
             waits=waits,
             notes_sigterm=self._signals.catches_sigterm(),
         )
 
-    def _mark(self, snapshot: Snapshot) -> object:
+    def _mark(self) -> object:
+        # The ring has the latest calls. Of the rest, it is enough that a box be a few steps old.
+        recorder = self._recorder
+        latest = recorder.latest // (SLOTS // 2)
         return (
-            snapshot.phase,
-            snapshot.notes_sigterm,
-            self._recorder.latest,
-            len(snapshot.positions),
+            self.status.phase,
+            self._signals.catches_sigterm(),
+            latest,
+            len(self._finder.positions),
         )
 
     def _write(self, snapshot: Snapshot) -> None:
-        self._written = self._mark(snapshot)
+        self._written = self._mark()
         for threads in (snapshot.threads, {}):
             kept = dataclasses.replace(snapshot, facts={}, threads=threads)
             state = {"at": time.monotonic(), "snapshot": kept}

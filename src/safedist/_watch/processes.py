@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
+import threading
+import time
 from collections import defaultdict
+from pathlib import PurePosixPath
 
 # These remove shared memory and semaphores once their parent is gone, and then end.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_STATES = {"R": "running", "S": "asleep", "D": "blocked on I/O", "T": "stopped", "t": "stopped"}
 
 
 def _read(path: str) -> str:
@@ -42,6 +47,45 @@ def fatal_signal(pid: int) -> str:
     with contextlib.suppress(IndexError, ValueError):
         return signal.Signals(int(fields[49]) & 0x7F).name
     return ""
+
+
+def state(pid: int) -> str:
+    """What a process is doing, as far as the kernel says."""
+    letter = "".join(_stat(pid)[:1])
+    place = _read(f"/proc/{pid}/wchan").strip("0")
+    where = f" in {place}" if place and letter in "SD" else ""
+    return _STATES.get(letter, "gone") + where
+
+
+def main_thread_cpu() -> float | None:
+    try:
+        return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
+    except (AttributeError, OSError):
+        return None
+
+
+def main_thread_is_asleep() -> bool:
+    return _stat(os.getpid())[:1] == ["S"]
+
+
+def oom_counter() -> tuple[str, int] | None:
+    """The file in which this process's cgroup counts out-of-memory kills, and the count now."""
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            root = "/sys/fs/cgroup" + "/memory" * bool(controllers)
+            name = "memory.oom_control" if controllers else "memory.events"
+            # A container sees its own cgroup as the root; SLURM limits a folder above the task's.
+            for folder in (path, *map(str, PurePosixPath(path).parents)):
+                file = os.path.normpath(f"{root}{folder}/{name}")
+                if (count := oom_kills(file)) is not None:
+                    return file, count
+    return None
+
+
+def oom_kills(file: str) -> int | None:
+    match = re.search(r"^oom_kill (\d+)", _read(file), re.MULTILINE)
+    return int(match.group(1)) if match else None
 
 
 def memory_use(pid: int) -> dict[str, str]:

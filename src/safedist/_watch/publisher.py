@@ -49,6 +49,10 @@ class Publisher:
             path = os.path.join(self._folder, f"rank-{snapshot.rank}.json")
             write_private(path, to_json(snapshot, indent=1) + "\n")
 
+    def keep_trace(self, trace: bytes) -> None:
+        if trace:
+            write_private(os.path.join(self._folder, f"torch-trace-{self._rank}"), trace)
+
     def write_error_file(self, report: Report, rank: int, path: str) -> None:
         if path and not path.startswith(os.devnull):
             # torchrun calls the earliest failure the root cause, and counts whole seconds.

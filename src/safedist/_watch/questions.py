@@ -6,12 +6,17 @@ import time
 from dataclasses import dataclass
 from typing import Sequence
 
+from .._diagnose.deadlock import LIKELY_AFTER
 from .._diagnose.snapshot import ISSUED, Snapshot, Wait
 from .._diagnose.verdict import Verdict, notice_after
 from .._ranks import unpack_ranks
 
 #: Most waits are over by now, so a departure matters only to those that are not.
 _WORTH_ASKING = 0.5
+#: A wait this old may be part of a mismatch or a deadlock, so it gets an early look.
+_WORTH_A_LOOK = 0.8
+#: A job whose steps are always that slow gets a few looks at once, and then one in each period.
+_LOOKS, _LOOK_PERIOD = 8, 10.0
 
 
 @dataclass
@@ -19,10 +24,15 @@ class _Examined:
     seconds: float
     departures: int
     evidence: str
+    was_looked_at: bool
 
 
 class Questions:
-    def __init__(self) -> None:
+    def __init__(self, world_size: int, store_grows: bool, timeout: float) -> None:
+        self._period = _LOOK_PERIOD * max(world_size / 512, 1) * (30 if store_grows else 1)
+        self._rested_at = 0.0  # when all the looks that have been spent are back
+        self._timeout = timeout
+        self._silence_seen = 0.0
         self._examined: dict[str, _Examined] = {}
         self._departures = 0
         self._groups_with_leavers: set[str] = set()
@@ -30,7 +40,12 @@ class Questions:
         self._recheck_keys: set[str] = set()
 
     def answered(self, verdict: Verdict, own: Snapshot, departures: int) -> None:
-        self._examined = {w.key: _Examined(w.seconds, departures, w.evidence) for w in own.waits}
+        self._examined = {
+            w.key: _Examined(w.seconds, departures, w.evidence, _deserves_look(w))
+            for w in own.waits
+        }
+        now = time.monotonic()
+        self._rested_at = min(max(self._rested_at, now) + self._period, now + _LOOKS * self._period)
         self._departures, gone = departures, unpack_ranks(verdict.gone)
         self._groups_with_leavers = {
             name
@@ -43,7 +58,12 @@ class Questions:
         )
         self._recheck_keys = set(self._examined)
 
-    def due(self, waits: Sequence[Wait], departures: int) -> bool:
+    def due(self, waits: Sequence[Wait], departures: int, silence: float) -> bool:
+        """`silence` is how long a neighbour has shown no life: it may wait with the GIL held."""
+        self._silence_seen = min(self._silence_seen, silence)
+        if silence >= max(notice_after(self._timeout), 2 * self._silence_seen):
+            self._silence_seen = silence
+            return True
         if self._recheck_at is not None and time.monotonic() >= self._recheck_at:
             self._recheck_at = None
             if self._recheck_keys == {wait.key for wait in waits}:
@@ -60,6 +80,9 @@ class Questions:
             return True
         if (last is None or firmer) and wait.group in self._groups_with_leavers:
             return True
+        has_looks = self._rested_at - time.monotonic() <= (_LOOKS - 1) * self._period
+        if has_looks and _deserves_look(wait) and not (last and last.was_looked_at):
+            return True
         seen = last.seconds if last else 0.0
         if wait.timeout is not None and wait.seconds >= wait.timeout:
             return seen < wait.timeout or (firmer and wait.seconds > 2 * seen)
@@ -67,3 +90,9 @@ class Questions:
         while threshold <= seen:
             threshold *= 2
         return wait.seconds >= threshold
+
+
+def _deserves_look(wait: Wait) -> bool:
+    if wait.cannot_be_dropped:
+        return wait.seconds >= _WORTH_A_LOOK
+    return wait.evidence != ISSUED and wait.seconds >= LIKELY_AFTER

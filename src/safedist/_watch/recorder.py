@@ -4,67 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import weakref
 import zlib
+from collections import deque
+from sys import _getframe
 from threading import get_ident
 from time import monotonic
 from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
 
-from .._diagnose.snapshot import DDP_STEP, POINT_TO_POINT, WORLD, Frame
+from .._diagnose.snapshot import DDP_CONSTRUCTOR, DDP_FORWARD, EVALUATION, JOIN, WORLD
 from .._log import log
 from .._ranks import pack_ranks
-from .._report.report import to_json
-from .._text import shorten
-from .._torch import groups
-from .blackbox import (
-    ISSUED,
-    ISSUING,
-    LONGEST_DESCRIPTION,
-    RAISED,
-    RETURNED,
-    SLOTS,
-    WAITING,
-    BlackBox,
-)
+from .._torch import arguments, ddp, groups
+from .blackbox import ISSUED, ISSUING, RAISED, RETURNED, SLOTS, WAITING, BlackBox
+from .descriptions import Description, Method, name_tensor, sign
 from .group import Group
 from .stacks import caller
+from .steps import Steps
 
-_UNCOUNTED = (*POINT_TO_POINT, "monitored_barrier")
 _MOST_REMEMBERED = 4096
 
 
-class Description:
-    """What repeats from call to call at one line, encoded once."""
+class OpenCall:
+    # Defaults on the class cost nothing at each call.
+    state = ISSUING
+    options: Any = None
+    work: Any = None
+    #: A timeout for this wait alone; 0 where torch enforces it and the script expects that.
+    limit: float | None = None
+    stopped_at: tuple[int, int] | None = None
+    #: The tag and the ordinal of a send or recv.
+    transfer = (0, 0)
+    polled = 0.0
 
     def __init__(
-        self,
-        op: str,
-        group: str,
-        detail: str,
-        frame: FrameType | None,
-        peer: int | None,
-        meeting: str,
+        self, group: Group, what: Description, index: int, number: int, position: int
     ) -> None:
-        self.op, self.detail, self.peer, self.meeting = op, detail, peer, meeting
-        self.site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-        fields = {"op": op, "group": group, "detail": detail, "peer": peer, "meeting": meeting}
-        self.encoded = to_json({**fields, "site": self.site}).encode()
-        if len(self.encoded) > LONGEST_DESCRIPTION:
-            self.encoded = to_json({**fields, "site": None}).encode()
-
-
-class OpenCall:
-    def __init__(self, group: Group, what: Description, index: int, number: int) -> None:
-        self.group, self.what, self.index, self.number = group, what, index, number
-        self.since, self.thread, self.state = monotonic(), get_ident(), ISSUING
-        self.options: Any = None
-        self.work: Any = None
-        #: A timeout for this wait alone; 0 where torch enforces it and the script expects that.
-        self.limit: float | None = None
-        self.before: int | None = None
-        self.polled = 0.0
+        self.group, self.what, self.index = group, what, index
+        self.number, self.position = number, position
+        self.since, self.thread = monotonic(), get_ident()
 
 
 class Recorder:
@@ -72,32 +51,27 @@ class Recorder:
         self.active = True
         self.box = box
         self.groups: dict[str, Group] = {}
+        self.steps = Steps(self)
         #: Calls in which a thread is, or which one polls.
         self.open: dict[int, OpenCall] = {}
         self.meetings: dict[str, int] = {}
+        #: The latest calls of new_group, also those for groups that this rank is not in.
+        self.made: deque[str] = deque(maxlen=32)
         self.latest = 0
         #: Grows whenever communication succeeds.
         self.progress = 0
-        self.ddp_step = 0
-        self.ddp_group: Group | None = None
-        self.ddp_thread = 0
-        self.counter_before_backward: int | None = None
         self.destroyed: list[Any] = []
         self.on_error: Callable[[OpenCall, BaseException], None] = lambda call, error: None
+        self.on_new_group: Callable[[], None] = lambda: None
         self._rank, self._world_size = rank, world_size
         self._indices = itertools.count(1)
-        self._by_object: dict[int, Group | None] = {}
+        self._by_object: dict[int, Group] = {}
         self._by_work: dict[int, OpenCall] = {}
-        self._descriptions: dict[tuple[Any, ...], Description] = {}
-        self._reducers: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-
-    def group_named(self, name: str) -> Group | None:
-        return self.groups.get(name)
 
     def threads(self) -> set[int]:
         """The threads that have communicated lately."""
         calls = (group.last_call for group in list(self.groups.values()))
-        return {self.ddp_thread, *(call.thread for call in calls if call)}
+        return {self.steps.thread, *(call.thread for call in calls if call)}
 
     def group_of(self, process_group: Any) -> Group | None:
         """None for a group that torch does not list, whose members are unknown."""
@@ -108,7 +82,8 @@ class Recorder:
                 name = WORLD if process_group is groups.world() else groups.name_of(process_group)
                 group = self._add_group(name, members, groups.timeout_in_force(process_group))
                 self._attach(group, process_group)
-                group.comparable = False  # it may have been used before we saw it
+                # It may have been used before we saw it.
+                group.comparable, group.irregular, group.transfers = False, True, None
         return group
 
     @contextlib.contextmanager
@@ -116,6 +91,8 @@ class Recorder:
         self, name: str, members: Sequence[int], timeout: float
     ) -> Iterator[Callable[[Any], None]]:
         """Record the making of a group; the caller passes the result to what is yielded."""
+        if members:
+            self.made.append(f"{_unique_name(name, members)}={pack_ranks(members)[:60]}")
         if members and self._rank not in members:
             yield lambda made: None
             return
@@ -128,12 +105,12 @@ class Recorder:
     @contextlib.contextmanager
     def renumbering(self, process_group: Any) -> Iterator[None]:
         group = self._by_object.get(id(process_group))
-        before = group.stop_counting() if group else 0
+        stopped_at = group and group.stop_counting()
         try:
             yield
         finally:
-            if group:
-                group.resume_counting(before)
+            if group and stopped_at:
+                group.resume_counting(stopped_at)
 
     @contextlib.contextmanager
     def meeting(
@@ -142,7 +119,8 @@ class Recorder:
         """Record a wait for the group's members that is no collective. Yields its number."""
         name = name or f"{op} of {group.name}"
         number = self.meetings[name] = self.meetings.get(name, 0) + 1
-        call = self._open(group, Description(op, group.name, detail, _site(), None, name), number)
+        what = Description(op, group.name, caller(_getframe()), detail, meeting=name)
+        call = self._open(group, what, number, 0)
         call.limit = timeout
         try:
             yield number
@@ -151,35 +129,86 @@ class Recorder:
             raise
         self._close(call, RETURNED)
 
-    def begin(
-        self, process_group: Any, op: str, args: Any, kwargs: Any, tensor_at: int, has_peer: bool
-    ) -> OpenCall | None:
-        if not self.active:
-            return None
+    def begin(self, process_group: Any, method: Method, args: Any, kwargs: Any) -> OpenCall | None:
+        """Record a collective that is about to be issued."""
         try:
             group = self._by_object.get(id(process_group)) or self.group_of(process_group)
-            if group is None:
+            if group is None or not self.active:
                 return None
-            tensor = args[tensor_at] if len(args) > tensor_at else None
-            while isinstance(tensor, list):
-                tensor = tensor[0] if tensor else None
-            peer = group.members[args[1]] if has_peer and len(args) > 1 else None
-            what = self._describe(op, group, tensor, peer)
-            if op not in _UNCOUNTED:
-                group.calls += 1
-                call = group.last_call = self._open(group, what, group.calls)
-                last = args[-1] if args else kwargs.get("opts")
-                call.options = last if type(last).__name__.endswith("Options") else None
-                return call
-            # NCCL's counters treat send and recv differently from release to release.
-            group.comparable &= group.backend == "gloo"
-            before = group.stop_counting()
-            call = self._open(group, what, 0)
-            call.before, call.limit = before, None if op in POINT_TO_POINT else 0
+            tensor, options, reduction, root = arguments.read(method, args, kwargs)
+            frame = caller(_getframe(1).f_back)
+            key = (
+                id(method),
+                frame and id(frame.f_code),
+                frame and frame.f_lasti,
+                tensor is not None and tensor.dtype,
+                tensor is not None and tensor.shape,
+                reduction,
+                root,
+            )
+            what = group.descriptions.get(key)
+            if what is None:
+                what = self._describe(key, group, method, frame, tensor, options, root)
+            call = self._count(group, what, process_group)
+            call.options = options
             return call
         except Exception as error:
             log.trouble("record a collective", error)
             return None
+
+    def begin_buffer_broadcast(
+        self, process_group: Any, method: Method, args: Any, kwargs: Any
+    ) -> OpenCall | None:
+        if not self.active or any(c.what.op == DDP_CONSTRUCTOR for c in list(self.open.values())):
+            return None
+        with log.guard("record a collective"):
+            group, frame = self.group_of(process_group), caller(_getframe(1))
+            if group is not None:
+                root = arguments.root_of_buffers(args)
+                in_step = group.steps > 0 and group.unseen_after_forward is None
+                via = EVALUATION if ddp.is_evaluating(self.steps.wrapper, in_step) else ""
+                key = (DDP_FORWARD, frame and id(frame.f_code), frame and frame.f_lasti, root, via)
+                if key not in group.descriptions:
+                    signature = sign(method, None, "", group.members[root])
+                    what = Description(DDP_FORWARD, group.name, frame, signature=signature, via=via)
+                    group.descriptions[key] = what
+                return self._count(group, group.descriptions[key], process_group)
+        return None
+
+    def begin_uncounted(
+        self, process_group: Any, method: Method, args: Any, kwargs: Any
+    ) -> OpenCall | None:
+        """Record a send, a recv or a monitored barrier, which are not the same on all members."""
+        try:
+            group = self.group_of(process_group) if self.active else None
+            if group is None:
+                return None
+            tensor, member, tag = arguments.read_transfer(args)
+            op, frame = method.op, caller(_getframe(1))
+            peer = None if member is None else group.members[member]
+            detail = name_tensor(tensor)
+            key = (op, frame and id(frame.f_code), frame and frame.f_lasti, detail, peer)
+            what = group.descriptions.get(key)
+            if what is None:
+                what = _remember(group, key, Description(op, group.name, frame, detail, peer))
+            # NCCL's counters treat send and recv differently from release to release.
+            group.comparable &= group.backend == "gloo"
+            stopped_at = group.stop_counting()
+            call = self._open(group, what, 0, 0)
+            call.stopped_at = stopped_at
+            if op == "monitored_barrier":
+                call.limit = 0
+            else:
+                call.transfer = group.count_transfer(op, peer, tag)
+            return call
+        except Exception as error:
+            log.trouble("record a collective", error)
+            return None
+
+    def note(self, what: Description, number: int, position: int) -> None:
+        """Record something in which no thread waits."""
+        index = self.latest = next(self._indices)
+        self.box.add(index, number, position, RETURNED, monotonic(), what.encoded)
 
     def issued(self, call: OpenCall, work: Any) -> None:
         if work is None:
@@ -231,51 +260,42 @@ class Recorder:
             with log.guard("report a backend's error"):
                 self.on_error(call, error)
 
-    def step(self, reducer: Any, ddp_frame: FrameType) -> None:
-        if not self.active:
-            return
-        try:
-            model = self._reducers.get(reducer)
-            if model is None:
-                model = [self.group_of(groups.group_of_ddp_frame(ddp_frame)), 0]
-                self._reducers[reducer] = model
-            group = self.ddp_group = model[0]
-            self.ddp_step = model[1] = model[1] + 1
-            self.ddp_thread, self.counter_before_backward = get_ident(), None
-            if group is not None:
-                group.steps += 1
-                group.last_call = None
-                what = self._describe(DDP_STEP, group, None, None)
-                index = self.latest = next(self._indices)
-                self.box.add(index, group.steps, RETURNED, monotonic(), what.encoded)
-                # Beginning a step proves nothing, but beginning the next one does.
-                self.progress += model[1] > 1
-        except Exception as error:
-            log.trouble("record a DDP step", error)
+    def _describe(
+        self,
+        key: tuple[Any, ...],
+        group: Group,
+        method: Method,
+        frame: FrameType | None,
+        tensor: Any,
+        options: Any,
+        root: int | None,
+    ) -> Description:
+        via = arguments.issuer(_getframe(2).f_back)
+        reduction = arguments.reduction_name(options) if method.reduces else ""
+        signature = sign(method, tensor, reduction, None if root is None else group.members[root])
+        what = Description(
+            method.op, group.name, frame, name_tensor(tensor), signature=signature, via=via
+        )
+        # Without options, the reduction and the root were passed in some other way.
+        group.irregular |= via == JOIN or (options is None and (method.reduces or method.rooted))
+        if getattr(tensor, "is_cuda", False):
+            group.gpu = tensor.device.index
+        group.note_signature(what)
+        return _remember(group, key, what)
 
-    def expect_backward(self) -> None:
-        if self.active and self.ddp_group is not None:
-            self.counter_before_backward = self.ddp_group.counter(self.destroyed)
+    def _count(self, group: Group, what: Description, process_group: Any) -> OpenCall:
+        number = group.calls = group.calls + 1
+        digest = group.digest = (group.digest * 1_000_003 + what.checksum) & 0xFFFFFFFF
+        group.checkpoints[number & -number] = number, digest
+        counted = groups.sequence_number(process_group) if group.comparable else None
+        position = 0 if counted is None else counted - group.baseline + 1
+        call = group.last_call = self._open(group, what, number, position)
+        return call
 
-    def _describe(self, op: str, group: Group, tensor: Any, peer: int | None) -> Description:
-        frame = _site()
-        dtype, shape = getattr(tensor, "dtype", None), getattr(tensor, "shape", None)
-        key = (op, group, dtype, shape, peer, frame and (frame.f_code.co_filename, frame.f_lineno))
-        what = self._descriptions.get(key)
-        if what is None:
-            if len(self._descriptions) >= _MOST_REMEMBERED:
-                self._descriptions.clear()
-            detail = "" if shape is None else f"{str(dtype).replace('torch.', '')}{list(shape)}"
-            what = Description(op, group.name, shorten(detail, 100), frame, peer, "")
-            self._descriptions[key] = what
-            if getattr(tensor, "is_cuda", False):
-                group.gpu = tensor.device.index
-        return what
-
-    def _open(self, group: Group, what: Description, number: int) -> OpenCall:
+    def _open(self, group: Group, what: Description, number: int, position: int) -> OpenCall:
         index = self.latest = next(self._indices)
-        call = self.open[index] = OpenCall(group, what, index, number)
-        self.box.add(index, number, ISSUING, call.since, what.encoded)
+        call = self.open[index] = OpenCall(group, what, index, number, position)
+        self.box.add(index, number, position, ISSUING, call.since, what.encoded)
         return call
 
     def _close(self, call: OpenCall, state: int) -> None:
@@ -283,16 +303,14 @@ class Recorder:
         self.open.pop(call.index, None)
         if self.latest - call.index < SLOTS:
             self.box.mark(call.index, state)
-        if call.before is not None:
-            call.group.resume_counting(call.before)
-            call.before = None
+        if call.stopped_at:
+            call.group.resume_counting(call.stopped_at)
+            call.stopped_at = None
         if self.destroyed:
             self.destroyed.clear()
 
     def _add_group(self, name: str, members: Sequence[int], timeout: float | None) -> Group:
-        if name != WORLD:
-            # Disjoint groups can share torch's name.
-            name = f"group {name[:12]}-{zlib.crc32(pack_ranks(members).encode()):08x}"
+        name = name if name == WORLD else _unique_name(name, members)
         group = self.groups[name] = Group(name, members, timeout)
         return group
 
@@ -302,7 +320,16 @@ class Recorder:
             if groups.is_registered(process_group):
                 group.attach(process_group, lambda _: self._by_object.pop(key, None))
                 self._by_object[key] = group
+                self.on_new_group()
 
 
-def _site() -> FrameType | None:
-    return caller(sys._getframe(3))
+def _unique_name(name: str, members: Sequence[int]) -> str:
+    """Disjoint groups can share torch's name."""
+    return f"group {name[:12]}-{zlib.crc32(pack_ranks(members).encode()):08x}"
+
+
+def _remember(group: Group, key: tuple[Any, ...], what: Description) -> Description:
+    if len(group.descriptions) >= _MOST_REMEMBERED // 4:
+        group.descriptions.clear()
+    group.descriptions[key] = what
+    return what

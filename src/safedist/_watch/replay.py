@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Sequence
 
+from .._diagnose import history
 from .._diagnose.snapshot import (
     BLOCKED,
     DDP_BACKWARD,
@@ -22,10 +23,22 @@ from .blackbox import STATE_NAMES, Contents, Entry
 from .stacks import frame_at
 
 _CALLS_SHOWN = 20
+#: More collectives than DDP issues in one step.
+_LONGEST_STEP = 1 << 16
 
 
-def recent_calls(entries: Sequence[Entry], now: float) -> list[Call]:
-    return [_call(entry, now) for entry in entries[-_CALLS_SHOWN:]]
+def add_calls(snapshot: Snapshot, entries: Sequence[Entry], now: float) -> list[Call]:
+    """Give a snapshot its recent calls, and each of its groups a history. Returns all the calls."""
+    calls = [_call(entry, now) for entry in entries]
+    snapshot.calls, snapshot.positions = calls[-_CALLS_SHOWN:], dict(snapshot.positions)
+    last_used = {call.group: order for order, call in enumerate(calls, 1) if call.signature}
+    for name in {call.group for call in calls} & snapshot.positions.keys():
+        snapshot.positions[name] = dataclasses.replace(
+            snapshot.positions[name],
+            recent=history.pack([call for call in calls if call.group == name]),
+            last_used=last_used.get(name, 0),
+        )
+    return calls
 
 
 def replay(contents: Contents, presence: str, now: float) -> Snapshot:
@@ -33,14 +46,13 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
     identity = Snapshot.from_dict(contents.identity["snapshot"])
     snapshot = Snapshot.from_dict(contents.state["snapshot"]) if contents.state else identity
     snapshot.facts, snapshot.presence = identity.facts, presence
-    snapshot.calls = recent_calls(contents.entries, now)
+    calls = add_calls(snapshot, contents.entries, now)
     if presence == LIVE or snapshot.phase != RUNNING:
         for wait in snapshot.waits:
             wait.seconds += now - contents.state["at"]
         return snapshot
     # The state is as old as the watchdog's last look, while the ring is exact.
     snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
-    calls = [_call(entry, now) for entry in contents.entries]
     calls = [call for call in calls if call.group in snapshot.positions]
     _catch_up(snapshot, calls)
     latest = {call.group: call for call in calls if call.number and not call.meeting}
@@ -53,9 +65,15 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
 
 def _catch_up(snapshot: Snapshot, calls: Sequence[Call]) -> None:
     for name, position in snapshot.positions.items():
-        snapshot.positions[name] = dataclasses.replace(position, counter=None)
+        reached = 0 if position.counter is None else max(position.counter, 1)
+        snapshot.positions[name] = dataclasses.replace(
+            position, counter=None, reached=reached, transfers=None, owes_backward=False
+        )
     for call in calls:
         position = snapshot.positions[call.group]
+        # A step's first collective is known to be issued only if the backend ended the process.
+        if position.reached and (call.signature or snapshot.presence == DEAD):
+            position.reached = max(position.reached, call.position)
         if call.meeting:
             snapshot.meetings[call.meeting] = call.number
         elif call.op == DDP_STEP:
@@ -89,6 +107,9 @@ def _wait(snapshot: Snapshot, call: Call, evidence: str) -> Wait:
         frames=[call.site] if call.site else [],
         peer=call.peer,
         meeting=call.meeting,
+        signature=call.signature,
+        first=call.position,
+        last=call.position + _LONGEST_STEP * is_step,
     )
 
 
@@ -97,6 +118,7 @@ def _call(entry: Entry, now: float) -> Call:
     site = fields.pop("site")
     return Call(
         number=entry.number,
+        position=entry.position,
         state=STATE_NAMES[entry.state],
         seconds_ago=now - entry.at,
         site=site and frame_at(site["file"], site["line"], site["function"]),

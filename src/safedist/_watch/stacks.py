@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
 import os
 import re
@@ -11,11 +10,12 @@ import sysconfig
 import threading
 import traceback
 from types import FrameType
-from typing import Iterable, Sequence
+from typing import Collection, Dict, Iterable, Sequence
 
 from .._diagnose.snapshot import LOADING, Error, Frame
 from .._settings import STARTED_IN
 from .._text import redact, shorten
+from .._torch.threads import is_harmless
 
 _PLUMBING, _PACKAGE, _SCRIPT = range(3)
 _SAFEDIST = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -29,8 +29,18 @@ _DUMPED_THREAD = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]+)")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-@functools.lru_cache(maxsize=None)
-def _owner(file: str) -> int:
+class _Owners(Dict[str, int]):
+    """Whose code a file is. A dict, because every collective asks."""
+
+    def __missing__(self, file: str) -> int:
+        owner = self[file] = _find_owner(file)
+        return owner
+
+
+_owners = _Owners()
+
+
+def _find_owner(file: str) -> int:
     torch = sys.modules.get("torch")
     in_torch = torch is not None and file.startswith(os.path.dirname(torch.__file__ or "") + os.sep)
     if in_torch or file.startswith((_SAFEDIST, "<frozen")) or "/torchinductor_" in file:
@@ -45,7 +55,7 @@ def caller(frame: FrameType | None) -> FrameType | None:
     """The innermost frame of the script, or failing that of an installed package."""
     fallback = None
     while frame is not None:
-        owner = _owner(frame.f_code.co_filename)
+        owner = _owners[frame.f_code.co_filename]
         if owner == _SCRIPT:
             return frame
         if owner == _PACKAGE and fallback is None:
@@ -57,7 +67,7 @@ def caller(frame: FrameType | None) -> FrameType | None:
 def own_frames(stack: Sequence[Frame]) -> list[Frame]:
     """The user's frames of a stack, innermost first."""
     for wanted in (_SCRIPT, _PACKAGE):
-        frames = [frame for frame in reversed(stack) if _owner(frame.file) == wanted]
+        frames = [frame for frame in reversed(stack) if _owners[frame.file] == wanted]
         if frames:
             return frames[:3]
     return []
@@ -65,7 +75,7 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
 
 def frame_at(file: str, line: int, function: str) -> Frame:
     code = shorten(linecache.getline(file, line).strip(), 200)
-    if _owner(file) == _SCRIPT and file.startswith(STARTED_IN + os.sep):
+    if _owners[file] == _SCRIPT and file.startswith(STARTED_IN + os.sep):
         file = file[len(STARTED_IN) + 1 :]
     return Frame(file, line, function, redact(code, {}))
 
@@ -94,6 +104,24 @@ def name_threads(stacks: dict[int, list[Frame]]) -> dict[str, list[Frame]]:
     return {name: stack for name, stack in sorted(named.items()) if not name.startswith("safedist")}
 
 
+def helpers(stacks: dict[int, list[Frame]], waiting: Collection[int]) -> list[str]:
+    """The names of the threads that could go on while the `waiting` ones cannot."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return [
+        names.get(ident, f"{ident:#x}")
+        for ident, stack in stacks.items()
+        # With two threads waiting, the end of either wait could free the other.
+        if ident not in waiting or len(waiting) > 1
+        if not names.get(ident, "").startswith("safedist") and not is_harmless(stack)
+        # On a GPU, backward runs on a thread of torch's while its caller waits.
+        if not (stack and is_in_backward(stack[-1].file) and ident == threading.main_thread().ident)
+    ]
+
+
+def is_in_backward(file: str) -> bool:
+    return file.endswith(("/torch/autograd/__init__.py", "/torch/autograd/graph.py"))
+
+
 def activity_of(stack: Sequence[Frame]) -> str:
     loading = any(
         f.file.endswith("/utils/data/dataloader.py") and f.function == "__next__" for f in stack
@@ -103,7 +131,7 @@ def activity_of(stack: Sequence[Frame]) -> str:
 
 def may_wait_for_collective(file: str) -> bool:
     """Whether C++ code that is called from this file can block on a collective."""
-    return _owner(file) == _PLUMBING and bool(_WAITS_FOR_COLLECTIVES.search(file))
+    return _owners[file] == _PLUMBING and bool(_WAITS_FOR_COLLECTIVES.search(file))
 
 
 def waits_for_thread(file: str) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from .._diagnose.snapshot import (
     BLOCKED,
     DDP_BACKWARD,
+    DDP_CONSTRUCTOR,
     DDP_FORWARD,
     ISSUED,
     STALLED,
@@ -17,8 +18,8 @@ from .._diagnose.snapshot import (
     Position,
     Wait,
 )
-from .._torch import groups
-from . import blackbox, stacks
+from .._torch import flight_recorder, groups
+from . import blackbox, processes, stacks
 from .group import Group
 from .recorder import OpenCall, Recorder
 
@@ -26,6 +27,8 @@ from .recorder import OpenCall, Recorder
 _QUIET = 0.5
 _POLLING_GAP = 5.0
 _SUSPENDED = 3.0
+_ASLEEP = 0.15
+_DDP = "/nn/parallel/distributed.py"
 
 
 @dataclass
@@ -54,6 +57,8 @@ class WaitFinder:
         self._spots: dict[int, tuple[object, float]] = {}
         self._looked_at = time.monotonic()
         self._pauses: list[tuple[float, float]] = []
+        self._main_sleeps = False
+        self._main_cpu = 0.0, 0.0
         self.positions: dict[str, Position] = {}
 
     def look(self) -> list[Sighting]:
@@ -67,12 +72,13 @@ class WaitFinder:
         self.positions = {group.name: self._position(group, now) for group in known}
         last_move = max((p.issued_at for p in self._progress.values()), default=now)
         parked = self._parked(now) if now - last_move >= _QUIET else {}
+        self._main_sleeps = self._main in parked and self._main_has_slept(now)
         found = []
         for call in list(recorder.open.values()):
             if call.polled and now - call.polled > _POLLING_GAP:
                 recorder.open.pop(call.index, None)
             elif call.group.name in self.positions:
-                found.append(self.in_call(call, now, self._holds_up_script(call.thread, parked)))
+                found.append(self._in_open_call(call, now, parked))
         busy = {sighting.wait.group for sighting in found if sighting.wait.evidence == BLOCKED}
         inside_a_call = {sighting.thread for sighting in found}
         parked = {ident: spot for ident, spot in parked.items() if ident not in inside_a_call}
@@ -104,32 +110,67 @@ class WaitFinder:
             peer=what.peer,
             meeting=what.meeting,
             counted=bool(call.work) or call.state == blackbox.RETURNED,
+            signature=what.signature,
+            first=call.position,
+            last=call.position,
+            tag=call.transfer[0],
+            ordinal=call.transfer[1],
         )
         return Sighting(wait, call.thread, what.site)
+
+    def _in_open_call(
+        self, call: OpenCall, now: float, parked: dict[int, tuple[str, float]]
+    ) -> Sighting:
+        sighting = self.in_call(call, now, self._holds_up_script(call.thread, parked))
+        wait, (file, parked_at) = sighting.wait, parked.get(self._main, ("", now))
+        is_the_script = call.thread == self._main or stacks.is_in_backward(file)
+        wait.firm = is_the_script and not call.polled and call.limit != 0
+        if wait.op == DDP_CONSTRUCTOR and call.thread == self._main:
+            # The constructor also works for seconds, importing and allocating.
+            in_torch = stacks.may_wait_for_collective(file)
+            wait.seconds = min(wait.seconds, self._age(parked_at, now)) if in_torch else 0.0
+        return sighting
 
     def _out_of_sight(
         self, group: Group, now: float, parked: dict[int, tuple[str, float]]
     ) -> Sighting:
         """The group's latest collective, which may be DDP's, or may be running on a GPU."""
-        recorder, progress, call = self._recorder, self._progress[group.name], group.last_call
-        thread = recorder.ddp_thread if call is None and recorder.ddp_thread else self._main
+        steps, progress, call = self._recorder.steps, self._progress[group.name], group.last_call
+        file, parked_at = parked.get(steps.thread, ("", now))
+        in_ddp = bool(group.steps) and (file.endswith(_DDP) or "/autograd/" in file)
+        thread = steps.thread if in_ddp or (call is None and steps.thread) else self._main
         file, parked_at = parked.get(thread, ("", now))
         in_torch = stacks.may_wait_for_collective(file) and self._holds_up_script(thread, parked)
-        in_forward, in_backward = file.endswith("parallel/distributed.py"), "/autograd/" in file
-        seconds = self._age(progress.issued_at, now)
+        in_forward, in_backward = file.endswith(_DDP), "/autograd/" in file
+        seconds, counter = self._age(progress.issued_at, now), progress.mark[0]
         wait = Wait(
             f"{group.name}/{progress.mark}", group.name, "a collective", ISSUED, seconds, None
         )
-        site = None
-        if group.steps and (in_forward or in_backward or call is None):
+        site, after_buffers = None, call is not None and call.what.op == DDP_FORWARD
+        if group.steps and (in_ddp or call is None or after_buffers):
             wait.op = DDP_FORWARD if in_forward else DDP_BACKWARD
+            wait.first, wait.last = group.step_start + 1, counter
         elif call is not None:
             wait.op, wait.number, wait.detail = call.what.op, call.number, call.what.detail
-            site = call.what.site
-        if in_torch or (group.backend == "nccl" and parked and groups.nccl_has_unfinished_work()):
+            site, wait.signature = call.what.site, call.what.signature
+            wait.first = wait.last = call.position
+        if group.backend == "nccl":
+            # The host runs ahead, so any of the calls that are not known to be through may block.
+            unfinished = flight_recorder.unfinished_on_nccl() if parked else 0
+            wait.first, wait.last = max(counter - unfinished + 1, 1) if unfinished else 1, counter
+            wait.evidence = STALLED if in_torch or unfinished else ISSUED
+            wait.is_unfinished = unfinished > 0 and self._main in parked
+        elif in_torch:
             wait.evidence = STALLED
-        armed = in_backward and recorder.counter_before_backward == progress.mark[0]
-        if self._detail_mode and in_torch and group is recorder.ddp_group and (in_forward or armed):
+            # In DDP, a thread that uses no CPU waits for the step's collectives and nothing else.
+            has_issued = counter > (steps.counter_before_backward or group.step_start)
+            sleeps = thread == self._main and self._main_sleeps and group.gpu is None
+            is_ddps = group is steps.group and (in_forward or stacks.is_in_backward(file))
+            wait.firm = is_ddps and has_issued and sleeps
+        if not group.comparable:
+            wait.first = wait.last = 0
+        armed = in_backward and steps.counter_before_backward == counter
+        if self._detail_mode and in_torch and group is steps.group and (in_forward or armed):
             wait.counted, wait.seconds = False, min(seconds, self._age(parked_at, now))
         wait.timeout = self._timeout(group, seconds)
         if call is not None and seconds >= _QUIET:
@@ -149,7 +190,7 @@ class WaitFinder:
     def _parked(self, now: float) -> dict[int, tuple[str, float]]:
         """For each thread that has not moved since the last look: its file, and since when."""
         frames, parked = sys._current_frames(), {}
-        for ident in {self._main, self._recorder.ddp_thread} & frames.keys():
+        for ident in {self._main, self._recorder.steps.thread} & frames.keys():
             frame = frames[ident]
             spot = (id(frame.f_code), frame.f_lasti, self._recorder.latest)
             before, since = self._spots.get(ident, (None, now))
@@ -158,6 +199,13 @@ class WaitFinder:
             else:
                 self._spots[ident] = (spot, now)
         return parked
+
+    def _main_has_slept(self, now: float) -> bool:
+        """Whether the main thread has used no CPU for a while, and is not asking for any."""
+        used = processes.main_thread_cpu()
+        if used is None or used != self._main_cpu[0]:
+            self._main_cpu = used or 0.0, now
+        return now - self._main_cpu[1] >= _ASLEEP and processes.main_thread_is_asleep()
 
     def _holds_up_script(self, thread: int, parked: dict[int, tuple[str, float]]) -> bool:
         """A background thread may wait for ever while the script goes on and finishes."""

@@ -13,9 +13,10 @@ from .._diagnose.snapshot import DEAD, RUNNING, SILENT, Snapshot
 from .._log import log
 from .._report.report import Report
 from .._settings import Settings
-from .._torch import cuda
+from .._torch import cuda, flight_recorder
 from .._torch.errors import echo_of
 from . import processes, stacks
+from .audit import Audit
 from .blackbox import BlackBox
 from .ender import Ender
 from .exchange import Exchange
@@ -60,11 +61,18 @@ class Watch:
         self.neighbours = Neighbours(self.node, seat.neighbours)
         self.hooks = HookRunner(settings.hook_timeout)
         self.ender = Ender(self)
-        self.watchdog = Watchdog(self)
+        self.watchdog = Watchdog(self, seat.world_size, seat.link.grows)
         self.exchange = Exchange(
-            seat.link, seat.world_size, self.observer, self.neighbours, self.watchdog.deliver
+            seat.link,
+            seat.world_size,
+            self.observer,
+            self.neighbours,
+            self.watchdog.deliver,
+            may_abort=settings.abort != "never",
         )
-        self.exchange.is_overdue = lambda: self.watchdog.is_overdue(self.observer.waits())
+        self.audit = Audit(seat.link, identity.rank, self.recorder, self._warn_of_garbage)
+        self.exchange.chore = self._chore
+        self.recorder.on_new_group = self.observer.refresh
         self.farewell = Farewell(self.exchange, seat.hosts_store, seat.several_agents)
         #: Whether the watchdog closes the watch once the job is over for everyone.
         self.closes_by_itself = False
@@ -86,9 +94,16 @@ class Watch:
             if not neighbour.left_in_order():
                 self.publisher.dump(neighbour.snapshot())
                 self.publisher.write_error_file(report, rank, neighbour.error_file)
+        self.dump_flight_recorder("gloo")
         gpu = next((g.gpu for g in self.recorder.groups.values() if g.gpu is not None), None)
         if gpu is not None:
             self.hooks.attempt(lambda: self._dump_with_gpu_memory(own, gpu))
+
+    def dump_flight_recorder(self, backend: str) -> None:
+        backends = {group.backend for group in list(self.recorder.groups.values())}
+        # On a job that uses both, torchfrtrace is wanted for NCCL.
+        if backend == ("nccl" if "nccl" in backends else "gloo"):
+            self.hooks.attempt(lambda: self.publisher.keep_trace(flight_recorder.dump(backend)))
 
     def await_freedom(self, seconds: float) -> bool:
         """Wait until no other rank needs this one, or cannot be reached."""
@@ -122,6 +137,15 @@ class Watch:
         self.exchange.link.close()
         self.on_close()
 
+    def _chore(self) -> bool:
+        if self.observer.status.phase == RUNNING:
+            self.audit.step()
+        return self.farewell.attend()
+
+    def _warn_of_garbage(self, group: str, message: str) -> None:
+        if not self.watchdog.has_failed:
+            self.publisher.say_once(f"audit {group}", "completed-mismatch", message)
+
     def _on_error(self, call: OpenCall, error: BaseException) -> None:
         echo = echo_of(error)
         # The script expects a timeout that it asked for, and may expect a side thread's error.
@@ -141,6 +165,7 @@ class Watch:
         header = {
             "snapshot": identity,
             "pid_space": processes.pid_space(),
+            "oom": processes.oom_counter(),
             "main_thread": threading.main_thread().ident,
             "error_file": self.publisher.error_file,
         }

@@ -23,15 +23,15 @@ _TICK = 0.2
 #: Time for the backend to raise by itself once a peer is gone: the script may catch that and save.
 _GRACE = 3.0
 _LONGEST_ROUND = 30.0
-#: After these the job may recover, and then a later failure gets a report of its own.
-_RECOVERABLE = ("model-mismatch", "rank-stuck", "rank-frozen", "transport-stall", "unknown")
+#: After other verdicts the job may recover, and then a later failure gets a report of its own.
+_FINAL = ("rank-crashed", "rank-died", "rank-exited", "terminated")
 
 
 class Watchdog:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, world_size: int, store_grows: bool) -> None:
         self._watch = watch
         self._mode = watch.settings.abort
-        self._questions = Questions()
+        self._questions = Questions(world_size, store_grows, watch.settings.timeout)
         self._notices = Notices(watch.publisher, self._mode != "never")
         self._alone = LocalJudge(watch)
         self._rounds: deque[Round] = deque()
@@ -115,19 +115,20 @@ class Watchdog:
         watch = self._watch
         waits = watch.observer.waits()
         watch.observer.update_box()
-        self._bury_neighbours()
+        silence = self._look_at_neighbours()
         self._judge_alone_if_cut_off(waits)
         while self._rounds:
             self._handle(self._rounds.popleft())
         if watch.observer.status.phase != RUNNING:
             return
         recovered = watch.recorder.progress > self._progress_at_report + 2
-        if self.report and self.report.kind in _RECOVERABLE and recovered:
+        if self.report and self.report.kind not in _FINAL and recovered:
             self.report = self._last_round = None
         if not watch.observer.status.error:
             self._notices.update(waits)
         departures = max(watch.exchange.departures, len(self._buried))
-        if watch.exchange.asked <= self._answered and self._questions.due(waits, departures):
+        is_free = watch.exchange.asked <= self._answered
+        if is_free and self._questions.due(waits, departures, silence):
             watch.exchange.ask()
         self._abort_if_doomed(waits)
 
@@ -139,6 +140,8 @@ class Watchdog:
                 self._questions.answered(verdict, own, departures)
             if verdict.notice and not self.has_failed:
                 self._notices.consider(verdict.notice, own)
+            if verdict.suspicion and not self.has_failed:
+                self._notices.suspect(verdict.suspicion)
             if verdict.report is None:
                 return
             report = self.publish(verdict.report, result)
@@ -179,12 +182,19 @@ class Watchdog:
         self.await_spread()
         return True
 
-    def _bury_neighbours(self) -> None:
-        for rank, neighbour in self._watch.neighbours.with_presence(DEAD).items():
-            if rank not in self._buried:
-                self._buried.add(rank)
-                if not neighbour.left_in_order():
-                    self._watch.farewell.bury(neighbour.snapshot())
+    def _look_at_neighbours(self) -> float:
+        """Speak for those that have died. Returns how long the quietest other has been silent."""
+        longest = 0.0
+        for rank, neighbour in self._watch.neighbours.all().items():
+            if rank in self._buried or (silence := neighbour.silence()) < 2 * _TICK:
+                continue
+            if neighbour.presence() != DEAD:
+                longest = max(longest, silence)
+                continue
+            self._buried.add(rank)
+            if not neighbour.left_in_order():
+                self._watch.farewell.bury(neighbour.snapshot())
+        return longest
 
     def _judge_alone_if_cut_off(self, waits: Sequence[Wait]) -> None:
         exchange, now = self._watch.exchange, time.monotonic()

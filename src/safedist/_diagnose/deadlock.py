@@ -1,0 +1,116 @@
+"""Finding ranks that wait for each other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Callable
+
+from .graph import Graph, Queue, needs_everyone
+from .signatures import parse_signature
+from .snapshot import DDP_FORWARD, ISSUED, POINT_TO_POINT, Snapshot, Wait
+
+#: On NCCL a rank that stands still may only be computing. After this long, it is worth a word.
+LIKELY_AFTER = 5.0
+
+Believes = Callable[[Snapshot, Wait], bool]
+
+
+@dataclass
+class Deadlock:
+    #: One cycle: each step is the ranks of a queue, which wait for some rank of the next.
+    cycle: list[dict[int, Wait]]
+    #: Every rank that is caught, also those that only wait for the cycle.
+    caught: dict[int, Wait]
+
+
+def is_certain(snapshot: Snapshot, wait: Wait) -> bool:
+    """Firm, and no other thread could do what this one does not."""
+    return is_likely(snapshot, wait) and wait.firm and not snapshot.helpers and not snapshot.gone
+
+
+def is_likely(snapshot: Snapshot, wait: Wait) -> bool:
+    if snapshot.positions[wait.group].backend == "gloo" or wait.meeting:
+        return wait.firm
+    return wait.evidence != ISSUED and (wait.firm or wait.seconds >= LIKELY_AFTER)
+
+
+def is_possible(snapshot: Snapshot, wait: Wait) -> bool:
+    return wait.evidence != ISSUED
+
+
+def find_deadlock(graph: Graph, believes: Believes) -> Deadlock | None:
+    """Release each rank whose wait could end, until only those are left whose waits cannot."""
+    queue_of: dict[int, Queue] = {}
+    needs: dict[Queue, tuple[frozenset[int], bool]] = {}
+    for queue in graph.queues:
+        needs[queue] = _needs(graph, queue, strict=believes is not is_possible)
+        for rank, wait in queue.waits.items() if needs[queue][0] else ():
+            if believes(graph.ranks[rank], wait):
+                queue_of.setdefault(rank, queue)
+    wanted_by = defaultdict(list)
+    #: How many more ranks must be released before the queue is.
+    hold: dict[Queue, int] = {}
+    for queue in dict.fromkeys(queue_of.values()):
+        needed, one_will_do = needs[queue]
+        held = needed & queue_of.keys()
+        hold[queue] = int(held == needed) if one_will_do else len(held)
+        for rank in held:
+            wanted_by[rank].append(queue)
+    released = [queue for queue, count in hold.items() if count == 0]
+    for queue in released:
+        for rank in queue.waits:
+            if queue_of.get(rank) is queue:
+                del queue_of[rank]
+                for other in wanted_by[rank]:
+                    hold[other] -= 1
+                    released += [other] if hold[other] == 0 else []
+    if not queue_of:
+        return None
+    path: dict[Queue, int] = {}
+    queue = queue_of[min(queue_of)]
+    while queue not in path:
+        path[queue] = len(path)
+        queue = queue_of[min(rank for rank in needs[queue][0] if rank in queue_of)]
+    cycle = list(path)[path[queue] :]
+    return Deadlock(
+        [{r: w for r, w in q.waits.items() if queue_of.get(r) is q} for q in cycle],
+        {rank: queue.waits[rank] for rank, queue in queue_of.items()},
+    )
+
+
+def crossed_groups(graph: Graph, queues: list[Queue]) -> list[dict[int, Wait]]:
+    """Camps that issued the same calls on two NCCL groups in opposite order, if there are any."""
+    waits = {rank: wait for queue in queues for rank, wait in queue.waits.items()}
+    orders: dict[tuple[str, str], dict[int, Wait]] = defaultdict(dict)
+    for rank, wait in waits.items():
+        positions = graph.ranks[rank].positions
+        used = sorted((at.last_used, name) for name, at in positions.items() if at.last_used)
+        latest = [name for _, name in used if positions[name].backend == "nccl"][-2:]
+        if len(latest) == 2:
+            orders[latest[0], latest[1]][rank] = wait
+    for (first, second), camp in orders.items():
+        if (second, first) in orders:
+            return [camp, orders[second, first]]
+    return []
+
+
+def _needs(graph: Graph, queue: Queue, strict: bool) -> tuple[frozenset[int], bool]:
+    """The absent ranks without which the wait cannot end, and whether one of them will do."""
+    rank, wait = next(iter(queue.waits.items()))
+    if wait.meeting or needs_everyone(wait):
+        return queue.absent, False
+    if not strict:
+        return queue.absent, wait.op == "recv" and wait.peer is None
+    on_gloo = graph.ranks[rank].positions[wait.group].backend == "gloo"
+    if wait.op in POINT_TO_POINT:
+        theirs = (graph.ranks[peer].positions.get(wait.group) for peer in queue.absent)
+        counted = wait.ordinal and all(at and at.transfers is not None for at in theirs)
+        # NCCL's small sends finish with no receiver.
+        return queue.absent if counted and (on_gloo or wait.op == "recv") else frozenset(), False
+    root = parse_signature(wait.signature).root
+    if root and int(root) in queue.absent and wait.op in ("broadcast", "scatter", DDP_FORWARD):
+        return frozenset([int(root)]), False
+    # Other collectives can finish on some ranks before all have come, but on gloo never alone.
+    alone = on_gloo and len(queue.absent) == len(queue.members) - 1
+    return queue.absent if alone else frozenset(), True

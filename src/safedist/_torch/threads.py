@@ -1,0 +1,41 @@
+"""What a thread's stack says about it."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Sequence
+
+from .._diagnose.snapshot import Frame
+
+# Code that never issues a collective: progress bars, pin-memory, queue feeders and log writers.
+_HARMLESS = (
+    "/tqdm/_monitor.py",
+    "/rich/live.py",
+    "/rich/progress.py",
+    "/torch/utils/data/_utils/pin_memory.py",
+    "/multiprocessing/queues.py",
+    "/multiprocessing/resource_sharer.py",
+    "/logging/handlers.py",
+    "/loguru/_handler.py",
+    "/event_file_writer.py",
+    "/torch/_inductor/compile_worker/subproc_pool.py",
+    "/torch/_inductor/compile_worker/timer.py",
+)
+
+
+def is_harmless(stack: Sequence[Frame]) -> bool:
+    """Judged by the code that the thread was started to run, which comes first in `stack`."""
+    own = [frame for frame in stack if not frame.file.endswith("/threading.py")]
+    if len(own) == 1 and own[0].file.endswith("/concurrent/futures/thread.py"):
+        return True  # an idle worker, and nobody is left to give it work
+    return bool(own) and own[0].file.endswith(_HARMLESS)
+
+
+def loader_workers(frame: FrameType | None) -> list[int]:
+    """The pids of the workers for which a DataLoader waits in this stack."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_try_get_data" and code.co_filename.endswith("/dataloader.py"):
+            return [worker.pid for worker in getattr(frame.f_locals.get("self"), "_workers", ())]
+        frame = frame.f_back
+    return []

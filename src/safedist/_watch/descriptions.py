@@ -1,0 +1,66 @@
+"""What repeats from call to call at one line: worked out and encoded once."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._diagnose.signatures import signature_of
+from .._diagnose.snapshot import Frame
+from .._report.report import to_json
+from .._text import shorten
+from .blackbox import LONGEST_DESCRIPTION
+
+
+class Method(NamedTuple):
+    """How to read the arguments of one of ProcessGroup's methods."""
+
+    op: str
+    #: The argument whose first tensor is described.
+    tensor_at: int = 0
+    #: Whether that tensor's size and dtype must be the same on every rank.
+    sized: bool = True
+    reduces: bool = False
+    rooted: bool = False
+
+
+class Description:
+    def __init__(
+        self,
+        op: str,
+        group: str,
+        frame: FrameType | None,
+        detail: str = "",
+        peer: int | None = None,
+        meeting: str = "",
+        signature: str = "",
+        via: str = "",
+    ) -> None:
+        self.op, self.detail, self.peer, self.meeting = op, detail, peer, meeting
+        self.signature, self.checksum = signature, zlib.crc32(signature.encode())
+        # Descriptions are looked up by the code's id, which must not be given to another.
+        self._code = frame and frame.f_code
+        self.site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+        fields = {"op": op, "group": group, "detail": detail, "peer": peer, "meeting": meeting}
+        fields.update(signature=signature, via=via)
+        self.encoded = to_json({**fields, "site": self.site}).encode()
+        if len(self.encoded) > LONGEST_DESCRIPTION:
+            self.encoded = to_json({**fields, "site": None}).encode()
+
+
+def name_tensor(tensor: Any) -> str:
+    shape = getattr(tensor, "shape", None)
+    return "" if shape is None else shorten(f"{_dtype(tensor)}{list(shape)}", 100)
+
+
+def sign(method: Method, tensor: Any, reduction: str, root: int | None) -> str:
+    """What every rank must pass alike. The shape may differ as long as the size does not."""
+    if not method.sized or not hasattr(tensor, "shape"):
+        return signature_of(method.op, reduction=reduction, root=root)
+    return signature_of(method.op, _dtype(tensor), math.prod(tensor.shape), reduction, root)
+
+
+def _dtype(tensor: Any) -> str:
+    return str(tensor.dtype).replace("torch.", "")
