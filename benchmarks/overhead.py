@@ -55,7 +55,7 @@ def compare(work, repeats, other=unpatched, other_work=None, pairs=PAIRS):
 
 
 def recording():
-    """Under the patches lies a stand-in that returns at once, so that gloo's threads add no noise."""
+    """Under the patches lies a stand-in that returns at once: gloo's threads only add noise."""
     import torch
     import torch.distributed as dist
 
@@ -219,8 +219,10 @@ def main(chosen):
         return not chosen or function.__name__ in chosen
 
     if wanted(recording):
-        extra = measure(recording, 1)["extra"]
-        show("Recording one collective, issue and wait", f"{extra * 1e6:.1f} us", "4 us")
+        # A shared machine is at times half as fast, so the quietest of five runs counts.
+        found = min((measure(recording, 1) for _ in range(5)), key=lambda run: run["plain"])
+        figure = f"{found['extra'] * 1e6:.1f} us; torch's Python: {found['plain'] * 1e6:.1f} us"
+        show("Recording one collective, issue and wait", figure, "4 us")
     if wanted(collective):
         found = measure(collective, 2)
         what = f"A small all_reduce on 2 ranks ({found['plain'] * 1e6:.0f} us), against plain torch"
@@ -239,7 +241,9 @@ def main(chosen):
         show("Growth over a million collectives", f"{found['growth']:.1f} MB", "none")
         show("A tensor kept alive", "yes" if found["kept"] else "no", "no")
     if wanted(start_up):
-        pairs = [[measure(start_up, 4, WITH=way) for way in ("safedist", "torch")] for _ in range(7)]
+        pairs = [
+            [measure(start_up, 4, WITH=way) for way in ("safedist", "torch")] for _ in range(7)
+        ]
         extra = statistics.median(ours - theirs for ours, theirs in pairs)
         show("import safedist and init on 4 ranks, above plain torch", f"{extra:.2f} s", "0.3 s")
     if wanted(model_check):

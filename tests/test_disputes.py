@@ -352,7 +352,7 @@ def test_a_debugger_a_jumping_clock_and_skewed_hosts_end_nothing(job):
 
 def test_on_nccl_a_mismatch_with_no_evidence_of_blocking_ends_nothing(job):
     def script(rank):
-        fakes.Gpus(3, collectives_return_work=False)
+        fakes.Gpus(3)
         safedist.init(timeout=600)
         dist.all_reduce(torch.ones(0, dtype=torch.int8 if rank else torch.int64))
         cues.wait_for_log("probably wrong")

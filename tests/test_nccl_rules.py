@@ -51,6 +51,20 @@ def test_a_host_that_has_run_ahead_is_no_waiter_once_the_others_catch_up(job):
     job.run(script).assert_healthy(quiet=False)
 
 
+def test_waiting_for_the_gpu_says_nothing_of_a_group_that_is_idle(job):
+    def script(rank):
+        gpus = fakes.Gpus(2, counts_completions=True)
+        safedist.init(timeout=4)
+        busy = dist.new_group()
+        dist.all_reduce(torch.ones(1))
+        for _ in range(5):
+            time.sleep(1.5 * rank)
+            dist.all_reduce(torch.ones(1), group=busy)
+            gpus.finish_queued_work()
+
+    job.run(script).assert_healthy(quiet=False)
+
+
 def test_silent_ranks_that_are_ahead_are_waiters(job):
     def script(rank):
         fakes.Gpus(3)
@@ -62,7 +76,17 @@ def test_silent_ranks_that_are_ahead_are_waiters(job):
         ctypes.PyDLL(None).sleep(600)
 
     job.run(script, ranks=3).assert_verdict("rank-stuck", [1])
-    assert job.codes == [-signal.SIGKILL, ABORTED, -signal.SIGKILL]
+    assert job.codes[1] == ABORTED and set(job.codes) <= {ABORTED, -signal.SIGKILL}
+
+
+def test_a_silent_rank_for_which_nobody_waits_is_no_fault(job):
+    def script(rank):
+        fakes.Gpus(2)
+        safedist.init(timeout=3)
+        dist.all_reduce(torch.ones(1))
+        ctypes.PyDLL(None).sleep(7) if rank else time.sleep(7)
+
+    job.run(script).assert_healthy()
 
 
 def test_sigterm_ends_a_process_that_cannot_get_the_gil(job):

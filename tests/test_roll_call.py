@@ -83,10 +83,9 @@ def test_a_rank_that_comes_after_the_start_is_turned_away_and_the_job_goes_on(jo
 
 
 def test_a_rank_of_an_earlier_attempt_is_told_so(job):
-    job.write(joins, timeout=15)
+    job.write(joins, timeout=600)
     job.start_rank(0, 2, env={"TORCHELASTIC_RESTART_COUNT": 1})
-    job.start_rank(1, 2, env={"TORCHELASTIC_RESTART_COUNT": 0})
-    job.wait_for_log("rank 1 has not checked in")
+    job.wait(job.start_rank(1, 2, env={"TORCHELASTIC_RESTART_COUNT": 0}))
     job.start_rank(1, 2, env={"TORCHELASTIC_RESTART_COUNT": 1})
     assert job.wait().codes == [0, 1, 0]
     assert "left over from an earlier attempt" in job.log

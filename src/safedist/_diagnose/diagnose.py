@@ -15,7 +15,6 @@ from .mismatch import TIE_PATIENCE, find_mismatches
 from .mistakes import name_mistake
 from .scenes import describe, states_for_report
 from .snapshot import (
-    BLOCKED,
     BROKEN,
     CRASHED,
     DDP_CONSTRUCTOR,
@@ -28,7 +27,6 @@ from .snapshot import (
     POINT_TO_POINT,
     RUNNING,
     SILENT,
-    STALLED,
     TERMINATED,
     UNSEEN,
     Snapshot,
@@ -192,7 +190,9 @@ class _Case:
     def ends_at_timeout(self) -> bool:
         """Only evidence that a collective has not completed may end the job."""
         return any(
-            wait.evidence in (BLOCKED, STALLED) and not self.ranks[rank].gone and _expired(wait)
+            self.graph.is_unfinished(rank, wait, queue)
+            and not self.ranks[rank].gone
+            and _expired(wait)
             for queue in self.overdue
             for rank, wait in queue.waits.items()
         )
@@ -257,14 +257,12 @@ class _Case:
     def _all_entered(self, start: list[Queue]) -> dict[int, Wait]:
         """The waits in a call that every member has issued alike, if that holds `start` up."""
         for queue in self.graph.reachable(start):
-            wait = _longest(queue)
-            others = filter(None, map(self.graph.wait_of, queue.members))
-            alike = all(w.op == wait.op or w.op in POINT_TO_POINT for w in others if w.firm)
-            waiting = all(self.ranks[rank].positions for rank in queue.members)
-            if not queue.absent and not wait.meeting and alike and waiting:
-                return {
-                    rank: w for rank in sorted(queue.members) if (w := self.graph.wait_of(rank))
-                }
+            if not queue.absent and not _longest(queue).meeting:
+                waits = {r: w for r in sorted(queue.members) if (w := self.graph.wait_of(r))}
+                # DDP's own collectives leave no record to compare, only the places of the waits.
+                in_ddp = {w.op for w in waits.values() if w.firm and not w.number}
+                if len(waits) == len(queue.members) and len(in_ddp - set(POINT_TO_POINT)) <= 1:
+                    return waits
         return {}
 
     def _is_overdue(self, queue: Queue) -> bool:

@@ -115,6 +115,12 @@ class Graph:
                         pending.update(dict.fromkeys(missing_from[rank]))
         return doomed
 
+    def is_unfinished(self, rank: int, wait: Wait, queue: Queue) -> bool:
+        """Whether there is evidence that the call has not completed."""
+        if wait.evidence == STALLED and not wait.cannot_be_dropped:
+            return bool(queue.absent) and self._is_certain(rank, wait)
+        return wait.evidence in (BLOCKED, STALLED)
+
     def _hopeless_for(self, queue: Queue, lost: set[int]) -> set[int]:
         """Those of the `lost` ranks without which the queue's wait cannot end."""
         wait = next(iter(queue.waits.values()))
@@ -152,7 +158,8 @@ class Graph:
         if wait.cannot_be_dropped:
             return True
         on_gloo = snapshot.positions[wait.group].backend == "gloo"
-        if wait.evidence == STALLED and not on_gloo and wait.seconds >= SETTLED:
+        stands_still = wait.evidence == STALLED and snapshot.presence == LIVE
+        if stands_still and not on_gloo and wait.seconds >= SETTLED:
             return True
         return queue.abandoned or (bool(queue.absent) and wait.seconds >= SETTLED)
 

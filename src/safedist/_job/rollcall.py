@@ -84,7 +84,7 @@ class RollCall:
         while not self.abandoned:
             epoch, opened_at = link.bump("epoch"), time.monotonic()
             present: dict[int, CheckIn] = {0: self._me}
-            announced = ""
+            announced: list[str] = []
             while not self.abandoned:
                 self._collect(link, epoch, present)
                 if link.count("epoch") != epoch:
@@ -107,8 +107,9 @@ class RollCall:
                     return self._answer(link, epoch, present, stale, report)
                 missing = set(range(self._me.world_size)) - {c.rank for c in current}
                 self.obstacle = f"{name_ranks(missing, 'has', 'have')} not checked in"
-                if self.obstacle != announced and now - opened_at > 1:
-                    link.post(f"{epoch}/obstacle", announced := self.obstacle)
+                news = [self.obstacle, pack_ranks(t for t, c in present.items() if c in stale)]
+                if news != announced and now - opened_at > 1:
+                    link.post(f"{epoch}/news", announced := news)
                 time.sleep(pause_after(now - opened_at, 1) / 4)
         return None
 
@@ -184,7 +185,9 @@ class RollCall:
                     return Answer("", report=report)
             elif epoch and time.monotonic() - joined_at > 0.5:
                 self.is_checked_in = True
-                self.obstacle = link.fetch(f"{epoch}/obstacle") or self.obstacle
+                self.obstacle, outdated = link.fetch(f"{epoch}/news") or (self.obstacle, "")
+                if ticket in unpack_ranks(outdated):
+                    return self._too_old()
                 if time.monotonic() >= self._deadline and not gave_up:
                     gave_up = bool(link.bump(f"{epoch}/gave-up"))
             time.sleep(pause_after((time.monotonic() - joined_at) / 2, me.world_size))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -14,23 +14,30 @@ _DTYPES: dict[torch.dtype, str] = {}
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.parameter.UninitializedBuffer)
 
 
-def survey(module: torch.nn.Module, arguments: Mapping[str, Any]) -> Manifest:
-    """Leaves out whatever DDP, with these arguments, never sends between ranks."""
-    ignored, with_frozen = ddp.ignored_names(module), ddp.syncs_in_constructor(arguments)
-    entries = [
-        _entry(name, "parameter" if parameter.requires_grad else "frozen", parameter)
-        for name, parameter in module.named_parameters()
-        if name not in ignored and (with_frozen or parameter.requires_grad)
+def survey(
+    module: torch.nn.Module, arguments: Mapping[str, Any]
+) -> tuple[Manifest, list[torch.Tensor]]:
+    """Leaves out whatever DDP, with these arguments, never sends between ranks.
+
+    Also returns the trained parameters with idle strides: those of dimensions of size 1.
+    """
+    parameters, buffers = ddp.shared_tensors(module)
+    with_frozen = ddp.syncs_in_constructor(arguments)
+    parameters = [pair for pair in parameters if with_frozen or pair[1].requires_grad]
+    entries = [_entry(n, "parameter" if p.requires_grad else "frozen", p) for n, p in parameters]
+    idle: list[torch.Tensor] = [
+        tensor
+        for entry, (_, tensor) in zip(entries, parameters)
+        if 1 in entry.shape and entry.role == "parameter"
+        if type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided
     ]
-    buffers = [(name, buffer) for name, buffer in module.named_buffers() if name not in ignored]
     if ddp.syncs_buffers(arguments):
         entries += [_entry(name, "buffer", buffer) for name, buffer in buffers]
-    return Manifest(entries, ddp.shared_arguments(arguments, bool(buffers)))
+    return Manifest(entries, ddp.shared_arguments(arguments, bool(buffers))), idle
 
 
 def _entry(name: str, role: str, tensor: torch.Tensor) -> Entry:
-    name = ddp.plain_name(name)
-    if isinstance(tensor, _LAZY):
+    if type(tensor) is not torch.nn.Parameter and isinstance(tensor, _LAZY):
         return Entry(name, role, "uninitialized", ())
     dtype = _DTYPES.get(tensor.dtype) or _DTYPES.setdefault(tensor.dtype, str(tensor.dtype)[6:])
     shape = tuple(tensor.shape)
@@ -41,27 +48,17 @@ def _entry(name: str, role: str, tensor: torch.Tensor) -> Entry:
     return Entry(name, role, dtype, shape, stride)
 
 
-def idle_strides(module: torch.nn.Module) -> str:
-    """A digest of the strides that address nothing: those of dimensions of size 1."""
-    strides = repr([parameter.stride() for parameter in _with_idle_strides(module)])
-    return f"{zlib.crc32(strides.encode()):08x}"
+def digest_strides(parameters: Sequence[torch.Tensor]) -> str:
+    return f"{zlib.crc32(repr([parameter.stride() for parameter in parameters]).encode()):08x}"
 
 
-def even_out_idle_strides(module: torch.nn.Module) -> None:
+def even_out_idle_strides(parameters: Sequence[torch.Tensor]) -> None:
     """DDP's constructor refuses ranks that differ in them, though no element lies elsewhere."""
-    for parameter in _with_idle_strides(module):
+    for parameter in parameters:
         usual = torch.empty(parameter.shape, device="meta").stride()
         steps = zip(parameter.shape, parameter.stride(), usual)
         stride = [default if size == 1 else step for size, step, default in steps]
         parameter.data = parameter.data.as_strided(parameter.shape, stride)
-
-
-def _with_idle_strides(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
-    ignored = ddp.ignored_names(module)
-    for name, parameter in module.named_parameters():
-        plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
-        if plain and parameter.requires_grad and 1 in parameter.shape and name not in ignored:
-            yield parameter
 
 
 def only_gpu(module: torch.nn.Module) -> int | None:

@@ -21,7 +21,7 @@ from .._watch import stacks
 from .._watch.group import Group
 from .._watch.watch import Watch
 from .check import Comparison
-from .survey import even_out_idle_strides, idle_strides, only_gpu, survey
+from .survey import digest_strides, even_out_idle_strides, only_gpu, survey
 
 _VERIFY = ("error", "warn", "off")
 
@@ -99,16 +99,16 @@ def _compare(
                 comparison.abstain()
                 return False
             try:
-                manifest, strides = survey(module, arguments), idle_strides(module)
+                manifest, idle = survey(module, arguments)
             except Exception:
                 comparison.abstain()
                 raise
             line = "".join(map(frame_line, stacks.here()[:1]))
             report = comparison.run(
-                manifest, strides, line, lambda: watch.observer.snapshot().to_dict()
+                manifest, digest_strides(idle), line, lambda: watch.observer.snapshot().to_dict()
             )
             if not comparison.strides_agree and ddp.syncs_in_constructor(arguments):
-                even_out_idle_strides(module)
+                even_out_idle_strides(idle)
         except SafedistError:
             raise
         except Exception as error:

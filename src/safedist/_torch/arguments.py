@@ -45,32 +45,16 @@ UNCOUNTED = {
 }
 BUFFERS = Method(DDP_FORWARD, sized=False)
 
-_Tensor = torch.Tensor
 _bindings = vars(torch._C._distributed_c10d)
-_OPTIONS = frozenset(kind for name, kind in _bindings.items() if name.endswith("Options"))
+OPTIONS = frozenset(kind for name, kind in _bindings.items() if name.endswith("Options"))
 # ReduceOp became a class in 1.13, which at first could not be hashed.
-_code_of: Callable[[Any], int] = hash if dist.ReduceOp.__hash__ else lambda op: hash(op.op)  # type: ignore[truthy-function]
+code_of_reduction: Callable[[Any], int] = hash if dist.ReduceOp.__hash__ else lambda op: hash(op.op)  # type: ignore[truthy-function]
 _WRAPPERS = ("/distributed_c10d.py", "/c10d_logger.py")
 _ISSUERS = {
     "/nn/modules/_functions.py": SYNC_BATCH_NORM,
     "/nn/parallel/distributed.py": JOIN,
     "/distributed/algorithms/join.py": JOIN,
 }
-
-
-def read(method: Method, args: Any, kwargs: Any) -> tuple[Any, Any, int | None, int | None]:
-    """The tensor, the options, a number for the reduction, and the root; None where absent."""
-    _, tensor_at, _, reduces, rooted = method
-    tensor = args[tensor_at] if len(args) > tensor_at else None
-    while type(tensor) is list:
-        tensor = tensor[0] if tensor else None
-    if not isinstance(tensor, _Tensor):
-        tensor = None
-    options = kwargs.get("opts") if kwargs or not args else args[-1]
-    if type(options) not in _OPTIONS:
-        return tensor, None, None, None
-    reduction = _code_of(options.reduceOp) if reduces else None
-    return tensor, options, reduction, options.rootRank if rooted else None
 
 
 def read_transfer(args: Any) -> tuple[Any, int | None, object]:

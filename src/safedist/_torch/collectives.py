@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import functools
-import sys
+from sys import _getframe
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import torch.distributed as dist
+from torch import Tensor
 
+from .._log import log
+from .._watch.blackbox import ISSUED, RETURNED, SLOT_STARTS, SLOTS, WAITING
+from .._watch.descriptions import Method
 from . import arguments, groups
 from .patching import AnyFunction, Patches, hide_from_compiler
 
@@ -20,14 +26,15 @@ _IN_EVERY_RELEASE = ("allreduce", "allgather", "broadcast", "barrier", "send", "
 def record_collectives(patches: Patches, recorder: Recorder) -> None:
     for part in (recorder, recorder.steps):
         hide_from_compiler(*(f for f in vars(type(part)).values() if hasattr(f, "__code__")))
-    for table, begin in (
-        (arguments.COLLECTIVES, recorder.begin),
-        (arguments.UNCOUNTED, recorder.begin_uncounted),
-    ):
-        for name, method in table.items():
-            make = functools.partial(_issuing, recorder, begin, method)
-            feature = f"watching {name}" if name in _IN_EVERY_RELEASE else ""
-            patches.wrap(dist.ProcessGroup, name, make, feature)
+    for name, method in arguments.COLLECTIVES.items():
+        feature = f"watching {name}" if name in _IN_EVERY_RELEASE else ""
+        make = functools.partial(_issuing_collective, recorder, method)
+        patches.wrap(dist.ProcessGroup, name, make, feature)
+    for name, method in arguments.UNCOUNTED.items():
+        make = functools.partial(_issuing, recorder, recorder.begin_uncounted, method)
+        patches.wrap(
+            dist.ProcessGroup, name, make, f"watching {name}" * (name in _IN_EVERY_RELEASE)
+        )
     make = functools.partial(_issuing, recorder, recorder.begin_buffer_broadcast, arguments.BUFFERS)
     patches.wrap(dist, "_broadcast_coalesced", make, "watching DDP's buffer broadcast")
     work, reducer = getattr(groups.bindings, "Work", None), getattr(dist, "Reducer", None)
@@ -38,6 +45,62 @@ def record_collectives(patches: Patches, recorder: Recorder) -> None:
         (reducer, "prepare_for_backward", _arming, "noticing a skipped backward"),
     ):
         patches.wrap(owner, name, functools.partial(maker, recorder), feature)
+
+
+def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunction) -> AnyFunction:
+    """This and `_waiting` run in every collective, so their usual path is spelled out."""
+    _, tensor_at, _, reduces, rooted = method
+    by_object, ring, begin = recorder.by_object, recorder.ring, recorder.begin
+    option_types, code_of = arguments.OPTIONS, arguments.code_of_reduction
+    depth = 1  # where the script's frame was the last time
+
+    def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        call = None
+        key: tuple[Any, ...]
+        try:
+            group = by_object.get(id(self)) or recorder.group_of(self)
+            if group is not None and recorder.active:
+                tensor = args[tensor_at] if len(args) > tensor_at else None
+                while type(tensor) is list:
+                    tensor = tensor[0] if tensor else None
+                options: Any = kwargs.get("opts") if kwargs or not args else args[-1]
+                if type(options) in option_types:
+                    choice = code_of(options.reduceOp) if reduces else 0
+                    choice += options.rootRank << 8 if rooted else 0
+                else:
+                    options, choice = None, -1
+                try:
+                    frame = _getframe(depth)
+                except ValueError:
+                    frame = _getframe(1)
+                if isinstance(tensor, Tensor):
+                    key = id(frame.f_code), frame.f_lasti, issue, choice, tensor.dtype, tensor.shape
+                else:
+                    key, tensor = (id(frame.f_code), frame.f_lasti, issue, choice, None, None), None
+                what = group.descriptions.get(key)
+                if what is None:
+                    what, depth = recorder.describe(group, method, tensor, options, key)
+                counted = self._get_sequence_number_for_group() if group.comparable else None
+                call = begin(group, what, counted)
+                call.options = options
+        except Exception as error:
+            log.trouble("record a collective", error)
+        if call is None:
+            return original(self, *args, **kwargs)
+        try:
+            work = original(self, *args, **kwargs) if kwargs else original(self, *args)
+        except BaseException as error:
+            recorder.fail(call, error)
+            raise
+        if work is None or recorder.latest != call.index:
+            recorder.issued(call, work)
+        else:
+            call.work = ref(work)
+            call.state = ring[SLOT_STARTS[call.index % SLOTS]] = ISSUED
+        return work
+
+    return issue
 
 
 def _issuing(
@@ -59,16 +122,35 @@ def _issuing(
 
 
 def _waiting(recorder: Recorder, original: AnyFunction) -> AnyFunction:
+    current, ring = recorder.current, recorder.ring
+
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = recorder.block(self, args[0] if args else kwargs.get("timeout"))
-        if call is None:
-            return original(self, *args, **kwargs)
+        call = current.get(get_ident())
+        is_usual = not (args or kwargs or recorder.lasting or recorder.destroyed)
+        if (
+            call
+            and is_usual
+            and call.index == recorder.latest
+            and call.number
+            and call.work() is self
+        ):
+            start = SLOT_STARTS[call.index % SLOTS]
+            call.state = ring[start] = WAITING
+        else:
+            call, start = recorder.block(self, args[0] if args else kwargs.get("timeout")), 0
+            if call is None:
+                return original(self, *args, **kwargs)
         try:
-            result = original(self, *args, **kwargs)
+            result = original(self, *args, **kwargs) if not start else original(self)
         except BaseException as error:
             recorder.fail(call, error)
             raise
-        recorder.finish(call)
+        if start and call.index == recorder.latest:
+            call.group.finished += 1
+            recorder.progress += 1
+            call.state = ring[start] = RETURNED
+        else:
+            recorder.finish(call)
         return result
 
     return wait
@@ -86,7 +168,7 @@ def _polling(recorder: Recorder, original: AnyFunction) -> AnyFunction:
 def _stepping(recorder: Recorder, original: AnyFunction) -> AnyFunction:
     # The reducer is the one place to see a step that puts nothing on the model or on DDP's type.
     def prepare_for_forward(self: Any, *args: Any) -> Any:
-        recorder.steps.begin(self, sys._getframe(1))
+        recorder.steps.begin(self, _getframe(1))
         return original(self, *args)
 
     return prepare_for_forward

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from types import FrameType
-from typing import Any, Mapping
+from typing import Any, List, Mapping, Tuple
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,8 @@ _MUST_AGREE = (
     "mixed_precision",
 )
 _DEFAULT_BUCKET_MB = 25
+
+Named = List[Tuple[str, torch.Tensor]]
 
 
 def bind_arguments(module: object, args: Any, kwargs: Any) -> inspect.BoundArguments:
@@ -55,9 +57,7 @@ def unused_parameters(wrapper: Any, message: str = "") -> list[str]:
 
     `message` is DDP's own complaint, if it has made one. The model must not be in backward.
     """
-    module = wrapper.module
-    ignored = ignored_names(module)
-    trained = [(n, p) for n, p in module.named_parameters() if p.requires_grad and n not in ignored]
+    trained = [(name, p) for name, p in shared_tensors(wrapper.module)[0] if p.requires_grad]
     if not message and hasattr(wrapper.reducer, "_check_reducer_finalized"):
         try:
             wrapper.reducer._check_reducer_finalized()
@@ -69,11 +69,25 @@ def unused_parameters(wrapper: Any, message: str = "") -> list[str]:
         return without if len(without) < len(trained) and not wrapper.find_unused_parameters else []
     listed = re.search(r"indices which did not receive grad for rank \d+:([ \d]+)", message)
     indices = map(int, listed.group(1).split()) if listed else ()
-    return [plain_name(trained[index][0]) for index in indices if index < len(trained)]
+    return [trained[index][0] for index in indices if index < len(trained)]
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def shared_tensors(module: torch.nn.Module) -> tuple[Named, Named]:
+    """The parameters and the buffers that DDP does not ignore, in one walk, by plain names."""
+    ignored, seen = ignored_names(module), set()
+    found: tuple[Named, Named] = [], []
+    for path, layer in module.named_modules():
+        prefix = f"{path}." if path else ""
+        for kept, tensors in zip(found, (layer._parameters, layer._buffers)):
+            for name, tensor in tensors.items():
+                if tensor is not None and id(tensor) not in seen and prefix + name not in ignored:
+                    seen.add(id(tensor))
+                    kept.append((plain_name(prefix + name), tensor))
+    return found
 
 
 def plain_name(name: str) -> str:

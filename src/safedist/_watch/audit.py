@@ -61,7 +61,7 @@ class Audit:
 
     def _settled(self, group: Group) -> int:
         """A call that still blocks is the watchdog's business."""
-        calls = list(self._recorder.open.values())
+        calls = self._recorder.open_calls()
         inside = [c.number - 1 for c in calls if c.group is group and c.what.signature]
         return min([group.calls, *inside])
 

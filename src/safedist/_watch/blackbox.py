@@ -14,7 +14,7 @@ import threading
 import time
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 from .._report.report import to_json
 
@@ -35,6 +35,8 @@ _IDENTITY_AT = _RING_AT + SLOTS * SLOT_SIZE
 _STATE_AT = (_IDENTITY_AT + _PAGE_SIZE // 4, _IDENTITY_AT + _PAGE_SIZE // 4 + _PAGE_SIZE)
 SIZE = _STATE_AT[1] + _PAGE_SIZE
 LONGEST_DESCRIPTION = SLOT_SIZE - _CALL.size
+#: A slot's first byte is its state.
+SLOT_STARTS = tuple(range(_RING_AT, _IDENTITY_AT, SLOT_SIZE))
 
 
 @dataclass
@@ -61,7 +63,7 @@ class BlackBox:
         self._path, self._serial, self._lock = path, 0, threading.Lock()
         self._descriptor = -1
         if path is None:
-            self._map = mmap.mmap(-1, SIZE)
+            self.map = mmap.mmap(-1, SIZE)
         else:
             self._descriptor = os.open(path + ".new", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             # The kernel drops this lock when the process dies, and children do not inherit it.
@@ -69,24 +71,14 @@ class BlackBox:
             # Take the space now: a mapped page that the disk cannot hold is a SIGBUS.
             if os.write(self._descriptor, bytes(SIZE)) != SIZE:
                 raise OSError("no space for the black box")
-            self._map = mmap.mmap(self._descriptor, SIZE)
-        _HEADER.pack_into(self._map, 0, _MAGIC, VERSION, time.monotonic())
+            self.map = mmap.mmap(self._descriptor, SIZE)
+        _HEADER.pack_into(self.map, 0, _MAGIC, VERSION, time.monotonic())
         self._write_page(_IDENTITY_AT, _PAGE_SIZE // 4, identity)
         if path is not None:
             os.rename(path + ".new", path)
 
-    def add(
-        self, index: int, number: int, position: int, state: int, at: float, description: bytes
-    ) -> None:
-        start = _RING_AT + index % SLOTS * SLOT_SIZE
-        entry = _CALL.pack(state, len(description), index, number, position, at) + description
-        self._map[start : start + len(entry)] = entry
-
-    def mark(self, index: int, state: int) -> None:
-        self._map[_RING_AT + index % SLOTS * SLOT_SIZE] = state
-
     def beat(self) -> None:
-        _HEARTBEAT.pack_into(self._map, _HEARTBEAT_AT, time.monotonic())
+        _HEARTBEAT.pack_into(self.map, _HEARTBEAT_AT, time.monotonic())
 
     def write_state(self, state: dict[str, Any]) -> bool:
         """Return False if the state is too large."""
@@ -94,7 +86,7 @@ class BlackBox:
             return self._write_page(_STATE_AT[self._serial % 2], _PAGE_SIZE, state)
 
     def entries(self) -> list[Entry]:
-        return _entries(self._map[:_IDENTITY_AT])
+        return _entries(self.map[:_IDENTITY_AT])
 
     def remove(self) -> None:
         """The map stays valid, since another thread may be about to record a call."""
@@ -109,8 +101,13 @@ class BlackBox:
             return False
         self._serial += 1
         page = _PAGE.pack(self._serial, len(data), zlib.crc32(data)) + data
-        self._map[start : start + len(page)] = page
+        self.map[start : start + len(page)] = page
         return True
+
+
+def slot_writer(size: int) -> Callable[..., None]:
+    """Takes the map, the slot's start, the fields of `_CALL`, and a description of that size."""
+    return struct.Struct(f"{_CALL.format}{size}s").pack_into
 
 
 def read_heartbeat(descriptor: int) -> float:
@@ -138,7 +135,7 @@ def _page(data: bytes, start: int) -> tuple[int, dict[str, Any]]:
 
 def _entries(data: bytes) -> list[Entry]:
     entries = []
-    for start in range(_RING_AT, _IDENTITY_AT, SLOT_SIZE):
+    for start in SLOT_STARTS:
         state, length, index, number, position, at = _CALL.unpack_from(data, start)
         if 0 < state < len(STATE_NAMES):
             try:

@@ -11,7 +11,7 @@ from .._diagnose.signatures import signature_of
 from .._diagnose.snapshot import Frame
 from .._report.report import to_json
 from .._text import shorten
-from .blackbox import LONGEST_DESCRIPTION
+from .blackbox import LONGEST_DESCRIPTION, slot_writer
 
 
 class Method(NamedTuple):
@@ -48,6 +48,8 @@ class Description:
         self.encoded = to_json({**fields, "site": self.site}).encode()
         if len(self.encoded) > LONGEST_DESCRIPTION:
             self.encoded = to_json({**fields, "site": None}).encode()
+        self.size = len(self.encoded)
+        self.write = slot_writer(self.size)
 
 
 def name_tensor(tensor: Any) -> str:

@@ -16,8 +16,8 @@ from .node import NodeFolder, try_lock
 from .replay import replay
 from .signals import STACK_SIGNAL
 
-#: A watchdog looks several times a second, so one that has not for this long cannot run.
-_SILENT_AFTER = 1.0
+#: A watchdog looks twice a second, so one that has not for this long cannot run.
+_SILENT_AFTER = 1.3
 _FATAL = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",

@@ -23,8 +23,9 @@ from .._diagnose.snapshot import (
 )
 from . import processes, stacks
 from .blackbox import SLOTS
+from .calls import OpenCall
 from .clues import find_clues
-from .recorder import OpenCall, Recorder
+from .recorder import Recorder
 from .replay import add_calls
 from .signals import Signals
 from .waits import Sighting, WaitFinder
@@ -103,8 +104,9 @@ class Observer:
 
     def refresh(self) -> None:
         """Put a new group in the black box before its first call, which may never return."""
-        self.waits()
-        self.update_box()
+        with self._lock:
+            self._look()
+            self._write(self._outline([]))
 
     def update_box(self) -> None:
         """Keep the black box's counts fresh, in case this process is killed or frozen next."""

@@ -4,56 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import weakref
 import zlib
 from collections import deque
 from sys import _getframe
 from threading import get_ident
 from time import monotonic
-from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
+from weakref import ref
 
 from .._diagnose.snapshot import DDP_CONSTRUCTOR, DDP_FORWARD, EVALUATION, JOIN, WORLD
 from .._log import log
 from .._ranks import pack_ranks
 from .._torch import arguments, ddp, groups
-from .blackbox import ISSUED, ISSUING, RAISED, RETURNED, SLOTS, WAITING, BlackBox
+from .blackbox import ISSUED, ISSUING, RAISED, RETURNED, SLOT_STARTS, SLOTS, WAITING, BlackBox
+from .calls import OpenCall
 from .descriptions import Description, Method, name_tensor, sign
 from .group import Group
 from .stacks import caller
 from .steps import Steps
 
 _MOST_REMEMBERED = 4096
-
-
-class OpenCall:
-    # Defaults on the class cost nothing at each call.
-    state = ISSUING
-    options: Any = None
-    work: Any = None
-    #: A timeout for this wait alone; 0 where torch enforces it and the script expects that.
-    limit: float | None = None
-    stopped_at: tuple[int, int] | None = None
-    #: The tag and the ordinal of a send or recv.
-    transfer = (0, 0)
-    polled = 0.0
-
-    def __init__(
-        self, group: Group, what: Description, index: int, number: int, position: int
-    ) -> None:
-        self.group, self.what, self.index = group, what, index
-        self.number, self.position = number, position
-        self.since, self.thread = monotonic(), get_ident()
+_PRIME = 2**31 - 1
 
 
 class Recorder:
     def __init__(self, box: BlackBox, rank: int, world_size: int) -> None:
         self.active = True
-        self.box = box
+        self.box, self.ring = box, box.map
         self.groups: dict[str, Group] = {}
         self.steps = Steps(self)
-        #: Calls in which a thread is, or which one polls.
-        self.open: dict[int, OpenCall] = {}
+        #: The call that each thread has issued or waited on last.
+        self.current: dict[int, OpenCall] = {}
+        #: Meetings, which other calls may happen inside of, and calls that a thread polls.
+        self.lasting: dict[int, OpenCall] = {}
         self.meetings: dict[str, int] = {}
         #: The latest calls of new_group, also those for groups that this rank is not in.
         self.made: deque[str] = deque(maxlen=32)
@@ -64,9 +47,14 @@ class Recorder:
         self.on_error: Callable[[OpenCall, BaseException], None] = lambda call, error: None
         self.on_new_group: Callable[[], None] = lambda: None
         self._rank, self._world_size = rank, world_size
-        self._indices = itertools.count(1)
-        self._by_object: dict[int, Group] = {}
+        self.next_index = itertools.count(1).__next__
+        self.by_object: dict[int, Group] = {}
         self._by_work: dict[int, OpenCall] = {}
+
+    def open_calls(self) -> list[OpenCall]:
+        """The calls in which a thread is, or which one polls."""
+        inside = (c for c in list(self.current.values()) if c.state in (ISSUING, WAITING))
+        return list({**self.lasting, **{call.index: call for call in inside}}.values())
 
     def threads(self) -> set[int]:
         """The threads that have communicated lately."""
@@ -75,7 +63,7 @@ class Recorder:
 
     def group_of(self, process_group: Any) -> Group | None:
         """None for a group that torch does not list, whose members are unknown."""
-        group = self._by_object.get(id(process_group))
+        group = self.by_object.get(id(process_group))
         if group is None and groups.is_registered(process_group):
             members = groups.members_of(process_group)
             if members:
@@ -104,13 +92,16 @@ class Recorder:
 
     @contextlib.contextmanager
     def renumbering(self, process_group: Any) -> Iterator[None]:
-        group = self._by_object.get(id(process_group))
+        """Old torch starts a new group's counter late, at a random number."""
+        group = self.by_object.get(id(process_group))
         stopped_at = group and group.stop_counting()
         try:
             yield
         finally:
             if group and stopped_at:
                 group.resume_counting(stopped_at)
+                if not group.calls and not group.irregular:
+                    self._attach(group, process_group)
 
     @contextlib.contextmanager
     def meeting(
@@ -121,7 +112,7 @@ class Recorder:
         number = self.meetings[name] = self.meetings.get(name, 0) + 1
         what = Description(op, group.name, caller(_getframe()), detail, meeting=name)
         call = self._open(group, what, number, 0)
-        call.limit = timeout
+        call.limit, self.lasting[call.index] = timeout, call
         try:
             yield number
         except BaseException as error:
@@ -129,37 +120,47 @@ class Recorder:
             raise
         self._close(call, RETURNED)
 
-    def begin(self, process_group: Any, method: Method, args: Any, kwargs: Any) -> OpenCall | None:
-        """Record a collective that is about to be issued."""
-        try:
-            group = self._by_object.get(id(process_group)) or self.group_of(process_group)
-            if group is None or not self.active:
-                return None
-            tensor, options, reduction, root = arguments.read(method, args, kwargs)
-            frame = caller(_getframe(1).f_back)
-            key = (
-                id(method),
-                frame and id(frame.f_code),
-                frame and frame.f_lasti,
-                tensor is not None and tensor.dtype,
-                tensor is not None and tensor.shape,
-                reduction,
-                root,
-            )
-            what = group.descriptions.get(key)
-            if what is None:
-                what = self._describe(key, group, method, frame, tensor, options, root)
-            call = self._count(group, what, process_group)
-            call.options = options
-            return call
-        except Exception as error:
-            log.trouble("record a collective", error)
-            return None
+    def describe(
+        self, group: Group, method: Method, tensor: Any, options: Any, key: tuple[Any, ...]
+    ) -> tuple[Description, int]:
+        """Describe a collective that the hot path has not found under its `key`.
+
+        Also returns how far up the stack the script's frame is, for the hot path's next guess.
+        """
+        wrapper = _getframe(1)
+        frame, depth, step = caller(wrapper), 0, wrapper
+        while step is not frame and step.f_back is not None:
+            depth, step = depth + 1, step.f_back
+        key = (id(step.f_code), step.f_lasti, *key[2:])
+        if key in group.descriptions:
+            return group.descriptions[key], depth
+        via = arguments.issuer(wrapper.f_back)
+        reduction = arguments.reduction_name(options) if method.reduces else ""
+        root = group.members[options.rootRank] if method.rooted and options else None
+        signature = sign(method, tensor, reduction, root)
+        what = Description(
+            method.op, group.name, frame, name_tensor(tensor), signature=signature, via=via
+        )
+        # Without options, the reduction and the root were passed in some other way.
+        group.irregular |= via == JOIN or (options is None and (method.reduces or method.rooted))
+        if getattr(tensor, "is_cuda", False):
+            group.gpu = tensor.device.index
+        group.note_signature(what)
+        return _remember(group, key, what), depth
+
+    def begin(self, group: Group, what: Description, counted: int | None) -> OpenCall:
+        """Record a collective that is about to be issued. `counted` is torch's counter."""
+        number = group.calls = group.calls + 1
+        digest = group.digest = (group.digest * 31 + what.checksum) % _PRIME
+        group.checkpoints[number & -number] = number, digest
+        position = 0 if counted is None else counted - group.baseline + 1
+        call = group.last_call = self._open(group, what, number, position)
+        return call
 
     def begin_buffer_broadcast(
         self, process_group: Any, method: Method, args: Any, kwargs: Any
     ) -> OpenCall | None:
-        if not self.active or any(c.what.op == DDP_CONSTRUCTOR for c in list(self.open.values())):
+        if not self.active or any(c.what.op == DDP_CONSTRUCTOR for c in self.open_calls()):
             return None
         with log.guard("record a collective"):
             group, frame = self.group_of(process_group), caller(_getframe(1))
@@ -172,7 +173,8 @@ class Recorder:
                     signature = sign(method, None, "", group.members[root])
                     what = Description(DDP_FORWARD, group.name, frame, signature=signature, via=via)
                     group.descriptions[key] = what
-                return self._count(group, group.descriptions[key], process_group)
+                counted = groups.sequence_number(process_group) if group.comparable else None
+                return self.begin(group, group.descriptions[key], counted)
         return None
 
     def begin_uncounted(
@@ -207,47 +209,52 @@ class Recorder:
 
     def note(self, what: Description, number: int, position: int) -> None:
         """Record something in which no thread waits."""
-        index = self.latest = next(self._indices)
-        self.box.add(index, number, position, RETURNED, monotonic(), what.encoded)
+        index = self.latest = self.next_index()
+        start = SLOT_STARTS[index % SLOTS]
+        what.write(
+            self.ring,
+            start,
+            RETURNED,
+            what.size,
+            index,
+            number,
+            position,
+            monotonic(),
+            what.encoded,
+        )
 
     def issued(self, call: OpenCall, work: Any) -> None:
         if work is None:
             self.finish(call)
-            return
-        self._close(call, ISSUED)
-        # Weak, because a Work keeps its tensors alive. Only the script's threads follow it.
-        try:
-            call.work = weakref.ref(work)
-        except TypeError:
-            return
-        if len(self._by_work) >= _MOST_REMEMBERED:
-            self._by_work = dict(list(self._by_work.items())[_MOST_REMEMBERED // 2 :])
-        self._by_work[id(work)] = call
+        else:
+            call.work = ref(work)
+            self._close(call, ISSUED)
 
     def block(self, work: Any, timeout: Any) -> OpenCall | None:
-        call = self._by_work.pop(id(work), None)
-        if call is None or call.work() is not work:
+        """Record that this thread begins to wait on `work`."""
+        call = self._call_of(work)
+        if call is None:
             return None
-        call.thread, call.polled, call.state = get_ident(), 0.0, WAITING
+        self._by_work.pop(id(work), None)
         if timeout:
             call.limit = 0
         if not call.number:
             call.since = monotonic()  # a send or recv is no wait until now
-        self.open[call.index] = call
-        if self.latest - call.index < SLOTS:
-            self.box.mark(call.index, WAITING)
+        call.thread, call.polled = get_ident(), 0.0
+        previous = self.current.get(call.thread)
+        if previous is not None and previous is not call and previous.state == ISSUED:
+            self._set_aside(previous)
+        self.current[call.thread] = call
+        self._close(call, WAITING)
         return call
 
     def poll(self, work: Any, completed: bool) -> None:
         """A loop over is_completed() is a wait too."""
-        call = self._by_work.get(id(work))
-        if call is None or not call.number or call.work() is not work:
-            return
-        if completed:
+        call = self._call_of(work)
+        if call is not None and call.number and completed:
             self.finish(call)
-        else:
-            call.thread, call.polled = get_ident(), monotonic()
-            self.open[call.index] = call
+        elif call is not None and call.number:
+            call.thread, call.polled, self.lasting[call.index] = get_ident(), monotonic(), call
 
     def finish(self, call: OpenCall) -> None:
         call.group.finished += 1
@@ -260,49 +267,39 @@ class Recorder:
             with log.guard("report a backend's error"):
                 self.on_error(call, error)
 
-    def _describe(
-        self,
-        key: tuple[Any, ...],
-        group: Group,
-        method: Method,
-        frame: FrameType | None,
-        tensor: Any,
-        options: Any,
-        root: int | None,
-    ) -> Description:
-        via = arguments.issuer(_getframe(2).f_back)
-        reduction = arguments.reduction_name(options) if method.reduces else ""
-        signature = sign(method, tensor, reduction, None if root is None else group.members[root])
-        what = Description(
-            method.op, group.name, frame, name_tensor(tensor), signature=signature, via=via
-        )
-        # Without options, the reduction and the root were passed in some other way.
-        group.irregular |= via == JOIN or (options is None and (method.reduces or method.rooted))
-        if getattr(tensor, "is_cuda", False):
-            group.gpu = tensor.device.index
-        group.note_signature(what)
-        return _remember(group, key, what)
+    def _call_of(self, work: Any) -> OpenCall | None:
+        candidates = (self._by_work.get(id(work)), *list(self.current.values()))
+        return next((c for c in candidates if c and c.state == ISSUED and c.work() is work), None)
 
-    def _count(self, group: Group, what: Description, process_group: Any) -> OpenCall:
-        number = group.calls = group.calls + 1
-        digest = group.digest = (group.digest * 1_000_003 + what.checksum) & 0xFFFFFFFF
-        group.checkpoints[number & -number] = number, digest
-        counted = groups.sequence_number(process_group) if group.comparable else None
-        position = 0 if counted is None else counted - group.baseline + 1
-        call = group.last_call = self._open(group, what, number, position)
-        return call
+    def _set_aside(self, call: OpenCall) -> None:
+        """Keep a call that nobody has waited on yet, now that its thread has gone on."""
+        if len(self._by_work) >= _MOST_REMEMBERED:
+            self._by_work = dict(list(self._by_work.items())[_MOST_REMEMBERED // 2 :])
+        self._by_work[id(call.work())] = call
 
     def _open(self, group: Group, what: Description, number: int, position: int) -> OpenCall:
-        index = self.latest = next(self._indices)
-        call = self.open[index] = OpenCall(group, what, index, number, position)
-        self.box.add(index, number, position, ISSUING, call.since, what.encoded)
+        call = OpenCall()
+        call.group = group
+        call.what = what
+        index = call.index = self.latest = self.next_index()
+        call.number = number
+        call.position = position
+        call.state = ISSUING
+        now = call.since = monotonic()
+        thread = call.thread = get_ident()
+        previous = self.current.get(thread)
+        if previous is not None and previous.state == ISSUED:
+            self._set_aside(previous)
+        self.current[thread] = call
+        start = SLOT_STARTS[index % SLOTS]
+        what.write(self.ring, start, ISSUING, what.size, index, number, position, now, what.encoded)
         return call
 
     def _close(self, call: OpenCall, state: int) -> None:
         call.state = state
-        self.open.pop(call.index, None)
+        self.lasting.pop(call.index, None)
         if self.latest - call.index < SLOTS:
-            self.box.mark(call.index, state)
+            self.ring[SLOT_STARTS[call.index % SLOTS]] = state
         if call.stopped_at:
             call.group.resume_counting(call.stopped_at)
             call.stopped_at = None
@@ -318,8 +315,8 @@ class Recorder:
         key = id(process_group)
         with log.guard("watch a new group"):
             if groups.is_registered(process_group):
-                group.attach(process_group, lambda _: self._by_object.pop(key, None))
-                self._by_object[key] = group
+                group.attach(process_group, lambda _: self.by_object.pop(key, None))
+                self.by_object[key] = group
                 self.on_new_group()
 
 

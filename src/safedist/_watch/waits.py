@@ -20,14 +20,16 @@ from .._diagnose.snapshot import (
 )
 from .._torch import flight_recorder, groups
 from . import blackbox, processes, stacks
+from .calls import OpenCall
 from .group import Group
-from .recorder import OpenCall, Recorder
+from .recorder import Recorder
 
 #: Stacks are sampled only after this long without progress, so a busy rank is never disturbed.
-_QUIET = 0.5
+_QUIET = 0.4
 _POLLING_GAP = 5.0
 _SUSPENDED = 3.0
 _ASLEEP = 0.15
+_TOGETHER = 0.7
 _DDP = "/nn/parallel/distributed.py"
 
 
@@ -57,7 +59,6 @@ class WaitFinder:
         self._spots: dict[int, tuple[object, float]] = {}
         self._looked_at = time.monotonic()
         self._pauses: list[tuple[float, float]] = []
-        self._main_sleeps = False
         self._main_cpu = 0.0, 0.0
         self.positions: dict[str, Position] = {}
 
@@ -70,13 +71,13 @@ class WaitFinder:
         recorder = self._recorder
         known = list(recorder.groups.values())
         self.positions = {group.name: self._position(group, now) for group in known}
-        last_move = max((p.issued_at for p in self._progress.values()), default=now)
-        parked = self._parked(now) if now - last_move >= _QUIET else {}
-        self._main_sleeps = self._main in parked and self._main_has_slept(now)
+        parked = self._parked(now) if now - self._last_move() >= _QUIET else {}
+        if (used := processes.main_thread_cpu()) is None or used != self._main_cpu[0]:
+            self._main_cpu = used or 0.0, now
         found = []
-        for call in list(recorder.open.values()):
+        for call in recorder.open_calls():
             if call.polled and now - call.polled > _POLLING_GAP:
-                recorder.open.pop(call.index, None)
+                recorder.lasting.pop(call.index, None)
             elif call.group.name in self.positions:
                 found.append(self._in_open_call(call, now, parked))
         busy = {sighting.wait.group for sighting in found if sighting.wait.evidence == BLOCKED}
@@ -109,7 +110,7 @@ class WaitFinder:
             detail=what.detail,
             peer=what.peer,
             meeting=what.meeting,
-            counted=bool(call.work) or call.state == blackbox.RETURNED,
+            counted=call.has_returned or call.state == blackbox.RETURNED,
             signature=what.signature,
             first=call.position,
             last=call.position,
@@ -155,18 +156,14 @@ class WaitFinder:
             site, wait.signature = call.what.site, call.what.signature
             wait.first = wait.last = call.position
         if group.backend == "nccl":
-            # The host runs ahead, so any of the calls that are not known to be through may block.
-            unfinished = flight_recorder.unfinished_on_nccl() if parked else 0
-            wait.first, wait.last = max(counter - unfinished + 1, 1) if unfinished else 1, counter
-            wait.evidence = STALLED if in_torch or unfinished else ISSUED
-            wait.is_unfinished = unfinished > 0 and self._main in parked
+            self._weigh_on_nccl(wait, progress, in_torch, self._age(parked_at, now))
         elif in_torch:
             wait.evidence = STALLED
             # In DDP, a thread that uses no CPU waits for the step's collectives and nothing else.
             has_issued = counter > (steps.counter_before_backward or group.step_start)
-            sleeps = thread == self._main and self._main_sleeps and group.gpu is None
+            on_cpu = thread == self._main and group.gpu is None
             is_ddps = group is steps.group and (in_forward or stacks.is_in_backward(file))
-            wait.firm = is_ddps and has_issued and sleeps
+            wait.firm = is_ddps and has_issued and on_cpu and self._main_has_slept(now)
         if not group.comparable:
             wait.first = wait.last = 0
         armed = in_backward and steps.counter_before_backward == counter
@@ -176,6 +173,22 @@ class WaitFinder:
         if call is not None and seconds >= _QUIET:
             wait.timeout = groups.timeout_of_call(call.options) or wait.timeout
         return Sighting(wait, thread, site)
+
+    def _weigh_on_nccl(self, wait: Wait, progress: _Progress, in_torch: bool, still: float) -> None:
+        """The host runs ahead, so any call that is not known to be through may be the one."""
+        counter = progress.mark[0]
+        wait.first, wait.last = 1, counter
+        # Every script stands still for the GPU now and then. That says something only about the
+        # groups that it used last, and only if it has done little else since.
+        is_latest = progress.issued_at >= self._last_move() - _TOGETHER
+        if is_latest and still > 0 and still >= (wait.seconds - _QUIET) / 2:
+            unfinished = flight_recorder.unfinished_on_nccl()
+            wait.is_unfinished = unfinished > 0
+            wait.first = max(counter - unfinished + 1, 1) if wait.is_unfinished else 1
+            wait.evidence = STALLED if in_torch or wait.is_unfinished else ISSUED
+
+    def _last_move(self) -> float:
+        return max((p.issued_at for p in self._progress.values()), default=self._looked_at)
 
     def _position(self, group: Group, now: float) -> Position:
         counter = group.counter(self._recorder.destroyed)
@@ -202,9 +215,6 @@ class WaitFinder:
 
     def _main_has_slept(self, now: float) -> bool:
         """Whether the main thread has used no CPU for a while, and is not asking for any."""
-        used = processes.main_thread_cpu()
-        if used is None or used != self._main_cpu[0]:
-            self._main_cpu = used or 0.0, now
         return now - self._main_cpu[1] >= _ASLEEP and processes.main_thread_is_asleep()
 
     def _holds_up_script(self, thread: int, parked: dict[int, tuple[str, float]]) -> bool:

@@ -18,6 +18,7 @@ from .._torch.errors import echo_of
 from . import processes, stacks
 from .audit import Audit
 from .blackbox import BlackBox
+from .calls import OpenCall
 from .ender import Ender
 from .exchange import Exchange
 from .farewell import Farewell
@@ -27,7 +28,7 @@ from .neighbours import Neighbours
 from .node import NodeFolder
 from .observer import Observer
 from .publisher import Publisher
-from .recorder import OpenCall, Recorder
+from .recorder import Recorder
 from .signals import Signals
 from .watchdog import Watchdog
 

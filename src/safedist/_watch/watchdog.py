@@ -19,7 +19,8 @@ from .questions import Questions
 if TYPE_CHECKING:
     from .watch import Watch
 
-_TICK = 0.2
+#: Seconds between looks: at rest, and while this rank waits or has a question open.
+_TICK, _QUICK_TICK = 0.5, 0.2
 #: Time for the backend to raise by itself once a peer is gone: the script may catch that and save.
 _GRACE = 3.0
 _LONGEST_ROUND = 30.0
@@ -47,7 +48,7 @@ class Watchdog:
         self._termination: tuple[int, float] | None = None
         self._buried: set[int] = set()
         self._cut_off_at: float | None = None
-        self._stopped = False
+        self._stopped = self._is_waiting = False
         self._wake = threading.Event()
         self.thread = threading.Thread(target=self._run, name="safedist-watchdog", daemon=True)
 
@@ -109,11 +110,13 @@ class Watchdog:
                 self._watch.ender.terminate(self.report)
             if self._watch.farewell.free.is_set() and self._watch.closes_by_itself:
                 self._watch.close()
-            self._wake.wait(_TICK)
+            is_busy = self._is_waiting or self._asked_at or self._termination or self.report
+            self._wake.wait(_QUICK_TICK if is_busy else _TICK)
 
     def _tick(self) -> None:
         watch = self._watch
         waits = watch.observer.waits()
+        self._is_waiting = any(w.evidence != ISSUED and w.seconds > _QUICK_TICK for w in waits)
         watch.observer.update_box()
         silence = self._look_at_neighbours()
         self._judge_alone_if_cut_off(waits)
@@ -186,7 +189,7 @@ class Watchdog:
         """Speak for those that have died. Returns how long the quietest other has been silent."""
         longest = 0.0
         for rank, neighbour in self._watch.neighbours.all().items():
-            if rank in self._buried or (silence := neighbour.silence()) < 2 * _TICK:
+            if rank in self._buried or (silence := neighbour.silence()) < _TICK + _QUICK_TICK:
                 continue
             if neighbour.presence() != DEAD:
                 longest = max(longest, silence)

@@ -1,0 +1,243 @@
+"""Jobs of up to 16,384 simulated ranks: python benchmarks/scale.py
+
+The judge, the roll call, the model check and the exit wait are safedist's real code. The ranks
+are threads, or for a round a second process that posts their states.
+"""
+
+import dataclasses
+import multiprocessing
+import threading
+import time
+from collections import Counter
+from datetime import timedelta
+from types import SimpleNamespace
+
+from common import free_port, show
+
+from safedist._diagnose import history
+from safedist._diagnose.snapshot import (
+    BLOCKED,
+    EXITED,
+    WORLD,
+    Call,
+    Frame,
+    Position,
+    Snapshot,
+    Wait,
+)
+from safedist._diagnose.startup import CheckIn
+from safedist._job.rollcall import RollCall
+from safedist._model.check import Comparison
+from safedist._model.manifest import Manifest
+from safedist._report.report import to_json
+from safedist._torch.stores import tcp_store
+from safedist._watch.audit import Audit
+from safedist._watch.exchange import Exchange
+from safedist._watch.farewell import Farewell
+from safedist._watch.group import Group
+from safedist._watch.inquiry import BELL_PERIOD, Inquiry, post_state
+from safedist._watch.link import Link
+
+SIZES = (1024, 4096, 16384)
+FAULTS = ("rank-stuck", "collective-mismatch")
+CULPRIT, PLACEHOLDER = 777, 123456789
+
+
+def connect(port, serve=False):
+    return tcp_store("127.0.0.1", port, serve, timedelta(seconds=60))
+
+
+def state_of(rank, size, fault):
+    """A rank of an ordinary training loop, with a full history and a deep stack."""
+    frames = [
+        Frame("engine.py", 40 + n, "train_one_epoch", "loss = step(batch)") for n in range(30)
+    ]
+    is_stuck, is_odd = (rank == CULPRIT and fault == kind for kind in FAULTS)
+    last = 9624 - is_stuck
+    signatures = ["all_reduce float32[65536]"] * 31 + [
+        "barrier" if is_odd else "all_reduce float32[1]"
+    ]
+    calls = [
+        Call(text.split()[0], WORLD, n, "returned", 1.0, site=frames[0], position=n, signature=text)
+        for n, text in enumerate(signatures, last - 31)
+    ]
+    at = Position(f"0-{size - 1}", "gloo", last, 4812, last, 600, recent=history.pack(calls))
+    waited = 600.0 if fault == "rank-stuck" else 1.0
+    wait = Wait(
+        "key", WORLD, calls[-1].op, BLOCKED, waited, 600, last, frames=frames[:3], firm=True
+    )
+    wait = dataclasses.replace(wait, signature=signatures[-1], first=last, last=last)
+    state = Snapshot(rank, "node", 1, positions={WORLD: at}, frames=frames[:3], calls=calls[-20:])
+    return dataclasses.replace(state, waits=[] if is_stuck else [wait], threads={"main": frames})
+
+
+def answer_for_all(port, size, fault, ready, begin):
+    """Answer as real ranks do: spread over one period of the bell, and slow to send details."""
+    store = connect(port)
+    link = Link(store, "", grows=False)
+    template = to_json(
+        {"round": 1, "own": state_of(PLACEHOLDER, size, fault).outline(), "mute": []}
+    )
+    ready.set()
+    begin.wait()
+    began = time.monotonic()
+    for rank in range(size):
+        if rank == CULPRIT:
+            post_state(link, 1, state_of(rank, size, fault))
+        else:
+            store.set(f"state/{rank}", template.replace(str(PLACEHOLDER), str(rank)))
+        if rank % 64 == 63:
+            link.bump("answers/1", 64)
+            time.sleep(max(began + BELL_PERIOD * rank / size - time.monotonic(), 0))
+    while not link.count("stage/1"):
+        time.sleep(0.01)
+    time.sleep(min(size / 8000, 1))
+    for rank in link.get("wanted/1")["ranks"]:
+        link.post(f"details/1/{rank}", state_of(rank, size, fault))
+
+
+def one_round(size, fault):
+    """The seconds from the bell to the verdict, the judge's CPU seconds, and the report."""
+    port, context = free_port(), multiprocessing.get_context("spawn")
+    server, ready, begin = connect(port, serve=True), context.Event(), context.Event()
+    link = Link(connect(port), "", grows=False)
+    for rank in range(size):
+        post_state(link, 0, Snapshot(rank))
+    ranks = context.Process(target=answer_for_all, args=(port, size, fault, ready, begin))
+    ranks.start()
+    ready.wait()
+    begin.set()
+    began, cpu = time.monotonic(), time.thread_time()
+    inquiry = Inquiry(link, 1, size)
+    inquiry.gather(size, list)
+    verdict = inquiry.complete(inquiry.judge(state_of(0, size, fault)), False, lambda _: None)
+    inquiry.announce(verdict)
+    seconds, cpu = time.monotonic() - began, time.thread_time() - cpu
+    ranks.join()
+    del server
+    assert (verdict.report.kind, verdict.report.culprits) == (fault, [CULPRIT])
+    return seconds, cpu, verdict.report
+
+
+class Counting:
+    def __init__(self, store):
+        self._store, self.calls = store, 0
+
+    def __getattr__(self, name):
+        self.calls += 1
+        return getattr(self._store, name)
+
+
+class MemoryStore:
+    """Quick enough that thousands of threads in one process do not slow each other down."""
+
+    def __init__(self):
+        self._values, self._counts, self._lock = {}, Counter(), threading.Lock()
+        self.set, self.get = self._values.__setitem__, self._values.__getitem__
+
+    def add(self, key, amount):
+        with self._lock:
+            self._counts[key] += amount
+            return self._counts[key]
+
+
+def exchange_for(rank, size, store):
+    state = Snapshot(rank, phase=EXITED)
+    observer = SimpleNamespace(status=state, snapshot=lambda: state)
+    return Exchange(Link(store, "", grows=False), size, observer, None, print, may_abort=False)
+
+
+def calls_at_rest(size, sample=64, seconds=30):
+    """A sample of the ranks of a job that trains, on a real store."""
+    port = free_port()
+    server = connect(port, serve=True)
+    group = Group(WORLD, range(size), 600)
+    recorder = SimpleNamespace(groups={WORLD: group}, open_calls=list)
+    stores, exchanges = [Counting(connect(port)) for _ in range(sample)], []
+    for rank, store in enumerate(stores):
+        exchange = exchange_for(rank, size, store)
+        audit = Audit(exchange.link, rank, recorder, print)
+        exchange.chore = lambda audit=audit: audit.step() or True
+        exchange.start()
+        exchanges.append(exchange)
+
+    def train(seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            group.calls += 1
+            group.checkpoints[group.calls & -group.calls] = group.calls, 0
+            time.sleep(0.1)
+        return time.monotonic(), sum(store.calls for store in stores)
+
+    (began, before), (ended, after) = train(10), train(seconds)
+    for exchange in exchanges:
+        exchange.stop()
+    del server
+    return (after - before) / (ended - began) / sample
+
+
+def roll_call(rank, size, store):
+    link = Link(store, "", grows=False)
+    call = RollCall(CheckIn(rank, size, f"node-{rank // 8}", 1), "", 600, lambda token: link)
+    assert call.attend(link, may_lead=True).report is None
+
+
+def model_check(rank, size, store):
+    comparison = Comparison(Link(store, "", grows=False), "model", range(size), rank, float)
+    assert comparison.run(Manifest([], {}), "", "", dict) is None
+
+
+def exit_wait(rank, size, store):
+    exchange = exchange_for(rank, size, store)
+    farewell = Farewell(exchange, hosts_store=rank == 0, several_agents=True)
+    exchange.chore = farewell.attend
+    farewell.end()
+    exchange._run()
+    assert farewell.free.is_set()
+
+
+def calls_per_rank(phase, size):
+    """The ranks come to `phase` evenly over ten seconds, whatever their number."""
+    shared, finished = MemoryStore(), []
+    stores, began = [Counting(shared) for _ in range(size)], time.monotonic()
+
+    def run(rank):
+        phase(rank, size, stores[rank])
+        finished.append(rank)
+
+    threading.stack_size(256 * 1024)
+    threads = [threading.Thread(target=run, args=[rank], daemon=True) for rank in range(size)]
+    for rank, thread in enumerate(threads):
+        if (early := began + 10 * rank / size - time.monotonic()) > 0:
+            time.sleep(early)
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(finished) == size
+    return sum(store.calls for store in stores) / size
+
+
+def main():
+    print(f"Figures in a row are for {', '.join(f'{size:,}' for size in SIZES)} ranks.")
+    show("Store calls per rank and second at rest", f"{calls_at_rest(SIZES[-1]):.2f}", "1")
+    for fault in FAULTS:
+        seconds, cpu, reports = zip(*(one_round(size, fault) for size in SIZES))
+        show(f"{fault}: from the bell to the verdict, s", row(seconds, ".1f"), "5")
+        per_rank = [used / size * 1e6 for used, size in zip(cpu, SIZES)]
+        show(f"{fault}: the judge's CPU per rank, us", row(per_rank, ".0f"), "level")
+        show(f"{fault}: console lines", row([len(str(r).splitlines()) for r in reports], "d"), "40")
+    for phase in (roll_call, model_check, exit_wait):
+        calls = [calls_per_rank(phase, size) for size in SIZES]
+        show(
+            f"Store calls per rank in the {phase.__name__.replace('_', ' ')}",
+            row(calls, ".0f"),
+            "level",
+        )
+
+
+def row(values, style):
+    return " / ".join(format(value, style) for value in values)
+
+
+if __name__ == "__main__":
+    main()
