@@ -1,16 +1,20 @@
 """Jobs of up to 16,384 simulated ranks: python benchmarks/scale.py
 
-The judge, the roll call, the model check and the exit wait are safedist's real code. The ranks
-are threads, or for a round a second process that posts their states.
+The judge, the roll call, the model check and the exit wait are safedist's real code. A round
+and the calls at rest run on a real TCPStore, with a second process answering for the ranks. The
+other calls are counted in a simulation.
 """
 
 import dataclasses
+import heapq
+import itertools
 import multiprocessing
 import threading
 import time
 from collections import Counter
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 from common import free_port, show
 
@@ -35,12 +39,12 @@ from safedist._watch.audit import Audit
 from safedist._watch.exchange import Exchange
 from safedist._watch.farewell import Farewell
 from safedist._watch.group import Group
-from safedist._watch.inquiry import BELL_PERIOD, Inquiry, post_state
+from safedist._watch.inquiry import BELL_PERIOD, Inquiry, encode_state, post_state
 from safedist._watch.link import Link
 
 SIZES = (1024, 4096, 16384)
 FAULTS = ("rank-stuck", "collective-mismatch")
-CULPRIT, PLACEHOLDER = 777, 123456789
+CULPRIT = 777
 
 
 def connect(port, serve=False):
@@ -75,9 +79,7 @@ def answer_for_all(port, size, fault, ready, begin):
     """Answer as real ranks do: spread over one period of the bell, and slow to send details."""
     store = connect(port)
     link = Link(store, "", grows=False)
-    template = to_json(
-        {"round": 1, "own": state_of(PLACEHOLDER, size, fault).outline(), "mute": []}
-    )
+    usual = to_json(encode_state(1, state_of(0, size, fault).outline(), []))
     ready.set()
     begin.wait()
     began = time.monotonic()
@@ -85,7 +87,7 @@ def answer_for_all(port, size, fault, ready, begin):
         if rank == CULPRIT:
             post_state(link, 1, state_of(rank, size, fault))
         else:
-            store.set(f"state/{rank}", template.replace(str(PLACEHOLDER), str(rank)))
+            store.set(f"state/{rank}", usual)
         if rank % 64 == 63:
             link.bump("answers/1", 64)
             time.sleep(max(began + BELL_PERIOD * rank / size - time.monotonic(), 0))
@@ -128,17 +130,66 @@ class Counting:
         return getattr(self._store, name)
 
 
-class MemoryStore:
-    """Quick enough that thousands of threads in one process do not slow each other down."""
+class Simulation:
+    """Runs ranks as threads, one at a time on a made-up clock, against a store in memory."""
+
+    CALL_SECONDS = 25e-6
 
     def __init__(self):
-        self._values, self._counts, self._lock = {}, Counter(), threading.Lock()
-        self.set, self.get = self._values.__setitem__, self._values.__getitem__
+        self.now, self.calls = 0.0, 0
+        self._values, self._counts = {}, Counter()
+        self._sleepers, self._order = [], itertools.count()
+
+    def set(self, key, value):
+        self._values[key] = self._serve(value)
+
+    def get(self, key):
+        return self._serve(self._values[key])
 
     def add(self, key, amount):
-        with self._lock:
-            self._counts[key] += amount
-            return self._counts[key]
+        self._counts[key] += amount
+        return self._serve(self._counts[key])
+
+    def run(self, tasks):
+        """`tasks` are pairs of a starting time and a function."""
+        threading.stack_size(256 * 1024)
+        threads = [
+            threading.Thread(target=self._live, args=[self._alarm(at), task]) for at, task in tasks
+        ]
+        for thread in threads:
+            thread.start()
+        with mock.patch.multiple(time, monotonic=lambda: self.now, sleep=self._sleep):
+            self._wake_next()
+            for thread in threads:
+                thread.join()
+
+    def _serve(self, result):
+        self.now, self.calls = self.now + self.CALL_SECONDS, self.calls + 1
+        return result
+
+    def _alarm(self, at):
+        lock = threading.Lock()
+        lock.acquire()
+        heapq.heappush(self._sleepers, (at, next(self._order), lock))
+        return lock
+
+    def _live(self, alarm, task):
+        alarm.acquire()
+        try:
+            task()
+        finally:
+            self._wake_next()
+
+    def _sleep(self, seconds):
+        alarm = self._alarm(self.now + seconds)
+        self._wake_next()
+        alarm.acquire()
+
+    def _wake_next(self):
+        if self._sleepers:
+            at, _, lock = heapq.heappop(self._sleepers)
+            self.now = max(self.now, at)
+            lock.release()
 
 
 def exchange_for(rank, size, store):
@@ -192,29 +243,21 @@ def exit_wait(rank, size, store):
     farewell = Farewell(exchange, hosts_store=rank == 0, several_agents=True)
     exchange.chore = farewell.attend
     farewell.end()
+    exchange._wake = SimpleNamespace(clear=int, wait=time.sleep)
     exchange._run()
     assert farewell.free.is_set()
 
 
 def calls_per_rank(phase, size):
     """The ranks come to `phase` evenly over ten seconds, whatever their number."""
-    shared, finished = MemoryStore(), []
-    stores, began = [Counting(shared) for _ in range(size)], time.monotonic()
+    simulation, finished = Simulation(), []
 
-    def run(rank):
-        phase(rank, size, stores[rank])
-        finished.append(rank)
+    def task(rank):
+        return lambda: finished.append(phase(rank, size, simulation))
 
-    threading.stack_size(256 * 1024)
-    threads = [threading.Thread(target=run, args=[rank], daemon=True) for rank in range(size)]
-    for rank, thread in enumerate(threads):
-        if (early := began + 10 * rank / size - time.monotonic()) > 0:
-            time.sleep(early)
-        thread.start()
-    for thread in threads:
-        thread.join()
+    simulation.run([(10 * rank / size, task(rank)) for rank in range(size)])
     assert len(finished) == size
-    return sum(store.calls for store in stores) / size
+    return simulation.calls / size
 
 
 def main():
@@ -224,14 +267,14 @@ def main():
         seconds, cpu, reports = zip(*(one_round(size, fault) for size in SIZES))
         show(f"{fault}: from the bell to the verdict, s", row(seconds, ".1f"), "5")
         per_rank = [used / size * 1e6 for used, size in zip(cpu, SIZES)]
-        show(f"{fault}: the judge's CPU per rank, us", row(per_rank, ".0f"), "level")
+        show(f"{fault}: the judge's CPU per rank, us", row(per_rank, ".0f"), "no growth")
         show(f"{fault}: console lines", row([len(str(r).splitlines()) for r in reports], "d"), "40")
     for phase in (roll_call, model_check, exit_wait):
         calls = [calls_per_rank(phase, size) for size in SIZES]
         show(
             f"Store calls per rank in the {phase.__name__.replace('_', ' ')}",
             row(calls, ".0f"),
-            "level",
+            "no growth",
         )
 
 

@@ -1,20 +1,26 @@
 """Real jobs made at random, healthy and with one fault: python benchmarks/soak.py [COUNT [FIRST]]
 
-Three jobs run at once, on purpose more than a small machine can take, so ranks are also starved.
+Eight jobs run at once, on purpose more than a small machine can take, so ranks are also starved.
 """
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 from random import Random
 
-from common import run_ranks
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from harness.job import Job
+from harness.processes import Zygote, reserved_port
 
 FAULTS = {
     "sleep": "rank-stuck",
@@ -60,8 +66,6 @@ def rank_main(job):
     import safedist
 
     rank, fault = int(os.environ["RANK"]), job["fault"]
-    # A rank that is frozen or killed needs a neighbour, or its node has nobody left to speak.
-    os.environ["SAFEDIST_HOST"] = f"host-{rank // 2 % job['hosts'] if job['ranks'] == 4 else 0}"
     safedist.init(timeout=600)
     limit = timedelta(seconds=SHORT_TIMEOUT if fault in ("sleep", "spin") else 600)
     last, other, pair = dist.new_group(timeout=limit), dist.new_group(), dist.new_group([0, 1])
@@ -108,18 +112,34 @@ def rank_main(job):
         dist.destroy_process_group()
 
 
-def outcome(seed, with_fault):
+def run(job, zygote):
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder, reserved_port() as port:
+        started = Job(Path(folder), port, zygote)
+        started.script = Path(__file__).resolve()
+        variables = {"PLAN": json.dumps(job), "SAFEDIST_LOG": "json"}
+        try:
+            for rank in range(job["ranks"]):
+                # A rank that is frozen or killed needs a neighbour to speak for it.
+                node = rank // 2 % job["hosts"] if job["ranks"] == 4 else 0
+                started.start_rank(rank, job["ranks"], node, variables)
+            with contextlib.suppress(AssertionError):
+                started.wait()
+            return started.codes, started.log
+        finally:
+            started.end()
+
+
+def outcome(seed, with_fault, zygote):
     job = plan(seed, with_fault)
-    results = run_ranks(__file__, [json.dumps(job)], job["ranks"], {"SAFEDIST_LOG": "json"})
-    log = "".join(stderr for *_, stderr in results)
+    codes, log = run(job, zygote)
     entries = [json.loads(line) for line in log.splitlines() if line.startswith('{"logger"')]
     verdicts = {(e["kind"], *e["culprits"]) for e in entries if e["event"] == "report"}
     noise = {e["event"] for e in entries} - {"started", "report", "long-wait", "wait-ended"}
-    codes = [code for code, *_ in results]
     if with_fault:
         right = verdicts == {(FAULTS[job["fault"]], job["culprit"])} and any(codes)
+        right &= None not in codes
     else:
-        right = not verdicts and not any(codes) and not noise - {"roll-call"}
+        right = not verdicts and set(codes) == {0} and not noise - {"roll-call"}
     if not right:
         print(
             f"seed {seed}, fault {job['fault']}: codes {codes}, verdicts {verdicts}\n{log[-3000:]}"
@@ -129,8 +149,8 @@ def outcome(seed, with_fault):
 
 def main(count=100, first=0):
     jobs = [(seed, fault) for seed in range(first, first + count) for fault in (False, True)]
-    with ThreadPoolExecutor(3) as pool:
-        outcomes = Counter(pool.map(lambda job: outcome(*job), jobs))
+    with contextlib.closing(Zygote()) as zygote, ThreadPoolExecutor(8) as pool:
+        outcomes = Counter(pool.map(lambda job: outcome(*job, zygote), jobs))
     for name in sorted({name for name, _ in outcomes}):
         print(f"{name}: {outcomes[name, True]} right, {outcomes[name, False]} wrong")
     return any(not right for _, right in outcomes)
@@ -138,6 +158,6 @@ def main(count=100, first=0):
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
-        rank_main(json.loads(sys.argv[1]))
+        rank_main(json.loads(os.environ["PLAN"]))
     else:
         sys.exit(main(*map(int, sys.argv[1:])))

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -58,6 +59,7 @@ class Forked:
 
 class Zygote:
     def __init__(self):
+        self._lock = threading.Lock()
         source = Path(__file__).with_name("zygote.py").read_text()
         self._process = subprocess.Popen(
             [sys.executable, "-c", source],
@@ -68,9 +70,10 @@ class Zygote:
         )
 
     def fork(self, **request):
-        self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
-        self._process.stdin.flush()
-        return Forked(int(self._process.stdout.readline()), request["status"])
+        with self._lock:
+            self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
+            self._process.stdin.flush()
+            return Forked(int(self._process.stdout.readline()), request["status"])
 
     def close(self):
         self._process.communicate(timeout=60)

@@ -5,12 +5,15 @@ Only if the outlines lead to a report are the few ranks that it shows asked for 
 
 from __future__ import annotations
 
+import json
 import time
+from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 from .._diagnose.diagnose import diagnose
-from .._diagnose.snapshot import DEAD, LIVE, SILENT, Snapshot
+from .._diagnose.snapshot import DEAD, LIVE, SILENT, Snapshot, Wait
 from .._diagnose.verdict import Verdict
+from .._report.report import to_json
 from .link import Link, poll
 
 #: How often a rank at rest looks whether a round has begun.
@@ -26,8 +29,18 @@ _FEW = 64
 
 def post_state(link: Link, number: int, own: Snapshot, mute: Sequence[Snapshot] = ()) -> None:
     """`mute` are neighbours that cannot post. A rank that has gone cannot be asked for more."""
-    own = own if own.gone else own.outline()
-    link.put(f"state/{own.rank}", {"round": number, "own": own, "mute": mute})
+    link.put(f"state/{own.rank}", encode_state(number, own if own.gone else own.outline(), mute))
+
+
+def encode_state(number: int, own: Snapshot, mute: Sequence[Snapshot]) -> dict[str, Any]:
+    """Most ranks are in the same situation. Kept apart from who they are, it is parsed once."""
+    waits = [replace(wait, seconds=0.0) for wait in own.waits]
+    return {
+        "round": number,
+        "who": [own.host, own.pid, [wait.seconds for wait in own.waits]],
+        "situation": to_json(replace(own, rank=0, host="", pid=0, waits=waits)),
+        "mute": mute,
+    }
 
 
 def pace(world_size: int) -> int:
@@ -42,6 +55,7 @@ class Inquiry:
         self._hearsay: dict[int, Snapshot] = {}
         #: The last word of each rank that has not answered, and the round in which it said it.
         self._silent: dict[int, tuple[int, Snapshot]] = {}
+        self._situations: dict[str, Snapshot] = {}
         self._ranks: list[Snapshot] = []
 
     def gather(self, expected: int, mute: Callable[[], list[Snapshot]]) -> None:
@@ -109,7 +123,7 @@ class Inquiry:
 
     def _read(self, ranks: list[int]) -> None:
         for rank, posted in zip(ranks, self._link.get_many([f"state/{rank}" for rank in ranks])):
-            snapshot, is_fresh = Snapshot.from_dict(posted["own"]), posted["round"] >= self._number
+            snapshot, is_fresh = self._decode(rank, posted), posted["round"] >= self._number
             if is_fresh or snapshot.gone:
                 self._heard[rank] = snapshot
                 self._silent.pop(rank, None)
@@ -117,6 +131,14 @@ class Inquiry:
                 self._silent[rank] = posted["round"], snapshot
             if is_fresh:
                 self._hearsay.update((s["rank"], Snapshot.from_dict(s)) for s in posted["mute"])
+
+    def _decode(self, rank: int, posted: dict[str, Any]) -> Snapshot:
+        text, (host, pid, ages) = posted["situation"], posted["who"]
+        if text not in self._situations:
+            self._situations[text] = Snapshot.from_dict(json.loads(text))
+        shared = self._situations[text]
+        waits = [Wait(**{**vars(wait), "seconds": age}) for wait, age in zip(shared.waits, ages)]
+        return Snapshot(**{**vars(shared), "rank": rank, "host": host, "pid": pid, "waits": waits})
 
     def _best(self, rank: int) -> Snapshot:
         """A rank's own answer counts, unless it has died since."""
