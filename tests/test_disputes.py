@@ -295,7 +295,7 @@ def test_a_cycle_that_another_thread_can_break_is_only_likely(job):
             dist.send(torch.ones(1), 1)
 
     job.run(script).assert_healthy(quiet=False)
-    assert job.log.count("Thread rescuer of rank 1 could still break it") == 1
+    assert job.log.count("On rank 1, thread rescuer could still break it") == 1
 
 
 def test_a_likely_cycle_is_a_deadlock_at_the_timeout(job):
@@ -395,3 +395,38 @@ def test_a_partition_between_hosts_is_a_transport_stall(job, call):
         job.give("cut")
         job.wait().assert_verdict("transport-stall", [])
     assert job.codes == [ABORTED] * 2
+
+
+@pytest.mark.skipif(torch.__version__.startswith("1.9"), reason="its gloo has no futures")
+def test_a_cycle_that_a_futures_callback_breaks_is_healthy(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        pair, tensor = dist.new_group([0, 1]), torch.ones(1)
+        time.sleep(6 * (rank == 2))
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if rank == 0:
+            work.get_future().then(lambda _: dist.send(tensor, 1, pair))
+        if rank < 2:
+            dist.recv(torch.ones(1), 1 - rank, pair)
+        if rank == 1:
+            dist.send(tensor, 0, pair)
+        work.wait()
+        dist.barrier()
+
+    job.run(script, ranks=3).assert_healthy(quiet=False)
+
+
+@pytest.mark.parametrize("mistake", ["barrier on rank 0", "uneven, two forwards"])
+def test_advice_does_not_name_a_mistake_that_only_looks_alike(job, mistake):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(2, 2))
+        for step in range(5 + (rank == 0)):
+            loss = model(torch.ones(2)).sum()
+            (loss + model(torch.ones(2)).sum() if "two" in mistake else loss).backward()
+            if (rank, step, mistake) == (0, 2, "barrier on rank 0"):
+                dist.barrier()
+        dist.barrier()
+
+    job.run(script, ranks=3).assert_verdict("collective-mismatch", [0])
+    assert ("uneven" if "uneven" in mistake else "Look for a branch") in advice(job)

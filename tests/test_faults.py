@@ -282,3 +282,18 @@ def test_equal_models_and_a_failing_constructor_blame_the_transport(job):
 
     job.run(script).assert_verdict("transport-stall", [])
     assert "SafedistError: the models match" in job.log
+
+
+@pytest.mark.skipif(torch.__version__.startswith("1.9"), reason="its gloo has no futures")
+def test_a_rank_that_waits_on_a_future_is_not_blamed(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+        if rank == 2:
+            time.sleep(600)  # shown
+        if rank == 1:
+            future = dist.all_reduce(torch.ones(1), group=second, async_op=True).get_future()
+            future.wait()
+        dist.barrier(first)
+
+    job.run(script, ranks=3).assert_verdict("rank-stuck", [2])

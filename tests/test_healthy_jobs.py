@@ -333,3 +333,16 @@ def test_shutdown_undoes_every_patch_and_disable_makes_none(job, disabled):
 
     job.run(script, env={"SAFEDIST_DISABLE": int(disabled)}).assert_healthy()
     assert len(job.messages) == (not disabled)
+
+
+def test_subgroups_that_are_destroyed_are_waited_on_by_nobody(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        for _ in range(12):
+            group = dist.new_group()
+            dist.barrier(group)
+            time.sleep(0.1 * rank)
+            dist.destroy_process_group(group)
+        time.sleep(5)
+
+    job.run(script).assert_healthy()

@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import time
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,6 +65,51 @@ def test_waiting_for_the_gpu_says_nothing_of_a_group_that_is_idle(job):
             gpus.finish_queued_work()
 
     job.run(script).assert_healthy(quiet=False)
+
+
+def test_a_long_wait_on_a_patient_group_is_not_charged_to_the_world(job):
+    def script(rank):
+        gpus = fakes.Gpus(2, counts_completions=True)
+        safedist.init(timeout=3)
+        patient = dist.new_group(timeout=timedelta(hours=2))
+        dist.all_reduce(torch.ones(1))
+        time.sleep(7 * rank)
+        dist.all_reduce(torch.ones(1), group=patient)
+        gpus.finish_queued_work()
+
+    job.run(script).assert_healthy()
+
+
+def test_a_rank_whose_receive_is_enqueued_only_waits(job):
+    def script(rank):
+        gpus = fakes.Gpus(3, collectives_return_work=False)
+        safedist.init(timeout=4)
+        if rank == 2:
+            time.sleep(600)
+        dist.group.WORLD.recv([torch.ones(1)], rank + 1, 0)
+        gpus.finish_queued_work()
+
+    job.start(script, ranks=3)
+    wait_until(lambda: job.nodes[0].report_folders, "a report")
+    assert (job.report["kind"], job.report["culprits"]) == ("rank-stuck", [2])
+
+
+def test_a_mismatch_that_hangs_in_item_is_likely_at_once_and_reported_at_the_timeout(job):
+    def script(rank):
+        fakes.Gpus(3)
+        safedist.init(timeout=9)
+        loss = SimpleNamespace(item=ctypes.CDLL(None).pause)
+        if rank == 1:
+            work = dist.broadcast(torch.ones(1), 0, async_op=True)
+        else:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+        loss.item()
+        work.wait()
+
+    job.start(script, ranks=3)
+    wait_until(lambda: job.nodes[0].report_folders, "a report")
+    assert (job.report["kind"], job.report["culprits"]) == ("collective-mismatch", [1])
+    assert "likely collective-mismatch, not proven" in job.log and job.codes == [None] * 3
 
 
 def test_silent_ranks_that_are_ahead_are_waiters(job):

@@ -69,7 +69,6 @@ class Gpus:
 
     def _fake_nccl(self, return_work):
         real_init, real_barrier = dist.init_process_group, dist.ProcessGroup.barrier
-        real_allreduce = dist.ProcessGroup.allreduce
 
         def init_process_group(backend, **options):
             self.init_arguments = {"backend": backend, **options}
@@ -83,12 +82,16 @@ class Gpus:
             self.barrier_devices.append(list(getattr(opts, "device_ids", [])))
             return real_barrier(group, c10d.BarrierOptions())
 
-        def allreduce(group, *args):
-            self._queued.append(real_allreduce(group, *args))
-            return _Enqueued() if return_work else None
+        def enqueuing(real):
+            def enqueue(group, *args):
+                self._queued.append(real(group, *args))
+                return _Enqueued() if return_work else None
 
-        dist.init_process_group = init_process_group
-        dist.ProcessGroup.barrier, dist.ProcessGroup.allreduce = barrier, allreduce
+            return enqueue
+
+        dist.init_process_group, dist.ProcessGroup.barrier = init_process_group, barrier
+        dist.ProcessGroup.allreduce = enqueuing(dist.ProcessGroup.allreduce)
+        dist.ProcessGroup.recv = enqueuing(dist.ProcessGroup.recv)
 
 
 class _Enqueued:

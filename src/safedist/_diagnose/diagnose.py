@@ -152,7 +152,7 @@ class _Case:
         finding = disputes.deadlock(likely.cycle, self.ranks)
         for rank in (rank for step in likely.cycle for rank in step):
             if helpers := self.ranks[rank].helpers:
-                finding.evidence.append(f"Thread {helpers[0]} of rank {rank} could still break it.")
+                finding.evidence.append(f"On rank {rank}, {helpers[0]} could still break it.")
                 break
         return finding
 

@@ -221,6 +221,8 @@ def _is_absent(other: Snapshot, waiter: Snapshot, wait: Wait) -> bool:
     if wait.ordinal and theirs is not None and theirs.transfers is not None:
         answer = "recv" if wait.op == "send" else "send"
         return theirs.transfers.get(f"{answer} {waiter.rank} {wait.tag}", 0) < wait.ordinal
+    if wait.op in POINT_TO_POINT and wait.ordinal and wait.evidence in (ISSUED, STALLED):
+        return False  # it may have completed long ago
     if wait.op in POINT_TO_POINT:
         return not any(
             w.op in POINT_TO_POINT and w.op != wait.op and w.peer in (waiter.rank, None)

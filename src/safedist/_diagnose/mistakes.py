@@ -63,7 +63,10 @@ def _through_wrapper(ranks: Sequence[Snapshot], group: str) -> str:
 def _skipped_backward(ranks: Sequence[Snapshot], group: str) -> str:
     fewest = min((s.positions[group].skipped for s in ranks), default=0)
     skipping = [s.rank for s in ranks if s.positions[group].skipped > fewest]
-    return _on_skipping(skipping, "skipped a backward pass that the others ran") if skipping else ""
+    # Where every rank seems to skip, a comm hook or a second forward hides the reductions.
+    if fewest or not skipping:
+        return ""
+    return _on_skipping(skipping, "skipped a backward pass that the others ran")
 
 
 def _left_before_backward(ranks: Sequence[Snapshot], group: str) -> str:
@@ -83,10 +86,13 @@ def _on_skipping(ranks: list[int], what: str) -> str:
 
 
 def _uneven_steps(ranks: Sequence[Snapshot], group: str) -> str:
-    by_steps = defaultdict(list)
+    by_steps, ranks_by_number = defaultdict(list), {snapshot.rank: snapshot for snapshot in ranks}
     for snapshot in ranks:
         by_steps[snapshot.positions[group].steps].append(snapshot.rank)
     if len(by_steps) < 2:
+        return ""
+    # A rank that is still inside the loop has not run out of batches.
+    if any(ranks_by_number[r].clues.get("in_step_loop") for r in by_steps[min(by_steps)]):
         return ""
     counts = _some([f"{name_ranks(by_steps[n])} began {n}" for n in sorted(by_steps)], "; ")
     advice = (
@@ -96,8 +102,8 @@ def _uneven_steps(ranks: Sequence[Snapshot], group: str) -> str:
     short = by_steps[min(by_steps)]
     if 2 * len(short) <= len(ranks):
         advice += (
-            f" If {name_ranks(short)} left the loop by early stopping, share that decision with an "
-            "all_reduce."
+            f" If {name_ranks(short)} left the loop by early stopping, or took a branch that has a "
+            "collective, make that decision for all ranks with an all_reduce."
         )
     return advice
 

@@ -10,6 +10,7 @@ from .._ranks import name_ranks, unpack_ranks
 from .._text import shorten
 from .graph import Graph
 from .snapshot import (
+    DDP_BACKWARD,
     DDP_STEP,
     DEAD,
     EXITED,
@@ -39,8 +40,11 @@ def describe(
     leading, most = set(first), _MOST_SCENES - 2 * waiters
     scenes: dict[tuple[bool, _Scene], list[Snapshot]] = defaultdict(list)
     for rank, snapshot in sorted(graph.ranks.items()):
-        leads = rank in leading
-        scenes[leads, _scene(snapshot, graph.wait_of(rank), leads and not waiters)].append(snapshot)
+        leads, wait = rank in leading, graph.wait_of(rank)
+        if waiters and wait is None:
+            # A verdict can come before a rank is seen to stand still in backward.
+            wait = next((w for w in snapshot.waits if w.op == DDP_BACKWARD), None)
+        scenes[leads, _scene(snapshot, wait, leads and not waiters)].append(snapshot)
     ordered = sorted(
         scenes.items(), key=lambda item: (not item[0][0], not graph.wait_of(item[1][0].rank))
     )

@@ -38,6 +38,7 @@ class Connector:
         self._plan, self._store, self._timeout = plan, store, timeout
         #: Why rank 0 could not serve the store. It then joins whoever does: that may be its twin.
         self.port_trouble = ""
+        self._may_bind_again = True
         self._attempts: dict[str, Connection] = {}
         venue = plan.venue
         self.agent_hosts = venue.kind == "tcp" and stores.agent_hosts(venue.port, os.environ)
@@ -111,6 +112,8 @@ class Connector:
                 stores.tcp_store(venue.address, venue.port, False, self._timeout), link
             )
         except (OSError, UnicodeError, RuntimeError) as error:
+            if isinstance(error, ConnectionRefusedError) and self._serves and self._may_bind_again:
+                self.port_trouble, self._may_bind_again = "", False  # its holder has gone
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise UnreachableError(reason) from None
 

@@ -41,6 +41,7 @@ def record_collectives(patches: Patches, recorder: Recorder) -> None:
     for owner, name, maker, feature in (
         (work, "wait", _waiting, "telling when a rank blocks"),
         (work, "is_completed", _polling, ""),
+        (work, "get_future", _promising, ""),
         (reducer, "prepare_for_forward", _stepping, "counting DDP's steps"),
         (reducer, "prepare_for_backward", _arming, "noticing a skipped backward"),
     ):
@@ -163,6 +164,14 @@ def _polling(recorder: Recorder, original: AnyFunction) -> AnyFunction:
         return completed
 
     return is_completed
+
+
+def _promising(recorder: Recorder, original: AnyFunction) -> AnyFunction:
+    def get_future(self: Any) -> Any:
+        recorder.promise(self, "/ddp_comm_hooks/" in _getframe(1).f_code.co_filename)
+        return original(self)
+
+    return get_future
 
 
 def _stepping(recorder: Recorder, original: AnyFunction) -> AnyFunction:

@@ -34,6 +34,7 @@ class OpenCall:
     #: The tag and the ordinal of a send or recv.
     transfer = (0, 0)
     polled = 0.0
+    has_future = False
 
     @property
     def has_returned(self) -> bool:

@@ -31,6 +31,10 @@ class Group:
         self.step_start = 0
         #: Collectives from C++ at the end of the latest DDP forward, until the next begins.
         self.unseen_after_forward: int | None = None
+        #: Receives on NCCL, which return once they are enqueued, as its collectives do.
+        self.receives = 0
+        #: The index of the latest DDP step in the black box.
+        self.step_index = 0
         #: Waits that have returned.
         self.finished = 0
         #: The latest collective, or None if a DDP step came after it.
@@ -53,6 +57,16 @@ class Group:
         self._process_group: Callable[[], Any] = lambda: None
         self._timeout_at_start: float | None = None
         self._counter = self._uncounted_calls = 0
+        self._is_listed = True
+
+    @property
+    def last_index(self) -> int:
+        call = self.last_call
+        return int(call.index) if call else self.step_index
+
+    @property
+    def is_destroyed(self) -> bool:
+        return self.backend != "?" and not self._is_listed
 
     def attach(self, process_group: Any, on_death: Callable[[object], object]) -> None:
         backends = groups.backends_of(process_group)
@@ -64,6 +78,7 @@ class Group:
         # Only one of several backends is counted.
         self.comparable = number is not None and len(backends) == 1
         self._process_group = weakref.ref(process_group, on_death)
+        self._is_listed = True
 
     def counter(self, keep: list[Any]) -> int:
         """Collectives issued so far, DDP's included.
@@ -72,7 +87,8 @@ class Group:
         reference, NCCL's teardown would run on its thread.
         """
         process_group = self._process_group()
-        if process_group is not None and groups.is_registered(process_group):
+        self._is_listed = process_group is not None and groups.is_registered(process_group)
+        if self._is_listed:
             baseline = self.baseline
             number = groups.sequence_number(process_group)
             if number is not None and not self._uncounted_calls and baseline == self.baseline:
@@ -123,10 +139,10 @@ class Group:
             self.backend,
             self.calls,
             self.steps,
-            counter if self.comparable else None,
+            counter if self.comparable and self._is_listed else None,
             self.timeout,
             skipped=self.skipped,
             owes_backward=self.unseen_after_forward == counter - self.calls,
             irregular=self.irregular,
-            transfers=self.transfers and dict(self.transfers),
+            transfers=None if (transfers := self.transfers) is None else dict(transfers),
         )

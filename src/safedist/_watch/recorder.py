@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import zlib
-from collections import deque
+from collections import Counter, deque
 from sys import _getframe
 from threading import get_ident
 from time import monotonic
@@ -24,6 +24,7 @@ from .stacks import caller
 from .steps import Steps
 
 _MOST_REMEMBERED = 4096
+_DESTROYED_KEPT = 8
 _PRIME = 2**31 - 1
 
 
@@ -50,6 +51,8 @@ class Recorder:
         self.next_index = itertools.count(1).__next__
         self.by_object: dict[int, Group] = {}
         self._by_work: dict[int, OpenCall] = {}
+        self._promised_at = -SLOTS
+        self._times_made: Counter[str] = Counter()
 
     def open_calls(self) -> list[OpenCall]:
         """The calls in which a thread is, or which one polls."""
@@ -256,9 +259,21 @@ class Recorder:
         elif call is not None and call.number:
             call.thread, call.polled, self.lasting[call.index] = get_ident(), monotonic(), call
 
+    def promise(self, work: Any, by_torch: bool) -> None:
+        """The script has taken a future, whose callbacks could issue anything at any time."""
+        call = self._call_of(work)
+        if call is not None and not by_torch:
+            call.has_future, self._promised_at = True, call.index
+
+    @property
+    def has_callbacks(self) -> bool:
+        return self.latest - self._promised_at < SLOTS
+
     def finish(self, call: OpenCall) -> None:
         call.group.finished += 1
         self.progress += 1
+        if call.transfer[1] and call.what.op == "recv" and call.group.backend == "nccl":
+            call.group.last_call, call.group.receives = call, call.group.receives + 1
         self._close(call, RETURNED)
 
     def fail(self, call: OpenCall, error: BaseException) -> None:
@@ -307,7 +322,13 @@ class Recorder:
             self.destroyed.clear()
 
     def _add_group(self, name: str, members: Sequence[int], timeout: float | None) -> Group:
-        name = name if name == WORLD else _unique_name(name, members)
+        if name != WORLD:
+            name = _unique_name(name, members)
+            # torch can give a destroyed group's name to the next.
+            self._times_made[name] += 1
+            name += f".{self._times_made[name]}" * (self._times_made[name] > 1)
+        for destroyed in [g for g in self.groups.values() if g.is_destroyed][:-_DESTROYED_KEPT]:
+            del self.groups[destroyed.name]
         group = self.groups[name] = Group(name, members, timeout)
         return group
 

@@ -94,6 +94,14 @@ def here() -> list[Frame]:
     return own_frames(stack_of(sys._getframe()))
 
 
+def current_line(thread: int) -> str:
+    """The line that a thread is on, if the innermost frame is the user's."""
+    frame = sys._current_frames().get(thread)
+    if frame is None or _owners[frame.f_code.co_filename] == _PLUMBING:
+        return ""
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
 def all_stacks() -> dict[int, list[Frame]]:
     return {ident: stack_of(frame) for ident, frame in sys._current_frames().items()}
 
@@ -105,10 +113,10 @@ def name_threads(stacks: dict[int, list[Frame]]) -> dict[str, list[Frame]]:
 
 
 def helpers(stacks: dict[int, list[Frame]], waiting: Collection[int]) -> list[str]:
-    """The names of the threads that could go on while the `waiting` ones cannot."""
+    """The threads that could go on while the `waiting` ones cannot."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return [
-        names.get(ident, f"{ident:#x}")
+        f"thread {names.get(ident, hex(ident))}"
         for ident, stack in stacks.items()
         # With two threads waiting, the end of either wait could free the other.
         if ident not in waiting or len(waiting) > 1

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import time
 from dataclasses import dataclass
 
+from .._diagnose.graph import SETTLED
 from .._diagnose.snapshot import (
     BLOCKED,
     DDP_BACKWARD,
@@ -29,13 +31,13 @@ _QUIET = 0.4
 _POLLING_GAP = 5.0
 _SUSPENDED = 3.0
 _ASLEEP = 0.15
-_TOGETHER = 0.7
+_WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|synchronize)\(")
 _DDP = "/nn/parallel/distributed.py"
 
 
 @dataclass
 class _Progress:
-    mark: tuple[int, int, int]
+    mark: tuple[int, int, int, int]
     finished: int
     issued_at: float
     finished_at: float
@@ -69,8 +71,10 @@ class WaitFinder:
             self._pauses = [*self._pauses[-15:], (self._looked_at, now)]
         self._looked_at = now
         recorder = self._recorder
-        known = list(recorder.groups.values())
+        latest, known = recorder.latest, list(recorder.groups.values())
         self.positions = {group.name: self._position(group, now) for group in known}
+        if len(self._progress) > len(known):
+            self._progress = {name: self._progress[name] for name in self.positions}
         parked = self._parked(now) if now - self._last_move() >= _QUIET else {}
         if (used := processes.main_thread_cpu()) is None or used != self._main_cpu[0]:
             self._main_cpu = used or 0.0, now
@@ -84,8 +88,13 @@ class WaitFinder:
         inside_a_call = {sighting.thread for sighting in found}
         parked = {ident: spot for ident, spot in parked.items() if ident not in inside_a_call}
         for group in known:
-            if group.name not in busy and any(self._progress[group.name].mark):
+            is_accounted_for = group.name in busy or group.is_destroyed
+            if not is_accounted_for and any(self._progress[group.name].mark):
                 found.append(self._out_of_sight(group, now, parked))
+        if recorder.latest != latest:
+            # The script moved during this look, so the counts may be older than the waits.
+            for sighting in found:
+                sighting.wait.firm = sighting.wait.is_unfinished = False
         return found
 
     def in_call(self, call: OpenCall, now: float, holds_up_script: bool = True) -> Sighting:
@@ -126,6 +135,8 @@ class WaitFinder:
         wait, (file, parked_at) = sighting.wait, parked.get(self._main, ("", now))
         is_the_script = call.thread == self._main or stacks.is_in_backward(file)
         wait.firm = is_the_script and not call.polled and call.limit != 0
+        if wait.meeting:
+            wait.firm &= wait.seconds >= SETTLED  # some, like a lazy new_group, wait for nobody
         if wait.op == DDP_CONSTRUCTOR and call.thread == self._main:
             # The constructor also works for seconds, importing and allocating.
             in_torch = stacks.may_wait_for_collective(file)
@@ -142,6 +153,7 @@ class WaitFinder:
         thread = steps.thread if in_ddp or (call is None and steps.thread) else self._main
         file, parked_at = parked.get(thread, ("", now))
         in_torch = stacks.may_wait_for_collective(file) and self._holds_up_script(thread, parked)
+        line = stacks.current_line(thread) if file and thread == self._main else ""
         in_forward, in_backward = file.endswith(_DDP), "/autograd/" in file
         seconds, counter = self._age(progress.issued_at, now), progress.mark[0]
         wait = Wait(
@@ -155,9 +167,11 @@ class WaitFinder:
             wait.op, wait.number, wait.detail = call.what.op, call.number, call.what.detail
             site, wait.signature = call.what.site, call.what.signature
             wait.first = wait.last = call.position
+            wait.peer, (wait.tag, wait.ordinal) = call.what.peer, call.transfer
         if group.backend == "nccl":
-            self._weigh_on_nccl(wait, progress, in_torch, self._age(parked_at, now))
-        elif in_torch:
+            in_torch |= bool(_WAITS_FOR_GPU.search(line))
+            self._weigh_on_nccl(wait, group, in_torch, self._age(parked_at, now))
+        elif in_torch or (call is not None and call.has_future and ".wait(" in line):
             wait.evidence = STALLED
             # In DDP, a thread that uses no CPU waits for the step's collectives and nothing else.
             has_issued = counter > (steps.counter_before_backward or group.step_start)
@@ -174,25 +188,28 @@ class WaitFinder:
             wait.timeout = groups.timeout_of_call(call.options) or wait.timeout
         return Sighting(wait, thread, site)
 
-    def _weigh_on_nccl(self, wait: Wait, progress: _Progress, in_torch: bool, still: float) -> None:
+    def _weigh_on_nccl(self, wait: Wait, group: Group, waits_for_gpu: bool, still: float) -> None:
         """The host runs ahead, so any call that is not known to be through may be the one."""
-        counter = progress.mark[0]
+        counter = self._progress[group.name].mark[0]
         wait.first, wait.last = 1, counter
         # Every script stands still for the GPU now and then. That says something only about the
-        # groups that it used last, and only if it has done little else since.
-        is_latest = progress.issued_at >= self._last_move() - _TOGETHER
+        # group that it used last, and only if it has done little else since.
+        others = [g for g in list(self._recorder.groups.values()) if g.backend == "nccl"]
+        is_latest = group is max(others, key=lambda other: other.last_index, default=None)
         if is_latest and still > 0 and still >= (wait.seconds - _QUIET) / 2:
             unfinished = flight_recorder.unfinished_on_nccl()
-            wait.is_unfinished = unfinished > 0
-            wait.first = max(counter - unfinished + 1, 1) if wait.is_unfinished else 1
-            wait.evidence = STALLED if in_torch or wait.is_unfinished else ISSUED
+            wait.first = max(counter - unfinished + 1, 1) if unfinished > 0 else 1
+            wait.evidence = STALLED if waits_for_gpu or unfinished > 0 else ISSUED
+            # The count does not say whose call is unfinished, and another group may allow longer.
+            longest = max(other.timeout or 0.0 for other in others if other.last_index)
+            wait.is_unfinished = unfinished > 0 and (group.timeout or 0.0) >= longest
 
     def _last_move(self) -> float:
         return max((p.issued_at for p in self._progress.values()), default=self._looked_at)
 
     def _position(self, group: Group, now: float) -> Position:
         counter = group.counter(self._recorder.destroyed)
-        mark = (counter, group.calls, group.steps)
+        mark = (counter, group.calls, group.steps, group.receives)
         progress = self._progress.setdefault(group.name, _Progress(mark, group.finished, now, 0.0))
         if progress.mark != mark:
             progress.mark, progress.issued_at = mark, now

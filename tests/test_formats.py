@@ -1,0 +1,73 @@
+"""What one release has stored, every later one must open. `samples` has one file per version."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from safedist import Report
+from safedist._diagnose.snapshot import DEAD, Snapshot
+from safedist._report.files import write_private
+from safedist._report.text import render_full
+from safedist._watch import blackbox, processes
+from safedist._watch.replay import replay
+
+SAMPLES = Path(__file__).with_name("samples")
+BOX = gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes())
+
+
+def test_a_report_of_schema_1_opens_whole():
+    stored = json.loads((SAMPLES / "report-1.json").read_text())
+    report = Report.from_dict(stored)
+    assert report.to_dict() == stored
+    assert (report.kind, report.culprits) == ("rank-died", [1])
+    for state in stored["ranks"]:
+        assert state.items() <= Snapshot.from_dict(state).to_dict().items()
+    assert "==== Rank 2 (node-0" in render_full(report)
+
+
+def test_a_black_box_of_version_1_opens_whole():
+    contents = blackbox.parse(BOX)
+    snapshot = replay(contents, DEAD, contents.heartbeat)
+    assert (snapshot.rank, snapshot.step, snapshot.facts["backend"]) == (1, 4, "gloo")
+    assert [call.op for call in snapshot.calls] == [
+        *("init", "wrap_ddp", "DDP's constructor"),
+        *["DDP step"] * 4,
+    ]
+    assert snapshot.calls[-1].site.line == 13
+
+
+def test_a_black_box_that_is_cut_short_keeps_its_calls():
+    assert len(blackbox.parse(BOX[: blackbox.SLOT_STARTS[5]]).entries) == 4
+
+
+@pytest.mark.parametrize(
+    ("data", "says"),
+    [(b"", "not a safedist"), (BOX[:8] + b"\x09" + BOX[9:], "format 9; upgrade")],
+    ids=["empty", "newer"],
+)
+def test_what_cannot_be_read_says_why(data, says):
+    with pytest.raises(ValueError, match=says):
+        blackbox.parse(data)
+
+
+def test_a_write_that_fails_leaves_no_draft(tmp_path):
+    (tmp_path / "report.txt").mkdir()
+    with pytest.raises(IsADirectoryError):
+        write_private(str(tmp_path / "report.txt"), "text")
+    assert [path.name for path in tmp_path.iterdir()] == ["report.txt"]
+
+
+@pytest.mark.parametrize(
+    ("text", "kills"),
+    [
+        ("low 0\nmax 9\noom 3\noom_kill 2\noom_group_kill 0\n", 2),
+        ("oom_kill_disable 0\nunder_oom 0\noom_kill 1\n", 1),
+        ("oom_kill_disable 0\n", None),
+    ],
+    ids=["cgroup 2", "cgroup 1", "old kernel"],
+)
+def test_the_kernels_count_of_kills(tmp_path, text, kills):
+    (tmp_path / "events").write_text(text)
+    assert processes.oom_kills(str(tmp_path / "events")) == kills
