@@ -203,7 +203,7 @@ def calls_at_rest(size, sample=64, seconds=30):
     port = free_port()
     server = connect(port, serve=True)
     group = Group(WORLD, range(size), 600)
-    recorder = SimpleNamespace(groups={WORLD: group}, open_calls=list)
+    recorder = SimpleNamespace(roster=SimpleNamespace(all=lambda: [group]), open_calls=list)
     stores, exchanges = [Counting(connect(port)) for _ in range(sample)], []
     for rank, store in enumerate(stores):
         exchange = exchange_for(rank, size, store)

@@ -66,7 +66,7 @@ class Session:
 
     def gpu_for_barrier(self, process_group: Any) -> int | None:
         """None unless the group is NCCL's alone: a mixed one's plain barriers run on gloo."""
-        group = self.watch.recorder.group_of(process_group) if self.has_group else None
+        group = self.watch.recorder.roster.group_of(process_group) if self.has_group else None
         if group is None or not group.nccl_only:
             return None
         if self._gpu is None and cuda.chosen_gpu() is None:

@@ -55,7 +55,7 @@ def wrap_ddp(
         return DistributedDataParallel(*call.args, **call.kwargs)
 
     watch, arguments = running.watch, ddp.with_defaults(call.arguments)
-    group = watch.recorder.group_of(ddp.group_of(arguments))
+    group = watch.recorder.roster.group_of(ddp.group_of(arguments))
     if group is None:
         return DistributedDataParallel(*call.args, **call.kwargs)
     group.gpu = group.gpu if gpu is None else gpu

@@ -51,7 +51,7 @@ def record_collectives(patches: Patches, recorder: Recorder) -> None:
 def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunction) -> AnyFunction:
     """This and `_waiting` run in every collective, so their usual path is spelled out."""
     _, tensor_at, _, reduces, rooted = method
-    by_object, ring, begin = recorder.by_object, recorder.ring, recorder.begin
+    by_object, ring, begin = recorder.roster.by_object, recorder.ring, recorder.begin
     option_types, code_of = arguments.OPTIONS, arguments.code_of_reduction
     depth = 1  # where the script's frame was the last time
 
@@ -60,7 +60,7 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
         call = None
         key: tuple[Any, ...]
         try:
-            group = by_object.get(id(self)) or recorder.group_of(self)
+            group = by_object.get(id(self)) or recorder.roster.group_of(self)
             if group is not None and recorder.active:
                 tensor = args[tensor_at] if len(args) > tensor_at else None
                 while type(tensor) is list:

@@ -74,7 +74,7 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
         def store_barrier(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            world = recorder.groups.get(WORLD)
+            world = recorder.roster.by_name.get(WORLD)
             if not recorder.active or world is None or "timeout" not in given:
                 return original(*args, **kwargs)
             timeout = given["timeout"] = with_margin(given["timeout"])

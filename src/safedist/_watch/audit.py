@@ -54,7 +54,7 @@ class Audit:
     def _due(self) -> list[Group]:
         return [
             group
-            for group in list(self._recorder.groups.values())
+            for group in self._recorder.roster.all()
             if len(group.members) > 1 and not group.irregular and group.name not in self._disputed
             if self._settled(group) > self._done.get(group.name, (0, 0.0))[0]
         ]

@@ -94,7 +94,7 @@ class Observer:
             snapshot.facts = {**snapshot.facts, "memory": processes.memory_use(os.getpid())}
             snapshot.helpers = stacks.helpers(threads, {s.thread for s in sightings if s.wait.firm})
             snapshot.helpers += ["a future's callback"] * self._recorder.has_callbacks
-            snapshot.made = "|".join(list(self._recorder.made))
+            snapshot.made = "|".join(list(self._recorder.roster.made))
             self._write(snapshot)
             add_calls(snapshot, self._recorder.box.entries(), time.monotonic())
             return snapshot

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import zlib
-from collections import Counter, deque
 from sys import _getframe
 from threading import get_ident
 from time import monotonic
@@ -14,17 +12,16 @@ from weakref import ref
 
 from .._diagnose.snapshot import DDP_CONSTRUCTOR, DDP_FORWARD, EVALUATION, JOIN, WORLD
 from .._log import log
-from .._ranks import pack_ranks
 from .._torch import arguments, ddp, groups
 from .blackbox import ISSUED, ISSUING, RAISED, RETURNED, SLOT_STARTS, SLOTS, WAITING, BlackBox
 from .calls import OpenCall
 from .descriptions import Description, Method, name_tensor, sign
 from .group import Group
+from .roster import Roster
 from .stacks import caller
 from .steps import Steps
 
 _MOST_REMEMBERED = 4096
-_DESTROYED_KEPT = 8
 _PRIME = 2**31 - 1
 
 
@@ -32,27 +29,22 @@ class Recorder:
     def __init__(self, box: BlackBox, rank: int, world_size: int) -> None:
         self.active = True
         self.box, self.ring = box, box.map
-        self.groups: dict[str, Group] = {}
+        self.roster = Roster()
         self.steps = Steps(self)
         #: The call that each thread has issued or waited on last.
         self.current: dict[int, OpenCall] = {}
         #: Meetings, which other calls may happen inside of, and calls that a thread polls.
         self.lasting: dict[int, OpenCall] = {}
         self.meetings: dict[str, int] = {}
-        #: The latest calls of new_group, also those for groups that this rank is not in.
-        self.made: deque[str] = deque(maxlen=32)
         self.latest = 0
         #: Grows whenever communication succeeds.
         self.progress = 0
         self.destroyed: list[Any] = []
         self.on_error: Callable[[OpenCall, BaseException], None] = lambda call, error: None
-        self.on_new_group: Callable[[], None] = lambda: None
         self._rank, self._world_size = rank, world_size
         self.next_index = itertools.count(1).__next__
-        self.by_object: dict[int, Group] = {}
         self._by_work: dict[int, OpenCall] = {}
         self._promised_at = -SLOTS
-        self._times_made: Counter[str] = Counter()
 
     def open_calls(self) -> list[OpenCall]:
         """The calls in which a thread is, or which one polls."""
@@ -61,21 +53,8 @@ class Recorder:
 
     def threads(self) -> set[int]:
         """The threads that have communicated lately."""
-        calls = (group.last_call for group in list(self.groups.values()))
+        calls = (group.last_call for group in self.roster.all())
         return {self.steps.thread, *(call.thread for call in calls if call)}
-
-    def group_of(self, process_group: Any) -> Group | None:
-        """None for a group that torch does not list, whose members are unknown."""
-        group = self.by_object.get(id(process_group))
-        if group is None and groups.is_registered(process_group):
-            members = groups.members_of(process_group)
-            if members:
-                name = WORLD if process_group is groups.world() else groups.name_of(process_group)
-                group = self._add_group(name, members, groups.timeout_in_force(process_group))
-                self._attach(group, process_group)
-                # It may have been used before we saw it.
-                group.comparable, group.irregular, group.transfers = False, True, None
-        return group
 
     @contextlib.contextmanager
     def making(
@@ -83,20 +62,20 @@ class Recorder:
     ) -> Iterator[Callable[[Any], None]]:
         """Record the making of a group; the caller passes the result to what is yielded."""
         if members:
-            self.made.append(f"{_unique_name(name, members)}={pack_ranks(members)[:60]}")
+            self.roster.note_call(name, members)
         if members and self._rank not in members:
             yield lambda made: None
             return
-        group = self._add_group(
+        group = self.roster.add(
             name if members else WORLD, members or range(self._world_size), timeout
         )
         with self.meeting(group, "new_group" if members else "init", f"making {group.name}"):
-            yield lambda made: self._attach(group, made)
+            yield lambda made: self.roster.attach(group, made)
 
     @contextlib.contextmanager
     def renumbering(self, process_group: Any) -> Iterator[None]:
         """Old torch starts a new group's counter late, at a random number."""
-        group = self.by_object.get(id(process_group))
+        group = self.roster.by_object.get(id(process_group))
         stopped_at = group and group.stop_counting()
         try:
             yield
@@ -104,7 +83,7 @@ class Recorder:
             if group and stopped_at:
                 group.resume_counting(stopped_at)
                 if not group.calls and not group.irregular:
-                    self._attach(group, process_group)
+                    self.roster.attach(group, process_group)
 
     @contextlib.contextmanager
     def meeting(
@@ -166,7 +145,7 @@ class Recorder:
         if not self.active or any(c.what.op == DDP_CONSTRUCTOR for c in self.open_calls()):
             return None
         with log.guard("record a collective"):
-            group, frame = self.group_of(process_group), caller(_getframe(1))
+            group, frame = self.roster.group_of(process_group), caller(_getframe(1))
             if group is not None:
                 root = arguments.root_of_buffers(args)
                 in_step = group.steps > 0 and group.unseen_after_forward is None
@@ -185,7 +164,7 @@ class Recorder:
     ) -> OpenCall | None:
         """Record a send, a recv or a monitored barrier, which are not the same on all members."""
         try:
-            group = self.group_of(process_group) if self.active else None
+            group = self.roster.group_of(process_group) if self.active else None
             if group is None:
                 return None
             tensor, member, tag = arguments.read_transfer(args)
@@ -320,30 +299,6 @@ class Recorder:
             call.stopped_at = None
         if self.destroyed:
             self.destroyed.clear()
-
-    def _add_group(self, name: str, members: Sequence[int], timeout: float | None) -> Group:
-        if name != WORLD:
-            name = _unique_name(name, members)
-            # torch can give a destroyed group's name to the next.
-            self._times_made[name] += 1
-            name += f".{self._times_made[name]}" * (self._times_made[name] > 1)
-        for destroyed in [g for g in self.groups.values() if g.is_destroyed][:-_DESTROYED_KEPT]:
-            del self.groups[destroyed.name]
-        group = self.groups[name] = Group(name, members, timeout)
-        return group
-
-    def _attach(self, group: Group, process_group: Any) -> None:
-        key = id(process_group)
-        with log.guard("watch a new group"):
-            if groups.is_registered(process_group):
-                group.attach(process_group, lambda _: self.by_object.pop(key, None))
-                self.by_object[key] = group
-                self.on_new_group()
-
-
-def _unique_name(name: str, members: Sequence[int]) -> str:
-    """Disjoint groups can share torch's name."""
-    return f"group {name[:12]}-{zlib.crc32(pack_ranks(members).encode()):08x}"
 
 
 def _remember(group: Group, key: tuple[Any, ...], what: Description) -> Description:

@@ -54,7 +54,7 @@ class Steps:
             model = self._models.get(reducer)
             if model is None:
                 wrapper = ddp.running_in(ddp_frame)
-                group = recorder.group_of(getattr(wrapper, "process_group", None))
+                group = recorder.roster.group_of(getattr(wrapper, "process_group", None))
                 model = self._models[reducer] = _Model(wrapper, group)
             model.steps += 1
             same_model, self._model = model is self._model, model

@@ -71,7 +71,7 @@ class WaitFinder:
             self._pauses = [*self._pauses[-15:], (self._looked_at, now)]
         self._looked_at = now
         recorder = self._recorder
-        latest, known = recorder.latest, list(recorder.groups.values())
+        latest, known = recorder.latest, recorder.roster.all()
         self.positions = {group.name: self._position(group, now) for group in known}
         if len(self._progress) > len(known):
             self._progress = {name: self._progress[name] for name in self.positions}
@@ -194,7 +194,7 @@ class WaitFinder:
         wait.first, wait.last = 1, counter
         # Every script stands still for the GPU now and then. That says something only about the
         # group that it used last, and only if it has done little else since.
-        others = [g for g in list(self._recorder.groups.values()) if g.backend == "nccl"]
+        others = [g for g in self._recorder.roster.all() if g.backend == "nccl"]
         is_latest = group is max(others, key=lambda other: other.last_index, default=None)
         if is_latest and still > 0 and still >= (wait.seconds - _QUIET) / 2:
             unfinished = flight_recorder.unfinished_on_nccl()

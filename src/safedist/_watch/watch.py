@@ -73,7 +73,7 @@ class Watch:
         )
         self.audit = Audit(seat.link, identity.rank, self.recorder, self._warn_of_garbage)
         self.exchange.chore = self._chore
-        self.recorder.on_new_group = self.observer.refresh
+        self.recorder.roster.on_new_group = self.observer.refresh
         self.farewell = Farewell(self.exchange, seat.hosts_store, seat.several_agents)
         #: Whether the watchdog closes the watch once the job is over for everyone.
         self.closes_by_itself = False
@@ -96,12 +96,12 @@ class Watch:
                 self.publisher.dump(neighbour.snapshot())
                 self.publisher.write_error_file(report, rank, neighbour.error_file)
         self.dump_flight_recorder("gloo")
-        gpu = next((g.gpu for g in self.recorder.groups.values() if g.gpu is not None), None)
+        gpu = next((g.gpu for g in self.recorder.roster.all() if g.gpu is not None), None)
         if gpu is not None:
             self.hooks.attempt(lambda: self._dump_with_gpu_memory(own, gpu))
 
     def dump_flight_recorder(self, backend: str) -> None:
-        backends = {group.backend for group in list(self.recorder.groups.values())}
+        backends = {group.backend for group in self.recorder.roster.all()}
         # On a job that uses both, torchfrtrace is wanted for NCCL.
         if backend == ("nccl" if "nccl" in backends else "gloo"):
             self.hooks.attempt(lambda: self.publisher.keep_trace(flight_recorder.dump(backend)))
