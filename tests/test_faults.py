@@ -88,19 +88,20 @@ def test_a_chain_of_waits_ends_at_the_rank_that_waits_for_nobody(job):
     job.run(script, ranks=3).assert_verdict("rank-stuck", [2])
 
 
+@pytest.mark.parametrize("culprit", [0, 1], ids=["store's host", "other"])
 @pytest.mark.parametrize("how", ["gil", "stopped"])
-def test_a_frozen_rank_is_named_and_ended(job, how):
+def test_a_frozen_rank_is_named_and_ended(job, how, culprit):
     def script(rank):
         safedist.init(timeout=4)
         dist.barrier()
-        if rank == 1 and how == "gil":
+        if rank == culprit and how == "gil":
             sum(itertools.repeat(0))
-        elif rank == 1:
+        elif rank == culprit:
             os.kill(os.getpid(), signal.SIGSTOP)
         dist.barrier()  # shown
 
-    job.run(script).assert_verdict("rank-frozen", [1])
-    assert job.codes == [ABORTED, -signal.SIGKILL]
+    job.run(script).assert_verdict("rank-frozen", [culprit])
+    assert (job.codes[culprit], job.codes[1 - culprit]) == (-signal.SIGKILL, ABORTED)
     assert ("itertools.repeat" in job.log) == (how == "gil")
 
 
