@@ -24,7 +24,7 @@ def add_session(release, python, *requirements):
     @nox.session(name=f"torch-{release}", python=python, venv_backend="uv", reuse_venv=True)
     def tests(session):
         session.install(*requirements, "--editable", ".[test]")
-        session.run("pytest", "--quiet", "--numprocesses=6", *session.posargs)
+        session.run("pytest", "--quiet", "--numprocesses=8", "--dist=worksteal", *session.posargs)
 
 
 nox.options.error_on_missing_interpreters = True

@@ -37,6 +37,11 @@ def job(zygote):
             started.end()
 
 
+def pytest_collection_modifyitems(items):
+    # The longest test goes first, so that it does not run alone at the end.
+    items.sort(key=lambda item: item.get_closest_marker("demo") is None)
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     report = (yield).get_result()

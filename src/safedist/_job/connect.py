@@ -107,6 +107,8 @@ class Connector:
             link = _link(stores.tcp_store(venue.address, venue.port, False, self._timeout))
             if self._store is not None:
                 self._store.set_timeout(self._timeout)
+                if self._plan.world_size > 1:
+                    stores.keep_serving(self._store)
                 return Connection(self._store, link, serves=True)
             return Connection(
                 stores.tcp_store(venue.address, venue.port, False, self._timeout), link

@@ -10,6 +10,7 @@ from typing import Any, Mapping
 import torch.distributed as torch_distributed
 
 dist: Any = torch_distributed
+_servers: dict[tuple[int, int], Any] = {}
 
 
 def agent_hosts(port: int, environ: Mapping[str, str]) -> bool:
@@ -29,7 +30,15 @@ def tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool
         if not libuv or os.environ.get("USE_LIBUV") == "0":
             wanted["use_libuv"] = False
     options = {name: value for name, value in wanted.items() if name in accepted}
+    if serve and (os.getpid(), port) in _servers:
+        return _servers[os.getpid(), port]
     return dist.TCPStore(host, port, is_master=serve, timeout=timeout, **options)
+
+
+def keep_serving(store: Any) -> None:
+    """Through torch 2.0, closing a server while a rank connects for its next job crashes either."""
+    if "use_libuv" not in (dist.TCPStore.__init__.__doc__ or ""):
+        _servers[os.getpid(), store.port] = store
 
 
 def file_store(path: str, users: int | None) -> Any:
