@@ -1,5 +1,6 @@
 """Every group obeys the one timeout, unless it has its own."""
 
+import math
 import time
 from datetime import timedelta
 
@@ -26,8 +27,11 @@ def test_torch_is_given_the_timeout_for_every_group(job, hours):
         assert hours * 3600 < expected <= hours * 3600 + 30
         assert seconds(dist.group.WORLD) == seconds(dist.new_group()) == expected
         assert seconds(new_group([0, 1], backend="gloo")) == expected
+        margin = expected - hours * 3600
         for own in (timedelta(minutes=30), timedelta(days=10_000)):
-            assert 0 <= seconds(new_group(timeout=own)) - own.total_seconds() <= 30
+            # torch 2.16 gives a timeout back in single precision.
+            given = seconds(new_group(timeout=own))
+            assert math.isclose(given, own.total_seconds() + margin, rel_tol=1e-7)
 
     new_torch = hasattr(dist.ProcessGroup, "_get_backend")
     job.run(script).assert_healthy()

@@ -142,7 +142,7 @@ def _waiting(recorder: Recorder, original: AnyFunction) -> AnyFunction:
             if call is None:
                 return original(self, *args, **kwargs)
         try:
-            result = original(self, *args, **kwargs) if not start else original(self)
+            result = original(self, *args, **kwargs)
         except BaseException as error:
             recorder.fail(call, error)
             raise
