@@ -430,3 +430,13 @@ def test_advice_does_not_name_a_mistake_that_only_looks_alike(job, mistake):
 
     job.run(script, ranks=3).assert_verdict("collective-mismatch", [0])
     assert ("uneven" if "uneven" in mistake else "Look for a branch") in advice(job)
+
+
+def test_a_deadlock_waits_for_the_member_that_makes_a_majority(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        other = dist.new_group()
+        time.sleep(4 * (rank == 0))
+        dist.barrier(other if rank == 1 else None)  # shown
+
+    job.run(script, 3).assert_verdict("deadlock", [1])

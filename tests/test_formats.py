@@ -20,7 +20,7 @@ BOX = gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes())
 def test_a_report_of_schema_1_opens_whole():
     stored = json.loads((SAMPLES / "report-1.json").read_text())
     report = Report.from_dict(stored)
-    assert report.to_dict() == stored
+    assert stored.items() <= report.to_dict().items()
     assert (report.kind, report.culprits) == ("rank-died", [1])
     for state in stored["ranks"]:
         assert state.items() <= Snapshot.from_dict(state).to_dict().items()

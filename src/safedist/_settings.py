@@ -13,6 +13,7 @@ from ._text import unquote
 
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_HOOK_TIMEOUT = 10.0
+VERIFY = ("error", "warn", "off")
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 try:
@@ -53,6 +54,12 @@ def read_settings(environ: Mapping[str, str], timeout: object = None) -> Setting
 
 def is_disabled(environ: Mapping[str, str]) -> bool:
     return _choice(environ, "SAFEDIST_DISABLE", _NO + _YES) in _YES
+
+
+def read_verify(environ: Mapping[str, str], given: str) -> str:
+    """SAFEDIST_VERIFY overrides wrap_ddp's argument."""
+    name = "SAFEDIST_VERIFY"
+    return _choice(environ, name, VERIFY) if variable(environ, name) else given
 
 
 def variable(environ: Mapping[str, str], name: str) -> str:

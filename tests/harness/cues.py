@@ -1,6 +1,7 @@
 """How a script's ranks tell each other, and the test, how far they have come."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def was_given(name):
 def wait_for(*names):
     while not all(map(was_given, names)):
         time.sleep(0.02)
+
+
+def lose_this_node():
+    """For a node with one worker."""
+    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def wait_for_log(text):

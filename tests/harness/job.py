@@ -29,6 +29,14 @@ class Node:
         return _read(self.folder.glob("*.err"))
 
     @property
+    def last_word(self):
+        """The block with which the log ends."""
+        block = self.log.rpartition("safedist: ")[2]
+        assert block.splitlines()[-1].startswith("  Full report: ")
+        assert "ChildFailedError" not in self.log
+        return block
+
+    @property
     def report_folders(self):
         return sorted(path.parent for path in self.report_root.glob("*/*/report.json"))
 
@@ -108,8 +116,23 @@ class Job:
         """Start one agent. Later flags override these."""
         defaults = ["--max_restarts=0", "--monitor_interval=0.1", f"--nproc_per_node={ranks}"]
         defaults += ["--master_addr=127.0.0.1", f"--master_port={self.port}"]
-        command = [sys.executable, "-m", module, *defaults, *flags, self.script]
+        command = [sys.executable, "-m", *module.split(), *defaults, *flags, self.script]
         return self.start_command(command, node, env)
+
+    def agent(self, *flags, **options):
+        return self.torchrun(*flags, module="safedist run", **options)
+
+    def static_agents(self, count, *flags, ranks=1, module="safedist run"):
+        for node in range(count):
+            place = [f"--nnodes={count}", f"--node_rank={node}"]
+            self.torchrun(*place, *flags, ranks=ranks, node=node, module=module)
+        return self
+
+    def elastic_agent(self, node, nodes, *flags, ranks=1):
+        """Node 0 hosts the rendezvous."""
+        place = [f"--nnodes={nodes}", "--rdzv_backend=c10d", "--rdzv_id=test"]
+        place += [f"--rdzv_endpoint=127.0.0.1:{self.port}", f"--rdzv_conf=is_host={int(not node)}"]
+        return self.agent(*place, *flags, ranks=ranks, node=node, env={"NODE": node})
 
     def environment(self, node, extra):
         merged = {

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -15,17 +16,37 @@ def _ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True, timeout=30)
 
 
+def with_mount(arguments, command):
+    """`command`, in a mount namespace of its own in which `mount ARGUMENTS` has run."""
+    works = shutil.which("unshare") and not subprocess.run(["unshare", "-m", "true"]).returncode
+    if not works:
+        pytest.skip("mount namespaces need root and unshare")
+    return ["unshare", "-m", "sh", "-c", f'mount {arguments} && exec "$@"', "sh", *command]
+
+
 class Hosts:
     def __init__(self, names):
         self._names = names
 
-    def start(self, job):
-        """Start the job's script with one rank on each host."""
+    def start(self, job, arguments=None, env=None, host_name_is=""):
+        """Start Python, by default on the job's script, with one rank on each host."""
         for rank, name in enumerate(self._names):
             place = {**job.master, "MASTER_ADDR": f"{_SUBNETS['control']}.1", "WORLD_SIZE": 2}
-            variables = {**place, "RANK": rank, "GLOO_SOCKET_IFNAME": "data"}
-            command = ["ip", "netns", "exec", name, sys.executable, job.script]
-            job.start_command(command, node=rank, env=variables)
+            variables = {**place, "RANK": rank, "GLOO_SOCKET_IFNAME": "data", **(env or {})}
+            command = [sys.executable, *(arguments or [job.script])]
+            if host_name_is:
+                (job.folder / "hosts").write_text(f"{host_name_is} {socket.gethostname()}\n")
+                command = with_mount("--bind hosts /etc/hosts", command)
+            job.start_command(["ip", "netns", "exec", name, *command], node=rank, env=variables)
+
+    def allow_only(self, port):
+        """A firewall that drops what goes to the other host, unless it is to or from `port`."""
+        for name in self._names:
+            for priority, side in enumerate(("dport", "sport"), 100):
+                rule = ["pref", str(priority), "ipproto", "tcp", side, str(port), "table", "main"]
+                _ip("-n", name, "rule", "add", *rule)
+            _ip("-n", name, "route", "add", "default", "dev", "lo", "table", "9")
+            _ip("-n", name, "rule", "add", "pref", "200", "ipproto", "tcp", "table", "9")
 
     def cut_data(self):
         """Packets vanish, and no connection is closed."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from typing import Sequence
 
+from .._errors import ConfigError
+from .._text import printable
 from .._version import __version__
-from . import demo
+from . import demo, doctor, explain, protect, run
 
-_COMMANDS = (demo,)
+_COMMANDS = (demo, run, protect, doctor, explain)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,8 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(commands.add_parser)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if words[:1] == ["run"]:
+            return run.main(words[1:])
+        arguments = parser.parse_args(words)
         return int(arguments.run(arguments))
+    except ConfigError as error:
+        print(printable(f"safedist: {error}"), file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130

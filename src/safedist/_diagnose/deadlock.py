@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Callable
 
 from .graph import Graph, Queue, needs_everyone
+from .mismatch import TIE_PATIENCE
 from .signatures import parse_signature
 from .snapshot import DDP_FORWARD, ISSUED, POINT_TO_POINT, Snapshot, Wait
 
@@ -77,6 +78,17 @@ def find_deadlock(graph: Graph, believes: Believes) -> Deadlock | None:
         [{r: w for r, w in q.waits.items() if queue_of.get(r) is q} for q in cycle],
         {rank: queue.waits[rank] for rank, queue in queue_of.items()},
     )
+
+
+def is_tied(deadlock: Deadlock, graph: Graph) -> bool:
+    """Whether it has no majority yet, while a member that would make one may be about to come."""
+    sizes = sorted(map(len, deadlock.cycle))
+    waits = {rank: wait for step in deadlock.cycle for rank, wait in step.items()}
+    if sizes[-2:] != [sizes[-1]] * 2 or min(w.seconds for w in waits.values()) >= TIE_PATIENCE:
+        return False
+    awaited = {r for q in graph.queues if not waits.keys().isdisjoint(q.waits) for r in q.absent}
+    free = (graph.ranks[rank] for rank in awaited - deadlock.caught.keys())
+    return any(not snapshot.gone for snapshot in free)
 
 
 def crossed_groups(graph: Graph, queues: list[Queue]) -> list[dict[int, Wait]]:

@@ -9,7 +9,7 @@ from typing import Collection, Iterable, Sequence
 from .._ranks import pack_ranks
 from .._report.report import Report
 from . import disputes, findings
-from .deadlock import crossed_groups, find_deadlock, is_certain, is_likely, is_possible
+from .deadlock import crossed_groups, find_deadlock, is_certain, is_likely, is_possible, is_tied
 from .graph import SETTLED, Graph, Queue, died_as_victim
 from .mismatch import TIE_PATIENCE, find_mismatches
 from .mistakes import name_mistake
@@ -62,10 +62,10 @@ def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None)
     if finding is None:
         verdict.notice = case.notice()
         if suspected := case.suspicion():
-            verdict.suspicion = _report(suspected, case.graph)
+            verdict.suspicion = report_on(suspected, case.graph)
             verdict.suspicion.ranks = []
         return verdict
-    verdict.report = _report(finding, case.graph)
+    verdict.report = report_on(finding, case.graph)
     doomed = defaultdict(list)
     for rank, wait in case.graph.doomed(case.hopeless_waits()).items():
         doomed[wait.key].append(rank)
@@ -73,7 +73,7 @@ def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None)
     return verdict
 
 
-def _report(finding: findings.Finding, graph: Graph) -> Report:
+def report_on(finding: findings.Finding, graph: Graph) -> Report:
     culprits = sorted(finding.culprits)
     evidence, shown = describe(graph, culprits or finding.suspects, finding.waiters)
     evidence += ["", *finding.evidence] if finding.evidence else []
@@ -93,7 +93,9 @@ class _Case:
         self.terminated = [s for s in snapshots if s.phase == TERMINATED]
         self.overdue = [queue for queue in self.graph.queues if self._is_overdue(queue)]
         self.mismatches = list(find_mismatches(self.graph))
-        self.deadlock = find_deadlock(self.graph, is_certain)
+        deadlock = find_deadlock(self.graph, is_certain)
+        self.has_tied_deadlock = deadlock is not None and is_tied(deadlock, self.graph)
+        self.deadlock = None if self.has_tied_deadlock else deadlock
 
     def departure(self) -> findings.Finding | None:
         """A rank crashed, died or left, and it matters to the others."""
@@ -147,7 +149,7 @@ class _Case:
             if mismatch.is_complete and max(w.seconds for w in mismatch.waits.values()) >= SETTLED:
                 return disputes.mismatch(mismatch, self.ranks)
         likely = find_deadlock(self.graph, is_likely)
-        if likely is None:
+        if likely is None or self.has_tied_deadlock:
             return None
         finding = disputes.deadlock(likely.cycle, self.ranks)
         for rank in (rank for step in likely.cycle for rank in step):
@@ -185,6 +187,8 @@ class _Case:
                 return findings.store_host_died(host)
         if not silent and not self.lost_store and _in_constructor(broken):
             return findings.constructor_failed(self.victims)
+        if not silent and self._never_worked(broken) and _waits(broken):
+            return findings.transport_never_worked(_waits(broken))
         return findings.unexplained_error(self.victims, silent, bool(self.lost_store))
 
     def ends_at_timeout(self) -> bool:
@@ -205,7 +209,8 @@ class _Case:
             for wait in queue.waits.values()
             if wait.timeout is not None and wait.seconds >= SETTLED and wait.evidence != BROKEN
         ]
-        remaining += [TIE_PATIENCE / 4 for mismatch in self.mismatches if mismatch.is_tied]
+        if self.has_tied_deadlock or any(mismatch.is_tied for mismatch in self.mismatches):
+            remaining.append(TIE_PATIENCE / 4)
         return min(remaining, default=None)
 
     def notice(self) -> Notice | None:
@@ -217,7 +222,7 @@ class _Case:
         lines = sorted(
             {f"{w.frames[0].file}:{w.frames[0].line}" for w in waits.values() if w.frames}
         )
-        return Notice(
+        notice = Notice(
             summary=findings.still_waiting(waits, late),
             evidence=describe(self.graph, late)[0],
             seconds=wait.seconds,
@@ -228,6 +233,10 @@ class _Case:
             certain=any(w.evidence != ISSUED for w in waits.values()),
             involved=pack_ranks([*waits, *late]),
         )
+        if not late and self._never_worked(slow):
+            notice.summary = findings.never_worked(waits)
+            notice.advice = findings.CHECK_TRANSPORT
+        return notice
 
     def _hang(self, queues: list[Queue]) -> findings.Finding:
         waits = _waits(queues)
@@ -244,6 +253,8 @@ class _Case:
         behind = [s for s in roots if s.positions]
         if behind or len(roots) == 1:
             return findings.frozen(behind or roots, waits)
+        if not roots and self._never_worked(queues) and not _in_constructor(queues):
+            return findings.transport_never_worked(waits)
         if not roots and not self.lost_store and _in_constructor(queues):
             return findings.constructor_failed([self.ranks[rank] for rank in waits])
         if not roots and (circle := find_deadlock(self.graph, is_possible)):
@@ -253,6 +264,14 @@ class _Case:
         if not roots and not self.lost_store and (entered := self._all_entered(queues)):
             return findings.transport_stall(entered)
         return findings.undecided(waits, self._silent(), bool(self.lost_store))
+
+    def _never_worked(self, queues: list[Queue]) -> bool:
+        """Whether every member is in the job's first collective, or in connecting for it."""
+        if self.lost_store or len(queues) != 1 or queues[0].absent:
+            return False
+        waits = {rank: self.graph.wait_of(rank) for rank in queues[0].members}
+        alike = len({(wait.op, wait.signature) for wait in waits.values() if wait}) == 1
+        return alike and all(w and _is_first(self.ranks[r], w) for r, w in waits.items())
 
     def _all_entered(self, start: list[Queue]) -> dict[int, Wait]:
         """The waits in a call that every member has issued alike, if that holds `start` up."""
@@ -291,6 +310,16 @@ class _Case:
 
 def _expired(wait: Wait) -> bool:
     return wait.timeout is not None and wait.seconds >= wait.timeout
+
+
+def _is_first(snapshot: Snapshot, wait: Wait) -> bool:
+    groups = snapshot.positions.values()
+    if wait.meeting and wait.op not in ("init", DDP_CONSTRUCTOR):
+        return False  # it waits on the store
+    issued = sum(max(at.counter or 0, at.calls + at.steps) for at in groups)
+    # On NCCL the host runs ahead, and only NCCL's counters can say that nothing has completed.
+    has_run_ahead = wait.is_unfinished and wait.first == 1 and wait.last == issued
+    return wait.evidence != ISSUED and (issued <= 1 or has_run_ahead)
 
 
 def _is_slow(wait: Wait) -> bool:

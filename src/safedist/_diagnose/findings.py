@@ -11,10 +11,10 @@ from .._text import shorten
 from . import mistakes
 from .snapshot import DEAD, LEFT, Snapshot, Wait
 
-_CHECK_TRANSPORT = (
-    "Check the network between the hosts: firewalls, NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. "
-    "On NCCL, rerun with NCCL_DEBUG=WARN, then with NCCL_P2P_DISABLE=1, and look at the size of "
-    "/dev/shm."
+CHECK_TRANSPORT = (
+    "Start `python -m safedist doctor` in place of your script, with the same launcher: it finds "
+    "the hosts or GPUs at fault, and tries NCCL_P2P_DISABLE=1 and other cures. The usual causes "
+    "are a firewall, NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, peer-to-peer and /dev/shm."
 )
 _CHECK_KILL = (
     "The usual cause is the out-of-memory killer: look at `dmesg` or the scheduler's log on {host}."
@@ -136,14 +136,16 @@ def frozen(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
     summary = (
         f"{name_ranks(culprits, 'shows', 'show')} no sign of life, and {_waited(waits, culprits)}"
     )
-    if first.positions:
-        advice = f"Rank {first.rank}'s process exists, but it is stopped or C code holds its GIL."
-    else:
-        advice = (
-            f"Rank {first.rank} is dead, stopped, cut off, or in C code that holds the GIL. "
-            f"Look at {first.host} and its log."
-        )
-    return Finding("rank-frozen", culprits, summary, advice)
+    return Finding("rank-frozen", culprits, summary, advice_on_frozen(first))
+
+
+def advice_on_frozen(rank: Snapshot) -> str:
+    if rank.positions:
+        return f"Rank {rank.rank}'s process exists, but it is stopped or C code holds its GIL."
+    return (
+        f"Rank {rank.rank} is dead, stopped, cut off, or in C code that holds the GIL. "
+        f"Look at {rank.host} and its log."
+    )
 
 
 def constructor_failed(ranks: Sequence[Snapshot]) -> Finding:
@@ -151,13 +153,26 @@ def constructor_failed(ranks: Sequence[Snapshot]) -> Finding:
         "the models match, yet DDP's constructor could not communicate on "
         f"{name_ranks(_numbers(ranks))}: the transport is at fault"
     )
-    return Finding("transport-stall", [], summary, _CHECK_TRANSPORT)
+    return Finding("transport-stall", [], summary, CHECK_TRANSPORT)
 
 
 def transport_stall(waits: Mapping[int, Wait]) -> Finding:
     op = next(iter(waits.values())).op
     summary = f"every member entered {op} and it does not complete: {_waited(waits, ())}"
-    return Finding("transport-stall", [], summary, _CHECK_TRANSPORT)
+    return Finding("transport-stall", [], summary, CHECK_TRANSPORT)
+
+
+def never_worked(waits: Mapping[int, Wait]) -> str:
+    op = next(iter(waits.values())).op
+    what = "init, where the backend connects," if op == "init" else f"{op}, the first collective,"
+    return (
+        f"the transport has never worked: every rank entered {what} and it has not completed in "
+        f"{_longest(waits)}"
+    )
+
+
+def transport_never_worked(waits: Mapping[int, Wait]) -> Finding:
+    return Finding("transport-stall", [], never_worked(waits), CHECK_TRANSPORT)
 
 
 def undecided(waits: Mapping[int, Wait], silent: Sequence[Snapshot], store_lost: bool) -> Finding:
@@ -167,7 +182,7 @@ def undecided(waits: Mapping[int, Wait], silent: Sequence[Snapshot], store_lost:
     else:
         advice = (
             "No rank is known to be missing. If the lines above differ, the ranks took different "
-            f"paths. Otherwise: {_CHECK_TRANSPORT}"
+            f"paths. Otherwise: {CHECK_TRANSPORT}"
         )
     return Finding("unknown", [], summary, advice + _STORE_LOST * store_lost, _numbers(silent))
 
@@ -184,7 +199,7 @@ def unexplained_error(
         _no_answer(silent)
         if silent
         else (
-            f"Check that every rank passes the same sizes and dtypes. Otherwise: {_CHECK_TRANSPORT}"
+            f"Check that every rank passes the same sizes and dtypes. Otherwise: {CHECK_TRANSPORT}"
         )
     )
     return Finding("unknown", [], summary, advice + _STORE_LOST * store_lost, _numbers(silent))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Collection, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Collection, Sequence
 
+from .._checks.setup import Setup
 from .._durations import format_duration
 from .._ranks import name_ranks
 from .._report.report import Report
@@ -33,6 +34,13 @@ class CheckIn:
     restarts: int = 0
     #: CUDA_VISIBLE_DEVICES, if the process would use the first of them unless it is moved.
     on_first_gpu_of: str | None = None
+    setup: Setup | None = field(default=None, compare=False)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> CheckIn:
+        """It may come from another release, which the roll call is to point out."""
+        known = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+        return cls(**{**known, "setup": data.get("setup") and Setup.from_dict(data["setup"])})
 
 
 def outdated(check_ins: Sequence[CheckIn]) -> set[CheckIn]:

@@ -25,6 +25,8 @@ class Notice:
     certain: bool
     #: The ranks that wait or are waited for.
     involved: str
+    #: What to try, if the wait shows that the transport has never worked.
+    advice: str = ""
 
 
 @dataclass

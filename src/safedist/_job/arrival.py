@@ -11,6 +11,8 @@ from typing import NoReturn
 
 import tenacity
 
+from .._checks.compare import find_problems, refusal
+from .._checks.network import impossible_master, unresolved_master
 from .._diagnose import startup
 from .._diagnose.startup import CheckIn
 from .._durations import format_duration
@@ -19,6 +21,7 @@ from .._report.report import Report
 from .._settings import Settings
 from .._text import file_name
 from .._watch.link import Link, StoreLostError
+from .._watch.mailbox import Mailbox
 from .._watch.node import NodeFolder
 from .._watch.publisher import Publisher
 from .connect import Connection, Connector, UnreachableError
@@ -27,10 +30,21 @@ from .rollcall import LAST_WORD, Answer, RollCall, await_readers
 
 #: How long a rank 0 whose port is taken looks there for a roll call, before it blames the port.
 _PORT_PATIENCE = 4.0
+#: How long a rank that cannot work waits for the others to come and hear of it.
+_DOOMED_PATIENCE = 10.0
 
 
 class Arrival:
-    def __init__(self, plan: Plan, me: CheckIn, connector: Connector, settings: Settings) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        me: CheckIn,
+        connector: Connector,
+        settings: Settings,
+        keeps_report: bool = True,
+    ) -> None:
+        self._keeps_report = keeps_report
+        self._own_refusal = refusal(find_problems([me], crowded=False), me.line)
         self._plan, self._me, self._connector, self._settings = plan, me, connector, settings
         self._roll_call = RollCall(me, plan.placement.job_id, settings.timeout, self._link_for)
         self._connection: Connection | None = None
@@ -44,7 +58,13 @@ class Arrival:
 
     def join(self) -> tuple[Connection, Answer]:
         """Return once every rank has checked in. Otherwise report, and raise."""
+        Mailbox.of_this_process().announce_roll_call(self._me.rank)
         thread = threading.Thread(target=self._attend, name="safedist-roll-call", daemon=True)
+        venue = self._plan.venue
+        if venue.kind == "tcp" and (problem := impossible_master(venue.address, venue.source)):
+            self._fail(
+                startup.refused(self._me, problem.found, f"{problem.why} {problem.fix}"), None
+            )
         thread.start()
         try:
             self._watch(thread)
@@ -65,12 +85,18 @@ class Arrival:
 
     def _watch(self, thread: threading.Thread) -> None:
         roll_call, timeout = self._roll_call, self._settings.timeout
-        notice_at = min(10.0, timeout / 3)
+        notice_at, has_warned = min(10.0, timeout / 3), False
         while thread.is_alive() and roll_call.waited < timeout + LAST_WORD + 1:
             thread.join(0.25)
             taken = self._connector.port_trouble and not roll_call.is_checked_in
             if taken and roll_call.waited > _PORT_PATIENCE:
                 return
+            if self._own_refusal and roll_call.waited > _DOOMED_PATIENCE:
+                return
+            if self._connector.is_unresolved and roll_call.waited > 2 and not has_warned:
+                has_warned = True
+                problem = unresolved_master(self._plan.venue.address, self._plan.venue.source)
+                self._publisher(self._node, "").say_once("master", "suspect", str(problem))
             if thread.is_alive() and notice_at <= roll_call.waited < timeout:
                 message = (
                     f"waiting for the job to start: {self._obstacle()} (waited "
@@ -124,10 +150,16 @@ class Arrival:
                 "Another program has that port, or another process is rank 0 too. Choose another "
                 "MASTER_PORT.",
             )
+        if self._own_refusal is not None:
+            return self._own_refusal
         # A refused connection means that the host is there and rank 0 is not.
         refused = "refused" in self._unreachable and not self._connector.agent_hosts
         blame = refused if self._connection is None else True
-        return startup.no_roll_call(me, self._obstacle(), blame, self._roll_call.waited)
+        report = startup.no_roll_call(me, self._obstacle(), blame, self._roll_call.waited)
+        report.warnings = [str(problem) for problem in find_problems([me], crowded=False)]
+        if self._connector.is_unresolved:
+            report.warnings.insert(0, str(unresolved_master(venue.address, venue.source)))
+        return report
 
     def _fail(self, report: Report, answer: Answer | None) -> NoReturn:
         if answer is not None and answer.token:
@@ -135,7 +167,8 @@ class Arrival:
         else:
             job = file_name(self._plan.placement.job_id or f"job-{os.getppid()}")
             node, folder = self._node, f"{job}/attempt-{self._me.restarts}-{self._token[:4]}"
-        report = self._publisher(node, folder).publish(report)
+        if self._keeps_report:
+            report = self._publisher(node, folder).publish(report)
         if answer is not None and self._connection is not None:
             with contextlib.suppress(StoreLostError):
                 await_readers(self._connection.link, answer)

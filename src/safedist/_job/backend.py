@@ -20,6 +20,18 @@ class Backend:
     uses_gpu: bool
     #: As the caller gave it.
     device_id: Any
+    #: Why NCCL, which it needs, cannot be used.
+    lack: str = ""
+    is_left_to_torch: bool = False
+
+    @property
+    def names(self) -> set[str]:
+        return backend_names(self.name)
+
+    @property
+    def given_gpu(self) -> int | None:
+        given = getattr(self.device_id, "index", self.device_id)
+        return given if isinstance(given, int) else None
 
     @property
     def needs_no_store(self) -> bool:
@@ -52,9 +64,8 @@ class Backend:
         return {"device_id": self.device_id}
 
     def _gpu(self, local_rank: int, crowded: bool) -> int:
-        given = getattr(self.device_id, "index", self.device_id)
-        if isinstance(given, int):
-            return given
+        if self.given_gpu is not None:
+            return self.given_gpu
         return pick_gpu(local_rank, cuda.gpu_count(), cuda.chosen_gpu(), crowded)
 
 
@@ -66,17 +77,19 @@ def choose_backend(backend: object, device_id: object) -> Backend:
     if backend is None:
         kind = getattr(device_id, "type", "cuda")
         backend = creation.default_backend(kind) if kind != "cuda" or _can_use_nccl() else "gloo"
-    known = creation.known_backends()
-    if not isinstance(backend, str) or not backend_names(backend) <= set(known):
-        raise ConfigError(f"backend={backend!r} is not accepted. Use one of: {', '.join(known)}.")
+    if not isinstance(backend, str) or not is_known(backend):
+        known = ", ".join(creation.known_backends())
+        raise ConfigError(f"backend={backend!r} is not accepted. Use one of: {known}.")
     names = backend_names(backend)
     uses_gpu = "nccl" in names and _can_use_nccl()
     if names == {"nccl"} and not uses_gpu:
         lack = "this process sees no GPU" if cuda.has_nccl() else "this torch was built without it"
-        raise ConfigError(
-            f"backend={backend!r} cannot be used: {lack}. Use 'gloo', or leave the backend out."
-        )
+        return Backend(backend.lower(), False, device_id, lack)
     return Backend(backend.lower(), uses_gpu, device_id)
+
+
+def is_known(backend: object) -> bool:
+    return backend is None or backend_names(str(backend)) <= set(creation.known_backends())
 
 
 def _can_use_nccl() -> bool:

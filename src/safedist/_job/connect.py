@@ -38,12 +38,13 @@ class Connector:
         self._plan, self._store, self._timeout = plan, store, timeout
         #: Why rank 0 could not serve the store. It then joins whoever does: that may be its twin.
         self.port_trouble = ""
+        self.is_unresolved = False
         self._may_bind_again = True
         self._attempts: dict[str, Connection] = {}
         venue = plan.venue
         self.agent_hosts = venue.kind == "tcp" and stores.agent_hosts(venue.port, os.environ)
-        self._serves = venue.kind == "tcp" and plan.rank == 0 and not self.agent_hosts
-        if self._serves and previous and previous.serves and previous.store.port == venue.port:
+        self.serves = venue.kind == "tcp" and plan.rank == 0 and not self.agent_hosts
+        if self.serves and previous and previous.serves and previous.store.port == venue.port:
             self._store = previous.store
 
     def connect(self) -> Connection:
@@ -94,7 +95,7 @@ class Connector:
                     os.unlink(venue.address)
 
     def _connect_tcp(self, venue: Venue) -> Connection:
-        if self._serves and self._store is None and not self.port_trouble:
+        if self.serves and self._store is None and not self.port_trouble:
             # The server connects to itself, and old torch holds the GIL for as long as that fails.
             host = venue.address if _is_local(venue.address) else "localhost"
             try:
@@ -104,6 +105,7 @@ class Connector:
         try:
             # A plain socket says at once what is wrong; torch's client would retry in silence.
             socket.create_connection((venue.address, venue.port), timeout=5).close()
+            self.is_unresolved = False
             link = _link(stores.tcp_store(venue.address, venue.port, False, self._timeout))
             if self._store is not None:
                 self._store.set_timeout(self._timeout)
@@ -114,8 +116,9 @@ class Connector:
                 stores.tcp_store(venue.address, venue.port, False, self._timeout), link
             )
         except (OSError, UnicodeError, RuntimeError) as error:
-            if isinstance(error, ConnectionRefusedError) and self._serves and self._may_bind_again:
+            if isinstance(error, ConnectionRefusedError) and self.serves and self._may_bind_again:
                 self.port_trouble, self._may_bind_again = "", False  # its holder has gone
+            self.is_unresolved = isinstance(error, socket.gaierror)
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise UnreachableError(reason) from None
 

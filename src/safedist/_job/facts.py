@@ -6,6 +6,7 @@ import os
 import platform
 from typing import Any, Mapping
 
+from .._checks.setup import Setup
 from .._diagnose.scenes import frame_line
 from .._diagnose.startup import CheckIn
 from .._durations import format_duration
@@ -31,7 +32,7 @@ _NAMES = (
 )
 
 
-def check_in(plan: Plan, host: str, on_first_gpu: bool) -> CheckIn:
+def check_in(plan: Plan, host: str, on_first_gpu: bool, setup: Setup | None) -> CheckIn:
     frames = stacks.here()
     placement = plan.placement
     return CheckIn(
@@ -46,6 +47,7 @@ def check_in(plan: Plan, host: str, on_first_gpu: bool) -> CheckIn:
         agent=placement.agent,
         restarts=placement.restarts,
         on_first_gpu_of=os.environ.get("CUDA_VISIBLE_DEVICES", "all") if on_first_gpu else None,
+        setup=setup,
     )
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import os
 from datetime import timedelta
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
+from .._auto import standins
+from .._checks.resources import make_room_for
 from .._diagnose.snapshot import Snapshot
 from .._durations import format_duration
-from .._errors import ConfigError
+from .._errors import ConfigError, SafedistError
 from .._launchers import detect
 from .._log import log
 from .._ranks import unpack_ranks
@@ -20,11 +24,12 @@ from .._torch import creation, cuda, stores
 from .._watch.watch import Seat, Watch
 from . import session
 from .arrival import Arrival
-from .backend import Backend, choose_backend
+from .backend import Backend, choose_backend, is_known
 from .connect import Connection, Connector, job_prefix
 from .facts import check_in, facts_of
 from .job import Job, margin_for, timeouts_for
 from .plan import Plan, make_plan
+from .preflight import examine
 from .rollcall import Answer
 from .unwatched import init_unwatched
 
@@ -41,6 +46,8 @@ def init(
     device_id: torch.device | int | None = None,
     _ranks: list[int] | None = None,
     enable_reconfigure: bool = False,
+    *,
+    probe: bool = False,
     **newer_arguments: Any,
 ) -> Job:
     """Use in place of `torch.distributed.init_process_group`; no argument is needed.
@@ -48,8 +55,53 @@ def init(
     `timeout` is the longest that a rank waits for the others, anywhere: seconds, a timedelta, or
     text such as "10m". SAFEDIST_TIMEOUT overrides it, and the default is 30 minutes.
 
-    Raises ConfigError for a bad argument or variable, and for ranks that contradict each other.
+    With `probe`, it ends with one all_reduce whose result it checks; every rank must pass it.
+
+    Raises ConfigError for a bad argument or variable, for a host that cannot take part, and for
+    ranks that contradict each other.
     """
+    options = {
+        "group_name": group_name,
+        "pg_options": pg_options,
+        "_ranks": _ranks,
+        "enable_reconfigure": enable_reconfigure,
+        **newer_arguments,
+    }
+    with standins.bypassed():
+        job = _init(
+            False, backend, init_method, timeout, world_size, rank, store, device_id, options
+        )
+    if probe:
+        _probe(job)
+    return job
+
+
+def init_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """For a script that has called init_process_group, and expects all that torch accepts."""
+    given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+    backend = given.pop("backend", None)
+    with standins.bypassed():
+        if dist.is_initialized():
+            original(*args, **kwargs)
+        elif not is_known(backend):
+            log.warn_once("backend", f"backend {backend!r} is unknown, so it is not watched")
+            original(*args, **kwargs)
+        else:
+            names = ("init_method", "timeout", "world_size", "rank", "store", "device_id")
+            _init(True, backend, *(given.pop(name, None) for name in names), options=given)  # type: ignore[misc]
+
+
+def _init(
+    as_torch: bool,
+    backend: object,
+    init_method: object,
+    timeout: object,
+    world_size: object,
+    rank: object,
+    store: Any,
+    device_id: object,
+    options: dict[str, Any],
+) -> Job:
     disabled = is_disabled(os.environ)
     settings = read_settings(os.environ, timeout)
     if not dist.is_available():
@@ -62,13 +114,9 @@ def init(
     if store is not None and not stores.is_store(store):
         raise ConfigError(f"store={store!r} is not accepted. Pass a torch.distributed.Store.")
     chosen = choose_backend(backend, device_id)
-    options = _for_torch(
-        group_name=group_name,
-        pg_options=pg_options,
-        _ranks=_ranks,
-        enable_reconfigure=enable_reconfigure,
-        **newer_arguments,
-    )
+    # Without a backend, some releases give the script both gloo and NCCL.
+    chosen = dataclasses.replace(chosen, is_left_to_torch=as_torch and backend is None)
+    options = _for_torch(**options)
     if chosen.needs_no_store:
         if not disabled:
             log.warn_once("backend", f"backend {chosen.name!r} has no store, so it is not watched")
@@ -92,6 +140,17 @@ def shutdown() -> None:
         dist.destroy_process_group()
     if running is not None:
         running.release()
+    standins.uninstall()
+
+
+def _probe(job: Job) -> None:
+    total = torch.ones(1, device=job.device)
+    dist.all_reduce(total)
+    if total.item() != job.world_size:
+        raise SafedistError(
+            f"the transport gives wrong results: {job.world_size} ranks added 1 each, and rank "
+            f"{job.rank} got {total.item()}. Run `safedist doctor` on these hosts."
+        )
 
 
 def _for_torch(**arguments: Any) -> dict[str, Any]:
@@ -117,8 +176,16 @@ def _init_watched(
     connector = Connector(plan, store, timeouts.store, previous.connection if previous else None)
     if previous is not None:
         previous.make_way()
-    me = check_in(plan, settings.host, backend.sits_on_first_gpu(plan.local_rank))
+    if connector.serves:
+        make_room_for(plan.world_size)
+    if os.environ.get("GLOO_SOCKET_IFNAME") == "":
+        del os.environ["GLOO_SOCKET_IFNAME"]  # torch 1.9 takes it for an empty list
+    setup = examine(plan, backend, settings.timeout, connector.serves)
+    me = check_in(plan, settings.host, backend.sits_on_first_gpu(plan.local_rank), setup)
     connection, answer = Arrival(plan, me, connector, settings).join()
+    for problem in answer.suspects:
+        if plan.rank == min(unpack_ranks(problem.ranks)):
+            log.warning("suspect", str(problem), check=problem.check)
 
     local_rank = answer.on_host.index(plan.rank) if plan.local_rank is None else plan.local_rank
     gpu = backend.take_gpu(local_rank, answer.crowded)
@@ -130,7 +197,7 @@ def _init_watched(
     binds = backend.device_id is None and cuda.binds_device_itself()
     try:
         dist.init_process_group(
-            backend.name,
+            None if backend.is_left_to_torch else backend.name,
             timeout=started.patch_torch(margin, gpu if binds else None),
             world_size=plan.world_size,
             rank=plan.rank,
@@ -170,6 +237,8 @@ def _seat(
         # A store that the script made is, by custom, served by rank 0.
         hosts_store=connection.serves or (plan.rank == 0 and plan.venue.kind in ("store", "url")),
         store_hosts=store_hosts,
+        first_host=answer.first_host,
+        suspects=[str(problem) for problem in answer.suspects],
     )
 
 

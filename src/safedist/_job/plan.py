@@ -24,6 +24,8 @@ class Venue:
     address: str = ""
     port: int = 0
     libuv: bool = True
+    #: What gave the host.
+    source: str = ""
 
     def __str__(self) -> str:
         host = f"[{self.address}]" if ":" in self.address else self.address
@@ -174,4 +176,6 @@ def _from_url(url: str, query: Mapping[str, str]) -> Venue:
 def _tcp(host: str, port: int, source: str, query: Mapping[str, str]) -> Venue:
     if not 0 < port < 65536:
         raise ConfigError(f"{source} is not accepted. Use a port from 1 to 65535.")
-    return Venue("tcp", host.strip("[]"), port, query.get("use_libuv") != "0")
+    host = host[1:-1] if host.startswith("[") and host.endswith("]") else host
+    origin = "MASTER_ADDR" if source.startswith("MASTER_PORT") else "init_method"
+    return Venue("tcp", host, port, query.get("use_libuv") != "0", origin)

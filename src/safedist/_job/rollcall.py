@@ -8,15 +8,19 @@ ticket that was drawn after it.
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from .._checks.compare import find_problems, refusal
+from .._checks.setup import Problem
 from .._diagnose import startup
 from .._diagnose.snapshot import Snapshot
 from .._diagnose.startup import CheckIn
+from .._log import log
 from .._ranks import name_ranks, pack_ranks, unpack_ranks
 from .._report.report import Report
 from .._text import file_name
@@ -44,6 +48,9 @@ class Answer:
     crowded: bool = False
     #: The ranks under the same torchrun agent as rank 0.
     with_rank_0: str = ""
+    first_host: str = ""
+    #: What the checks have found that need not be fatal.
+    suspects: list[Problem] = field(default_factory=list)
     report: Report | None = None
     #: Filled in by each rank: the ranks on its host.
     on_host: list[int] = field(default_factory=list)
@@ -100,6 +107,8 @@ class RollCall:
                     asked_again_at = now
                     break
                 everyone = len(current) >= max(c.world_size for c in current)
+                if report is None and any(map(_cannot_work, current)):
+                    report = refusal(_problems(current), self._me.line)
                 late = now >= self._deadline or link.count(f"{epoch}/gave-up") > 0
                 if everyone or late or (report and now - opened_at > _STRAGGLERS):
                     if not report and not everyone:
@@ -116,7 +125,7 @@ class RollCall:
     def _collect(self, link: Link, epoch: int, present: dict[int, CheckIn]) -> None:
         for ticket in range(1, link.count(f"{epoch}/tickets") + 1):
             if ticket not in present and (fields := link.fetch(f"{epoch}/in/{ticket}")):
-                present[ticket] = CheckIn(**fields)
+                present[ticket] = CheckIn.from_dict(fields)
 
     def _answer(
         self,
@@ -128,19 +137,22 @@ class RollCall:
     ) -> Answer:
         me, token = self._me, secrets.token_hex(6)
         current = [c for c in present.values() if c not in stale]
-        first_gpus = Counter(
-            (c.host, c.on_first_gpu_of) for c in current if c.on_first_gpu_of is not None
-        )
+        problems = _problems(current)
+        report = report or refusal(problems, me.line)
+        if report is not None and not report.warnings:
+            report.warnings = [str(p) for p in problems if p.headline != report.summary]
         answer = Answer(
             tickets=pack_ranks(present),
             outdated=pack_ranks(ticket for ticket, c in present.items() if c in stale),
             token=token,
             folder=f"{self._job_name(link)}/attempt-{me.restarts}-{token[:4]}",
             world_size=me.world_size,
-            crowded=any(count > 1 for count in first_gpus.values()),
+            crowded=_is_crowded(current),
             with_rank_0=pack_ranks(
                 c.rank for c in current if (c.host, c.agent) == (me.host, me.agent)
             ),
+            first_host=me.host,
+            suspects=problems,
             report=report,
         )
         if report is None:
@@ -241,4 +253,26 @@ def await_readers(link: Link, answer: Answer) -> None:
 
 
 def _parse(posted: dict[str, Any]) -> Answer:
-    return Answer(**{**posted, "report": posted["report"] and Report.from_dict(posted["report"])})
+    answer = Answer(
+        **{f.name: posted[f.name] for f in dataclasses.fields(Answer) if f.name in posted}
+    )
+    answer.report = posted["report"] and Report.from_dict(posted["report"])
+    answer.suspects = [Problem(**problem) for problem in posted.get("suspects", ())]
+    return answer
+
+
+def _cannot_work(check_in: CheckIn) -> bool:
+    return check_in.setup is not None and any(p.certain for p in check_in.setup.problems)
+
+
+def _problems(check_ins: list[CheckIn]) -> list[Problem]:
+    with log.guard("compare the ranks' settings"):
+        return find_problems(check_ins, _is_crowded(check_ins))
+    return []
+
+
+def _is_crowded(check_ins: list[CheckIn]) -> bool:
+    first_gpus = Counter(
+        (c.host, c.on_first_gpu_of) for c in check_ins if c.on_first_gpu_of is not None
+    )
+    return any(count > 1 for count in first_gpus.values())

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import os
-from typing import Any, Literal, Mapping
+from typing import Any, Callable, Iterator, Literal, Mapping
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from .._auto import standins
 from .._diagnose.scenes import frame_line
 from .._diagnose.snapshot import DDP_CONSTRUCTOR
 from .._durations import format_duration
@@ -15,15 +18,13 @@ from .._errors import ConfigError, ModelMismatchError, SafedistError
 from .._job import session
 from .._job.job import margin_for
 from .._log import log
-from .._settings import is_disabled
+from .._settings import VERIFY, is_disabled, read_verify
 from .._torch import ddp
 from .._watch import stacks
 from .._watch.group import Group
 from .._watch.watch import Watch
 from .check import Comparison
 from .survey import digest_strides, even_out_idle_strides, only_gpu, survey
-
-_VERIFY = ("error", "warn", "off")
 
 
 def wrap_ddp(
@@ -38,8 +39,8 @@ def wrap_ddp(
     group's ranks; if it differs, every rank raises ModelMismatchError, or with `verify="warn"`
     logs the diff and goes on. `verify="off"` skips the comparison.
     """
-    if verify not in _VERIFY:
-        raise ConfigError(f"verify={verify!r} is not accepted. Use one of: {', '.join(_VERIFY)}.")
+    if verify not in VERIFY:
+        raise ConfigError(f"verify={verify!r} is not accepted. Use one of: {', '.join(VERIFY)}.")
     if not isinstance(module, torch.nn.Module):
         raise ConfigError(f"wrap_ddp needs a torch.nn.Module, not a {type(module).__name__}.")
     call = ddp.bind_arguments(module, args, kwargs)
@@ -47,22 +48,45 @@ def wrap_ddp(
     if gpu is not None:
         call.arguments.setdefault("device_ids", [gpu])
     running = session.current()
-    if running is None or not running.has_group:
-        if verify != "off" and torch.distributed.is_initialized() and not is_disabled(os.environ):
-            log.warn_once(
-                "wrap", "the model is not compared across ranks: call safedist.init() first"
-            )
+    is_unwatched = (running is None or not running.has_group) and not is_disabled(os.environ)
+    if is_unwatched and verify != "off" and torch.distributed.is_initialized():
+        log.warn_once("wrap", "the model is not compared across ranks: call safedist.init() first")
+    with standins.bypassed(), _checked(module, call.arguments, read_verify(os.environ, verify)):
         return DistributedDataParallel(*call.args, **call.kwargs)
 
-    watch, arguments = running.watch, ddp.with_defaults(call.arguments)
-    group = watch.recorder.roster.group_of(ddp.group_of(arguments))
-    if group is None:
-        return DistributedDataParallel(*call.args, **call.kwargs)
+
+def construct_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """For a script that has called DDP itself.
+
+    `device_ids` stays as it is: filling it in would move inputs that the model wants on the CPU.
+    """
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    module = given.get("module")
+    if not isinstance(module, torch.nn.Module):
+        original(*args, **kwargs)
+        return
+    # Without the constructor's collectives, ranks need not come here together.
+    verify = read_verify(os.environ, "error") if ddp.syncs_in_constructor(given) else "off"
+    with _checked(module, given, verify):
+        original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> Iterator[None]:
+    """Compare the model across ranks, and watch the constructor, which the caller runs."""
+    running, arguments = session.current(), ddp.with_defaults(given)
+    group = None
+    if running is not None and running.has_group:
+        group = running.watch.recorder.roster.group_of(ddp.group_of(arguments))
+    if running is None or group is None:
+        yield
+        return
+    watch, gpu = running.watch, only_gpu(module)
     group.gpu = group.gpu if gpu is None else gpu
     models_match = _compare(watch, group, module, arguments, verify)
     try:
         with watch.recorder.meeting(group, DDP_CONSTRUCTOR, detail="models match" * models_match):
-            return DistributedDataParallel(*call.args, **call.kwargs)
+            yield
     except RuntimeError as error:
         # torch's own message can claim that the models differ when its first collective failed.
         report = watch.watchdog.report

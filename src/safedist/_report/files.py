@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 
+from .._diagnose.snapshot import Snapshot
 from .report import Report, to_json
 from .text import render_full
 
@@ -33,6 +34,11 @@ def write_private(path: str, content: str | bytes) -> None:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def write_state(folder: str, snapshot: Snapshot) -> None:
+    path = os.path.join(folder, f"rank-{snapshot.rank}.json")
+    write_private(path, to_json(snapshot, indent=1) + "\n")
 
 
 def write_report(report: Report) -> None:

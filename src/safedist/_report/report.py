@@ -27,6 +27,8 @@ class Report:
     ranks: list[dict[str, Any]] = field(default_factory=list)
     #: Where report.txt is on this node.
     path: str = ""
+    #: What the checks at start-up found suspect, and what NCCL has warned of.
+    warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return render_block(self)

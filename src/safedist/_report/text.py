@@ -12,30 +12,38 @@ if TYPE_CHECKING:
     from .report import Report
 
 _WIDTH = 100
+_MOST_WARNINGS = 3
 
 
 def render_block(report: Report) -> str:
     lines = [report.summary, ""]
     if report.evidence:
         lines += [*(f"  {line}".rstrip() for line in report.evidence), ""]
-    lines += textwrap.wrap(
-        report.advice,
-        _WIDTH,
-        initial_indent="  Next: ",
-        subsequent_indent="        ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    lines += paragraph("Next", report.advice)
+    for warning in report.warnings[:_MOST_WARNINGS]:
+        lines += paragraph("Also", warning)
     if report.path:
         lines.append(f"  Full report: {report.path}")
     return printable("\n".join(lines))
 
 
+def paragraph(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=f"  {label}: ",
+        subsequent_indent=" " * (len(label) + 4),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
 def render_full(report: Report) -> str:
     """The block, followed by everything that the console leaves out."""
     lines = [f"safedist: {render_block(report)}"]
-    if report.details:
-        lines += ["", "==== Details ====", *report.details]
+    details = [*report.details, *report.warnings[_MOST_WARNINGS:]]
+    if details:
+        lines += ["", "==== Details ====", *details]
     for state in report.ranks:
         lines += ["", *_rank_section(state)]
     return printable("\n".join(lines)) + "\n"

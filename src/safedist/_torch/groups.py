@@ -82,5 +82,9 @@ def timeout_of_call(options: Any) -> float | None:
 
 def checks_before_issuing() -> bool:
     """In DETAIL mode a call first blocks in a check of torch's, before it is counted."""
+    return debug_level() == "DETAIL" and hasattr(bindings, "_ProcessGroupWrapper")
+
+
+def debug_level() -> str:
     level = getattr(dist, "get_debug_level", lambda: os.environ.get("TORCH_DISTRIBUTED_DEBUG"))()
-    return "DETAIL" in str(level).upper() and hasattr(bindings, "_ProcessGroupWrapper")
+    return str(level or "OFF").rpartition(".")[2].upper()

@@ -115,6 +115,11 @@ def read_heartbeat(descriptor: int) -> float:
     return heartbeat
 
 
+def read_latest_index(descriptor: int) -> int:
+    ring = os.pread(descriptor, _IDENTITY_AT, 0)
+    return int(max(_CALL.unpack_from(ring, start)[2] for start in SLOT_STARTS))
+
+
 def parse(data: bytes) -> Contents:
     """Read a black box. A damaged entry or page costs only itself."""
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):

@@ -53,14 +53,17 @@ class Neighbour:
             return DEAD
         return SILENT if self.silence() > _SILENT_AFTER else LIVE
 
-    def snapshot(self) -> Snapshot:
-        presence = self.presence()
+    def snapshot(self, presence: str = "") -> Snapshot:
+        presence = presence or self.presence()
         snapshot = replay(self._contents(), presence, time.monotonic())
         if snapshot.phase != RUNNING:
             snapshot.presence = LIVE  # it has said its last word
         elif presence != LIVE:
             self._add_dumps(snapshot)
         return snapshot
+
+    def calls_begun(self) -> int:
+        return blackbox.read_latest_index(self._box.fileno())
 
     def left_in_order(self) -> bool:
         """Whether it removed its black box, which is the last thing that a rank does."""

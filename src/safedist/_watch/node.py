@@ -74,13 +74,8 @@ class NodeFolder:
             os.close(descriptor)
 
     def leave(self, rank: int) -> None:
-        """Remove this rank's files, and the folder if no black box is left in it."""
         if self.path is not None:
-            for path in glob.glob(glob.escape(self.stem(rank)) + ".*"):
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
-            if not glob.glob(os.path.join(glob.escape(self.path), "rank-*")):
-                shutil.rmtree(self.path, ignore_errors=True)
+            remove_files(self.stem(rank))
 
     def sweep(self) -> None:
         """Remove the folders that killed jobs left behind more than a week ago."""
@@ -89,6 +84,21 @@ class NodeFolder:
                 old = time.time() - os.stat(folder).st_mtime > _KEPT_FOR
                 if old and folder != self.path and _is_mine(folder) and not _is_in_use(folder):
                     shutil.rmtree(folder)
+
+
+def make_own_folder() -> str:
+    """A private folder that is swept up with the black boxes if its owner is killed."""
+    return tempfile.mkdtemp(prefix=os.path.basename(_prefix()) + "agent-")
+
+
+def remove_files(stem: str) -> None:
+    """Remove a rank's files, and their folder if no black box is left in it."""
+    for path in glob.glob(glob.escape(stem) + ".*"):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    folder = os.path.dirname(stem)
+    if not glob.glob(os.path.join(glob.escape(folder), "rank-*")):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def try_lock(descriptor: int, kind: int) -> bool:

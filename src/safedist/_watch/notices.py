@@ -6,7 +6,7 @@ import dataclasses
 import re
 import time
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Callable, Sequence
 
 from .._diagnose.snapshot import Snapshot, Wait
 from .._diagnose.verdict import Notice
@@ -14,6 +14,7 @@ from .._durations import format_duration
 from .._log import log
 from .._ranks import unpack_ranks
 from .._report.report import Report
+from .._report.text import paragraph
 from .publisher import Publisher
 
 #: A wait at a line that has been announced before is news again when it is this much longer.
@@ -31,7 +32,10 @@ class _Ongoing:
 
 
 class Notices:
-    def __init__(self, publisher: Publisher, may_abort: bool) -> None:
+    def __init__(
+        self, publisher: Publisher, may_abort: bool, warnings: Callable[[], list[str]]
+    ) -> None:
+        self._warnings = warnings
         self._publisher, self._may_abort = publisher, may_abort
         self._ongoing: _Ongoing | None = None
         self._longest: dict[str, float] = {}
@@ -47,6 +51,9 @@ class Notices:
             return
         ongoing.announced = True
         lines = [f"{notice.summary}; {self._outlook(notice)}", *(f"  {e}" for e in notice.evidence)]
+        if notice.advice:
+            lines += paragraph("Next", notice.advice)
+            lines += [line for warning in self._warnings() for line in paragraph("Also", warning)]
         task = f"notice {notice.place} {notice.position}"
         ongoing.announced_here = self._publisher.say_once(
             task, "long-wait", "\n".join(lines), seconds=round(notice.seconds, 1)

@@ -41,6 +41,10 @@ def is_running(pid: int) -> bool:
     return bool(_read(f"/proc/{pid}/cmdline"))
 
 
+def is_running_child(pid: int) -> bool:
+    return is_running(pid) and _stat(pid)[1:2] == [str(os.getpid())]
+
+
 def fatal_signal(pid: int) -> str:
     """The signal that ended a process, for as long as its parent has not collected it."""
     fields = _stat(pid)

@@ -8,9 +8,10 @@ import time
 
 from .._diagnose.snapshot import Snapshot
 from .._log import log
-from .._report.files import write_private, write_report
-from .._report.report import Report, to_json
+from .._report.files import write_private, write_report, write_state
+from .._report.report import Report
 from .._torch.elastic import error_file_text
+from .mailbox import Mailbox
 from .node import NodeFolder
 
 
@@ -18,6 +19,7 @@ class Publisher:
     def __init__(self, rank: int, folder: str, node: NodeFolder, agent: int | None) -> None:
         self._rank, self._folder, self._node, self._agent = rank, folder, node, agent
         self.error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+        self.mailbox = Mailbox.of_this_process()
         self._published_at = 0.0
 
     def say_once(self, task: str, event: str, message: str, **fields: object) -> bool:
@@ -39,6 +41,7 @@ class Publisher:
                 log.error(
                     "report", str(report), summary=report.summary, advice=report.advice, **fields
                 )
+                self.mailbox.put_report(report)
                 with log.guard(f"write to {self._folder}"):
                     write_report(report)
         self.write_error_file(report, self._rank, self.error_file)
@@ -46,8 +49,7 @@ class Publisher:
 
     def dump(self, snapshot: Snapshot) -> None:
         with log.guard(f"write to {self._folder}"):
-            path = os.path.join(self._folder, f"rank-{snapshot.rank}.json")
-            write_private(path, to_json(snapshot, indent=1) + "\n")
+            write_state(self._folder, snapshot)
 
     def keep_trace(self, trace: bytes) -> None:
         if trace:

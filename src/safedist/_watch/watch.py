@@ -7,14 +7,16 @@ import os
 import threading
 import time
 from dataclasses import dataclass
-from typing import Callable, Collection
+from typing import Callable, Collection, Sequence
 
+from .._diagnose import nodes
 from .._diagnose.snapshot import DEAD, RUNNING, SILENT, Snapshot
 from .._log import log
 from .._report.report import Report
 from .._settings import Settings
 from .._torch import cuda, flight_recorder
 from .._torch.errors import echo_of
+from .._torch.nccl import NcclLog
 from . import processes, stacks
 from .audit import Audit
 from .blackbox import BlackBox
@@ -24,6 +26,7 @@ from .exchange import Exchange
 from .farewell import Farewell
 from .hooks import HookRunner
 from .link import Link
+from .mailbox import Note
 from .neighbours import Neighbours
 from .node import NodeFolder
 from .observer import Observer
@@ -48,6 +51,10 @@ class Seat:
     hosts_store: bool
     #: The ranks that go down with the store's host.
     store_hosts: Collection[int]
+    #: The name of rank 0's host.
+    first_host: str
+    #: What the checks at start-up have warned of.
+    suspects: Sequence[str]
 
 
 class Watch:
@@ -56,7 +63,7 @@ class Watch:
         self.node = NodeFolder(seat.token, settings.host)
         self.publisher = Publisher(identity.rank, seat.report_folder, self.node, seat.agent)
         self.signals = Signals()
-        self.recorder = Recorder(self._open_box(identity), identity.rank, seat.world_size)
+        self.recorder = Recorder(self._open_box(identity, seat), identity.rank, seat.world_size)
         self.recorder.on_error = self._on_error
         self.observer = Observer(identity, self.recorder, self.signals)
         self.neighbours = Neighbours(self.node, seat.neighbours)
@@ -79,6 +86,8 @@ class Watch:
         self.closes_by_itself = False
         self.on_close: Callable[[], None] = lambda: None
         self._closing = threading.Lock()
+        self._seat, self._nccl = seat, NcclLog()
+        self._announce_seat()
         self.exchange.start()
         self.watchdog.thread.start()
 
@@ -87,6 +96,19 @@ class Watch:
         self.observer.note_backend_error(stacks.describe_error(error, echo_of(error)), call)
         self.watchdog.await_verdict()
         self.ender.yield_to_abort()
+
+    def warnings(self) -> list[str]:
+        said = [f"NCCL has warned on rank {self._rank}: {text}" for text in self._nccl.warnings()]
+        return [*said, *self._seat.suspects]
+
+    def with_own_knowledge(self, report: Report) -> Report:
+        """Add to a verdict what depends on how this job was started."""
+        report = dataclasses.replace(report, warnings=self.warnings())
+        if self._seat.several_agents and not self.publisher.mailbox.folder:
+            store_host = self._seat.first_host if self.exchange.link.lost else ""
+            restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")
+            return nodes.under_stock_torchrun(report, store_host, restarts)
+        return report
 
     def dump_states(self, report: Report, own: Snapshot) -> None:
         """Write what follows the report: this rank's state, and that of those that cannot."""
@@ -138,6 +160,19 @@ class Watch:
         self.exchange.link.close()
         self.on_close()
 
+    def _announce_seat(self) -> None:
+        seat, stem = self._seat, self.node.stem(self._rank) if self.node.path else ""
+        self.publisher.mailbox.announce_seat(
+            Note(
+                self._rank,
+                seat.world_size,
+                seat.token,
+                self.settings.timeout,
+                seat.report_folder,
+                stem,
+            )
+        )
+
     def _chore(self) -> bool:
         if self.observer.status.phase == RUNNING:
             self.audit.step()
@@ -162,9 +197,11 @@ class Watch:
         facts = {**own.facts, "device_memory": cuda.device_memory(gpu)}
         self.publisher.dump(dataclasses.replace(own, facts=facts))
 
-    def _open_box(self, identity: Snapshot) -> BlackBox:
+    def _open_box(self, identity: Snapshot, seat: Seat) -> BlackBox:
         header = {
             "snapshot": identity,
+            "world_size": seat.world_size,
+            "report_folder": seat.report_folder,
             "pid_space": processes.pid_space(),
             "oom": processes.oom_counter(),
             "main_thread": threading.main_thread().ident,

@@ -33,7 +33,7 @@ class Watchdog:
         self._watch = watch
         self._mode = watch.settings.abort
         self._questions = Questions(world_size, store_grows, watch.settings.timeout)
-        self._notices = Notices(watch.publisher, self._mode != "never")
+        self._notices = Notices(watch.publisher, self._mode != "never", watch.warnings)
         self._alone = LocalJudge(watch)
         self._rounds: deque[Round] = deque()
         #: The first report stands: what follows a failure is only its echo.
@@ -87,7 +87,7 @@ class Watchdog:
         with self._publishing:
             if self.report is None or _supersedes(report, self.report):
                 self._notices.forget()
-                report = watch.publisher.publish(report, occasion)
+                report = watch.publisher.publish(watch.with_own_knowledge(report), occasion)
                 watch.dump_states(report, result.snapshot if result else watch.observer.snapshot())
                 self._progress_at_report, self._last_round = watch.recorder.progress, result
                 self.report = report
@@ -127,6 +127,7 @@ class Watchdog:
         recovered = watch.recorder.progress > self._progress_at_report + 2
         if self.report and self.report.kind not in _FINAL and recovered:
             self.report = self._last_round = None
+            watch.publisher.mailbox.retract_report()
         if not watch.observer.status.error:
             self._notices.update(waits)
         departures = max(watch.exchange.departures, len(self._buried))

@@ -1,0 +1,1 @@
+"""What `safedist run` adds to torchrun's agent."""

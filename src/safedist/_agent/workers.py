@@ -1,0 +1,110 @@
+"""This node's workers in one attempt, seen through the mailbox and their black boxes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import time
+from typing import Mapping, Sequence
+
+from .._diagnose.nodes import name_signal
+from .._diagnose.snapshot import DEAD, LIVE, SILENT, Snapshot
+from .._watch import processes
+from .._watch.link import poll
+from .._watch.mailbox import Mailbox, Note
+from .._watch.neighbours import Neighbour
+from .._watch.node import make_own_folder, remove_files
+from .._watch.signals import STACK_SIGNAL
+
+#: torchrun's own time from SIGTERM to SIGKILL. torch 1.9 neither waits nor kills.
+_GRACE = 30.0
+
+
+class Workers:
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.ranks = ranks
+        self.pids: list[int] = []
+        self.mailbox = Mailbox(make_own_folder())
+        #: The seat of one of them, once they have joined a job.
+        self.seat: Note | None = None
+        #: For how long the agent has seen every worker that exists show no life.
+        self.frozen_for = 0.0
+        #: For how long it has seen none of them begin a collective or a step.
+        self.idle_for = 0.0
+        self._boxes: dict[int, tuple[str, Neighbour]] = {}
+        self._looked_at = time.monotonic()
+        self._progress = 0
+
+    def look(self) -> None:
+        self._open_boxes()
+        with contextlib.suppress(OSError):
+            os.utime(self.mailbox.folder)  # or it would be swept up after a week
+        now = time.monotonic()
+        # Time for which the agent was suspended too does not count.
+        elapsed, self._looked_at = min(now - self._looked_at, 2.0), now
+        presences = {box.presence() for box in self._present().values()}
+        is_frozen = SILENT in presences and LIVE not in presences
+        self.frozen_for = self.frozen_for + elapsed if is_frozen else 0.0
+        progress = sum(box.calls_begun() for box in self._present().values())
+        self.idle_for = self.idle_for + elapsed if progress == self._progress else 0.0
+        self._progress = progress
+
+    def mute(self, codes: Mapping[int, int]) -> dict[int, Snapshot]:
+        """The states of those that are frozen, or dead without a word. `codes` are exit codes."""
+        self._open_boxes()
+        found = {}
+        for rank, box in self._present().items():
+            if box.presence() != LIVE:
+                snapshot = found[rank] = box.snapshot()
+                if snapshot.presence == DEAD and not snapshot.signal and codes.get(rank, 0) < 0:
+                    found[rank] = dataclasses.replace(snapshot, signal=name_signal(-codes[rank]))
+        return found
+
+    def kill_frozen(self) -> dict[int, Snapshot]:
+        """Returns their states, with the stacks."""
+        found = {}
+        for rank, box in self._present().items():
+            if box.presence() == SILENT:
+                for number in filter(None, (STACK_SIGNAL, signal.SIGCONT)):
+                    box.send(number)
+                time.sleep(0.05)
+                found[rank] = box.snapshot(SILENT)  # the signal may have woken it
+                box.send(signal.SIGKILL)
+        return found
+
+    def await_end(self) -> None:
+        """They have been told to end, and may still be writing the report."""
+
+        def running() -> list[int]:
+            return [pid for pid in self.pids if processes.is_running_child(pid)]
+
+        poll(lambda: not running(), _GRACE, 400)
+        for pid in running():
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+    def clean_up(self) -> None:
+        self._open_boxes()
+        for stem, box in self._boxes.values():
+            is_dead = box.presence() == DEAD
+            box.close()
+            if is_dead:
+                remove_files(stem)
+        self._boxes.clear()
+        shutil.rmtree(self.mailbox.folder, ignore_errors=True)
+
+    def _present(self) -> dict[int, Neighbour]:
+        return {rank: box for rank, (_, box) in self._boxes.items() if not box.left_in_order()}
+
+    def _open_boxes(self) -> None:
+        for note in self.mailbox.seats():
+            self.seat = note
+            stem, box = self._boxes.get(note.rank, ("", None))
+            if note.stem != stem:
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    self._boxes[note.rank] = note.stem, Neighbour(note.stem)
+                    if box is not None:
+                        box.close()

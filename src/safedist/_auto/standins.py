@@ -1,0 +1,105 @@
+"""Stand-ins for init_process_group, barrier and DDP's constructor.
+
+They are installed at the end of `import torch`, possibly in the middle of an import of safedist's
+own, so they load the rest of safedist only when they are called.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from typing import Any, Callable, Iterator
+
+from .._settings import is_disabled
+
+_Function = Callable[..., Any]
+
+_thread = threading.local()
+#: The name, torch's function and the stand-in.
+_installed: list[tuple[str, _Function, _Function]] = []
+_is_for_good = False
+
+
+def install(for_good: bool = False) -> None:
+    """With `for_good`, `uninstall` leaves them: the script has not asked for them."""
+    global _is_for_good
+    import torch.distributed as dist
+
+    _is_for_good |= for_good
+    if _installed or not dist.is_available():
+        return
+    for name, original, protected in (
+        ("init_process_group", dist.init_process_group, _init),
+        ("barrier", dist.barrier, _barrier),
+        ("__init__", _ddp().__init__, _construct),
+    ):
+        stand_in = _stand_in(original, protected)
+        _installed.append((name, original, stand_in))
+        _rebind(name, original, stand_in)
+
+
+def uninstall() -> None:
+    while _installed and not _is_for_good:
+        name, original, stand_in = _installed.pop()
+        _rebind(name, stand_in, original)
+
+
+@contextlib.contextmanager
+def bypassed() -> Iterator[None]:
+    """Within this, the calling thread reaches torch's own functions."""
+    before, _thread.bypasses = getattr(_thread, "bypasses", False), True
+    try:
+        yield
+    finally:
+        _thread.bypasses = before
+
+
+def _stand_in(original: _Function, protected: _Function) -> _Function:
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if getattr(_thread, "bypasses", False) or not _installed or is_disabled(os.environ):
+            return original(*args, **kwargs)
+        return protected(original, args, kwargs)
+
+    return stand_in
+
+
+def _init(original: _Function, args: Any, kwargs: Any) -> None:
+    from .._job.init import init_as_torch
+
+    init_as_torch(original, args, kwargs)
+
+
+def _barrier(original: _Function, args: Any, kwargs: Any) -> Any:
+    from .._job.barrier import barrier_as_torch
+
+    return barrier_as_torch(original, *args, **kwargs)
+
+
+def _construct(original: _Function, args: Any, kwargs: Any) -> None:
+    from .._model.wrap import construct_as_torch
+
+    construct_as_torch(original, args, kwargs)
+
+
+def _ddp() -> Any:
+    from torch.nn.parallel import DistributedDataParallel
+
+    return DistributedDataParallel
+
+
+def _rebind(name: str, old: _Function, new: _Function) -> None:
+    """Also reaches the modules that have imported the function by name."""
+    if name == "__init__":
+        if _ddp().__init__ is old:
+            _ddp().__init__ = new
+        return
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(AttributeError, TypeError):
+            # Any ordinary access would make a lazy module load.
+            names = object.__getattribute__(module, "__dict__")
+            if names.get(name) is old:
+                names[name] = new

@@ -1,0 +1,46 @@
+"""`safedist doctor`: check the hosts, and try real collectives on them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from typing import Callable
+
+from .._doctor.findings import Findings
+from .._durations import parse_duration
+from .._errors import SafedistError
+from .._text import printable
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    about = "check this host, or all hosts under a launcher, and find what breaks collectives"
+    example = "across hosts: torchrun FLAGS -m safedist doctor, or srun safedist doctor"
+    parser = add_parser("doctor", help=about, description=about, epilog=example)
+    parser.add_argument("--backend", choices=("nccl", "gloo"), help="default: nccl with a GPU")
+    parser.add_argument("--timeout", help="for each trial; default: 60s on nccl, 20s on gloo")
+    parser.add_argument("--json", action="store_true", help="rank 0 prints one JSON object")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .._doctor.visit import visit
+
+    def present(findings: Findings, is_rank_0: bool) -> None:
+        if not arguments.json:
+            print("\n" + findings.render(with_table=is_rank_0), flush=True)
+        elif is_rank_0:
+            print(json.dumps(findings.to_dict()), flush=True)
+
+    seconds = None if arguments.timeout is None else parse_duration(arguments.timeout, "--timeout")
+    try:
+        return int(not visit(arguments.backend, seconds, _say, present).is_healthy)
+    except SafedistError as error:
+        if arguments.json:
+            print(json.dumps({"schema": 1, "ok": False, "error": str(error)}))
+        _say(str(error))
+        return 1
+
+
+def _say(text: str) -> None:
+    print(printable(f"safedist doctor: {text}"), file=sys.stderr, flush=True)

@@ -1,0 +1,63 @@
+"""`safedist run`: torchrun, with protection for the script and a supervised agent."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Callable
+
+from .. import _auto
+from .._durations import parse_duration
+from .._log import log
+from .._settings import is_disabled, read_settings, variable
+
+_ABOUT = "torchrun, with its flags: protect a script without editing it, and survive a lost node"
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    add_parser("run", help=_ABOUT)
+
+
+def main(argv: list[str]) -> int:
+    """Takes the command line as it is, since the parser is torch's."""
+    from .._agent.supervisor import Supervisor
+    from .._auto import standins
+    from .._job.job import margin_for
+    from .._torch import agent
+
+    parser = agent.make_parser()
+    parser.prog, parser.description = "safedist run", _ABOUT
+    parser.add_argument(
+        "--timeout",
+        help="the job's timeout, such as 90s or 10m. It overrides the script's, and also holds "
+        "for the rendezvous, the agents' store and their exit barrier",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.timeout is not None:
+        parse_duration(arguments.timeout, "--timeout")
+        os.environ["SAFEDIST_TIMEOUT"] = arguments.timeout
+    if is_disabled(os.environ):
+        agent.launch_plainly(arguments)
+        return 0
+    settings = read_settings(os.environ)
+    log.configure(settings.log_format, agent=settings.host)
+    timeout = None
+    if variable(os.environ, "SAFEDIST_TIMEOUT"):
+        timeout = settings.timeout + margin_for(settings.timeout)
+        agent.apply_timeout(arguments, timeout)
+    _auto.protect_children(os.environ)
+    if arguments.run_path:
+        standins.install(for_good=True)  # its workers may be forks of this process
+    supervisor = Supervisor(settings, getattr(arguments, "exit_barrier_timeout", None) or timeout)
+    try:
+        report = agent.launch(arguments, supervisor)
+        if report is not None:
+            supervisor.conclude(report, arguments.rdzv_id)
+    finally:
+        supervisor.close()
+    if supervisor.store_hangs:
+        # At exit, torch would wait for its heartbeat thread, which hangs in the same store.
+        sys.stderr.flush()
+        os._exit(int(report is not None))
+    return int(report is not None)

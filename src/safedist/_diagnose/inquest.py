@@ -1,0 +1,54 @@
+"""Verdicts from black boxes alone, for ranks that can no longer take part in a round."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Mapping, Sequence
+
+from .._report.report import Report
+from . import findings
+from .diagnose import LostStore, diagnose, report_on
+from .graph import Graph, died_as_victim
+from .snapshot import DEAD, RUNNING, SILENT, UNSEEN, Snapshot
+
+#: The verdicts that other ranks reach about a rank without having seen its black box.
+_FROM_AFAR = ("rank-died", "rank-frozen", "unknown")
+
+
+def fill_in(seen: Mapping[int, Snapshot], world_size: int) -> list[Snapshot]:
+    return [seen.get(rank) or Snapshot(rank, presence=UNSEEN) for rank in range(world_size)]
+
+
+def inquest(seen: Mapping[int, Snapshot], world_size: int) -> Report | None:
+    """What the black boxes in `seen` show, if anything."""
+    ranks = fill_in(seen, world_size)
+    report = diagnose(ranks, LostStore()).report
+    killed = _killed(list(seen.values()))
+    if report is None and killed:
+        return report_on(findings.died(killed, []), Graph({s.rank: s for s in ranks}))
+    return report
+
+
+def revise(report: Report, mute: Mapping[int, Snapshot]) -> Report:
+    """Add to a report from afar what the agents have read in the `mute` ranks' black boxes."""
+    states = {state["rank"]: Snapshot.from_dict(state) for state in report.ranks}
+    news = [s for r, s in sorted(mute.items()) if r not in states or not states[r].positions]
+    if report.kind not in _FROM_AFAR or not news:
+        return report
+    states.update((snapshot.rank, snapshot) for snapshot in news)
+    graph = Graph(states)
+    finding = findings.Finding(report.kind, report.culprits, report.summary, report.advice)
+    killed = _killed(news)
+    frozen = [s for s in news if s.presence == SILENT and s.rank in report.culprits]
+    if killed:
+        waiters = {rank for rank in states if graph.wait_of(rank)} - {s.rank for s in killed}
+        finding = findings.died(killed, sorted(waiters))
+    elif frozen and report.kind == "rank-frozen":
+        finding.advice = findings.advice_on_frozen(frozen[0])
+    return replace(report_on(finding, graph), path=report.path, warnings=report.warnings)
+
+
+def _killed(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
+    return [
+        s for s in snapshots if s.presence == DEAD and s.phase == RUNNING and not died_as_victim(s)
+    ]

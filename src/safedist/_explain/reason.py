@@ -1,0 +1,178 @@
+"""Choosing the cause among all that the logs say. Pure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Iterator, Sequence
+
+from .._ranks import name_ranks
+from .rule import CAUSE, CERTAIN, ECHO, HINT, NOISE, POSSIBLE, SYMPTOM, Rule
+from .rules import EXCEPTION, SAME_CALLS
+from .scan import Hit, Log
+
+#: A message with this much ordinary output between it and any failure was survived.
+_SURVIVED_AFTER = 50_000
+_STRENGTH = {CAUSE: 0, SYMPTOM: 1, ECHO: 2}
+_LAUNCHERS_OWN = ("worker-failed", "root-cause")
+_DIFFERENT_PATHS = Rule(
+    "different-paths", CAUSE, (), "ranks timed out in different collectives: {calls}", SAME_CALLS
+)
+
+
+@dataclass
+class Sighting:
+    log: str
+    hit: Hit
+    #: How many times the launcher had restarted its workers.
+    attempt: int
+    was_survived: bool
+
+    @property
+    def rule(self) -> Rule:
+        return self.hit.match.rule
+
+
+@dataclass
+class Finding:
+    """One rule's message, at each place where it was seen."""
+
+    rule: Rule
+    sightings: list[Sighting]
+    fields: dict[str, str]
+
+    @property
+    def summary(self) -> str:
+        return self.rule.summary.format_map(defaultdict(lambda: "?", self.fields))
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({s.hit.match.rank for s in self.sightings if s.hit.match.rank is not None})
+
+
+@dataclass
+class Explanation:
+    cause: Finding | None = None
+    confidence: str = ""
+    #: Why it is not more sure.
+    doubt: str = ""
+    echoes: list[Finding] = field(default_factory=list)
+    remarks: list[Finding] = field(default_factory=list)
+
+
+def explain(logs: Sequence[Log]) -> Explanation:
+    sightings = [sighting for log in logs for sighting in _place(log)]
+    failures = [s for s in sightings if s.rule.role in _STRENGTH]
+    remarks = _group([s for s in sightings if s.rule.role in (HINT, NOISE)])
+    if not failures:
+        return Explanation(remarks=remarks)
+    first = _earliest(failures)
+    same = [s for s in failures if _is_same(s, first)]
+    cause = Finding(
+        first.rule, [first, *(s for s in same if s is not first)], first.hit.match.fields
+    )
+    cause = _different_paths(cause, failures) or cause
+    cited = set(map(id, cause.sightings))
+    rest = [s for s in failures if id(s) not in cited and not s.was_survived]
+    confidence, doubt = _confidence(cause, len(logs))
+    return Explanation(cause, confidence, doubt, _group(rest), remarks)
+
+
+def _place(log: Log) -> Iterator[Sighting]:
+    failures = [hit for hit in log.hits if hit.match.rule.role in _STRENGTH]
+    # Going back from the end, or from where a launcher saw a worker end.
+    fatal, reach = set(), log.size
+    for hit in reversed(failures):
+        is_an_end = "exitcode" in hit.match.text or hit.match.rule.role != CAUSE
+        if is_an_end or reach - hit.offset < _SURVIVED_AFTER:
+            fatal.add(id(hit))
+            reach = hit.offset
+    attempt, has_ended = 0, False
+    for hit in log.hits:
+        name, is_exit = hit.match.rule.name, "failed (exitcode" in hit.match.text
+        if name == "root-cause":
+            # What follows is another node's log. The summary can repeat a worker's traceback.
+            attempt, has_ended = 0, False
+        elif has_ended and not is_exit and hit.match.rule.role != NOISE:
+            attempt, has_ended = attempt + 1, False
+        has_ended |= is_exit
+        yield Sighting(
+            log.name, hit, attempt, hit.match.rule.role == CAUSE and id(hit) not in fatal
+        )
+
+
+def _earliest(failures: list[Sighting]) -> Sighting:
+    """Of the first attempt that has more than echoes, the strongest; of those, the first."""
+
+    def weight(sighting: Sighting) -> tuple[bool, bool, bool, int, int]:
+        rule = sighting.rule
+        # Ctrl-C is how a person ends a job that has hung.
+        is_manual = sighting.hit.match.text.startswith("KeyboardInterrupt")
+        return (
+            rule.name in _LAUNCHERS_OWN,
+            rule.role == ECHO,
+            sighting.was_survived,
+            sighting.attempt,
+            _STRENGTH[rule.role] + 2 * is_manual,
+        )
+
+    best = min(map(weight, failures))
+    firsts: dict[str, Sighting] = {}
+    for sighting in failures:
+        if weight(sighting) == best:
+            firsts.setdefault(sighting.log, sighting)
+    if all(sighting.hit.match.time for sighting in firsts.values()):
+        return min(firsts.values(), key=lambda sighting: sighting.hit.match.time)
+    return next(iter(firsts.values()))
+
+
+def _is_same(one: Sighting, other: Sighting) -> bool:
+    same_text = one.rule is not EXCEPTION or one.hit.match.text == other.hit.match.text
+    return one.rule is other.rule and one.attempt == other.attempt and same_text
+
+
+def _different_paths(cause: Finding, failures: list[Sighting]) -> Finding | None:
+    fields = cause.fields
+    if "op" not in fields:
+        return None
+    camps: dict[str, list[Sighting]] = defaultdict(list)
+    for s in failures:
+        own = s.hit.match.fields
+        if s.attempt == cause.sightings[0].attempt and own.get("number") == fields["number"]:
+            # The sizes of other collectives may differ by right.
+            size = f" of {own['elements']}" if own.get("op") in ("ALLREDUCE", "BROADCAST") else ""
+            camps[own.get("op", "?") + size].append(s)
+    findings = {call: Finding(_DIFFERENT_PATHS, camp, {}) for call, camp in camps.items()}
+    if len(camps) < 2 or not camps.keys().isdisjoint(("SEND", "RECV", "COALESCED")):
+        return None
+    calls = "; ".join(
+        call + f" on {name_ranks(f.ranks)}" * bool(f.ranks)
+        for call, f in list(findings.items())[:4]
+    )
+    leading = [camp[0] for camp in camps.values()]
+    rest = [sighting for camp in camps.values() for sighting in camp[1:]]
+    return Finding(_DIFFERENT_PATHS, leading + rest, {"calls": calls})
+
+
+def _confidence(cause: Finding, logs: int) -> tuple[str, str]:
+    rule, first = cause.rule, cause.sightings[0]
+    more = " Give the logs of all nodes, if there are more." * (logs == 1)
+    if rule.role == ECHO:
+        return (
+            POSSIBLE,
+            f"These lines are only echoes, and the cause itself is not logged here.{more}",
+        )
+    if first.was_survived:
+        return POSSIBLE, "The job went on for a while after this, but nothing else explains it."
+    if rule.role == SYMPTOM:
+        return rule.confidence, f"This is the first sign; what led to it logged nothing.{more}"
+    is_traced = rule is EXCEPTION and first.hit.match.place
+    return CERTAIN if is_traced else rule.confidence, ""
+
+
+def _group(sightings: list[Sighting]) -> list[Finding]:
+    found: dict[tuple[str, str], Finding] = {}
+    for s in sightings:
+        key = s.rule.name, s.hit.match.text if s.rule is EXCEPTION else ""
+        found.setdefault(key, Finding(s.rule, [], s.hit.match.fields)).sightings.append(s)
+    return list(found.values())

@@ -1,0 +1,108 @@
+"""An explanation as text and as JSON."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from .._ranks import name_ranks
+from .._report.text import paragraph
+from .._text import printable
+from .reason import Explanation, Finding, Sighting
+from .rule import HINT
+from .scan import Log
+
+_MOST_CITED, _MOST_LISTED = 3, 6
+
+
+def as_text(explanation: Explanation, logs: Sequence[Log]) -> str:
+    cause = explanation.cause
+    if cause is None:
+        lines = [f"safedist: found no failure that it knows in {_name_logs(logs)}", ""]
+        lines += paragraph(
+            "Next",
+            "A job that hangs logs nothing until its timeout. Give the stderr of every node, or "
+            "start the job with `safedist run`, which names the rank and the line.",
+        )
+    else:
+        lines = [f"safedist: {cause.summary} ({explanation.confidence})", ""]
+        for sighting in _distinct(cause.sightings)[:_MOST_CITED]:
+            match = sighting.hit.match
+            about = [_where(sighting), _who(sighting), f"at {match.place}" * bool(match.place)]
+            lines += [f"  {', '.join(filter(None, about))}", f"      {match.text}"]
+        if len(cause.ranks) > _MOST_CITED:
+            lines.append(f"  The same on {name_ranks(cause.ranks)}.")
+        lines += ["", *paragraph("Next", cause.rule.advice)]
+        lines += paragraph("Note", explanation.doubt)
+    for title, findings in (
+        ("Echoes and later failures", explanation.echoes),
+        ("Also seen", explanation.remarks),
+    ):
+        lines += ["", f"  {title}:"] if findings else []
+        for finding in findings[:_MOST_LISTED]:
+            times = f" ({len(finding.sightings)} times)" * (len(finding.sightings) > 1)
+            hint = f". {finding.rule.advice}" * (finding.rule.role == HINT)
+            lines.append(f"    {_where(finding.sightings[0])}{times}: {finding.summary}{hint}")
+    return printable("\n".join(lines))
+
+
+def as_dict(explanation: Explanation, unread: Sequence[str]) -> dict[str, Any]:
+    return {
+        "schema": 1,
+        "cause": explanation.cause and _entry(explanation.cause),
+        "confidence": explanation.confidence or None,
+        "doubt": explanation.doubt,
+        "echoes": list(map(_entry, explanation.echoes)),
+        "remarks": list(map(_entry, explanation.remarks)),
+        "errors": list(unread),
+    }
+
+
+def _entry(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule.name,
+        "role": finding.rule.role,
+        "summary": finding.summary,
+        "advice": finding.rule.advice,
+        "ranks": finding.ranks,
+        "lines": [
+            {
+                "file": s.log,
+                "line": _line(s),
+                "attempt": s.attempt,
+                "rank": s.hit.match.rank,
+                "place": s.hit.match.place,
+                "text": s.hit.match.text,
+            }
+            for s in _distinct(finding.sightings)[:20]
+        ],
+    }
+
+
+def _distinct(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """A rank often says the same thing several times."""
+    firsts: dict[tuple[str, str], Sighting] = {}
+    for sighting in sightings:
+        firsts.setdefault((sighting.log, _who(sighting)), sighting)
+    return list(firsts.values())
+
+
+def _who(sighting: Sighting) -> str:
+    match = sighting.hit.match
+    if "local" in match.fields:
+        return f"local rank {match.fields['local']}"
+    return "" if match.rank is None else f"rank {match.rank}"
+
+
+def _line(sighting: Sighting) -> int:
+    return sighting.hit.line + sighting.hit.match.lines_on
+
+
+def _where(sighting: Sighting) -> str:
+    return f"{sighting.log}:{_line(sighting)}" + f", restart {sighting.attempt}" * bool(
+        sighting.attempt
+    )
+
+
+def _name_logs(logs: Sequence[Log]) -> str:
+    names = logs[0].name if len(logs) == 1 else f"{len(logs)} logs"
+    return f"{names} ({sum(log.size for log in logs):,} bytes)"

@@ -1,0 +1,89 @@
+"""Running the checks on this rank's host. They change nothing and start no backend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+from typing import Mapping
+
+from .._checks import interfaces, network, resources, variables
+from .._checks.setup import Problem, Setup
+from .._log import log
+from .._torch import cuda, groups
+from .._version import __version__
+from .backend import Backend
+from .plan import Plan
+
+# With these, SLURM hides from each task the GPUs of the others, and calls every task's own "0".
+_GPUS_PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
+
+
+def examine(plan: Plan, backend: Backend, timeout: float, hosts_store: bool) -> Setup:
+    environ, names = os.environ, sorted(backend.names)
+    setup = Setup(names, timeout)
+    if backend.lack:
+        setup.problems.append(_no_gpu(backend))
+    with log.guard("check this host"):
+        setup.debug = groups.debug_level()
+        setup.debug_adds_collectives = groups.checks_before_issuing()
+        setup.versions = {"safedist": __version__, **cuda.versions()}
+        if not backend.uses_gpu:
+            setup.versions.pop("nccl", None)
+        setup.problems += variables.idle_variables(environ, cuda.enforces_timeout_by_default())
+        _examine_network(setup, plan)
+        is_eager = environ.get("TORCH_GLOO_LAZY_INIT", "0") == "0"
+        files = resources.short_of_files(plan.world_size, "gloo" in names and is_eager, hosts_store)
+        setup.problems += [files] if files else []
+        if variables.nccl_setting(environ, "NCCL_SHM_DISABLE")[0] != "1":
+            setup.shm = resources.shared_memory()
+        if backend.uses_gpu:
+            setup.gpus, setup.gpu_view = _name_gpus(environ, cuda.gpu_count()), _gpu_view(plan)
+            setup.gpu_is_fixed = backend.given_gpu is not None
+            setup.chosen_gpu = backend.given_gpu if setup.gpu_is_fixed else cuda.chosen_gpu()
+    return setup
+
+
+def _no_gpu(backend: Backend) -> Problem:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hint = "" if visible is None else f" CUDA_VISIBLE_DEVICES is {visible!r}."
+    return Problem(
+        "gpus",
+        True,
+        f"backend={backend.name!r} cannot be used: {backend.lack}",
+        f"NCCL runs only on GPUs.{hint}",
+        "Use 'gloo', or leave the backend out.",
+    )
+
+
+def _examine_network(setup: Setup, plan: Plan) -> None:
+    environ, venue, master = os.environ, plan.venue, ""
+    if venue.kind == "tcp":
+        master = "".join((network.resolve(venue.address, 0.02) or [])[:1])
+    found = interfaces.list_interfaces()
+    if found is None:
+        return
+    setup.problems += network.missing_interfaces(environ, setup.backends, found, plan.world_size)
+    # Ranks that have met at a loopback address share a network, whatever their host names.
+    if plan.world_size > 1 and not interfaces.is_loopback(master or venue.address):
+        # IPv6 addresses come and go.
+        steady = sorted(a for addresses in found.values() for a in addresses if ":" not in a)
+        setup.network = _digest(" ".join(steady))
+        setup.loopback = network.loopback_advertised(environ, setup.backends, found, master)
+
+
+def _name_gpus(environ: Mapping[str, str], count: int) -> list[str]:
+    listed = [name.strip() for name in environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return listed[:count] if all(listed) and len(listed) >= count else list(map(str, range(count)))
+
+
+def _gpu_view(plan: Plan) -> str:
+    """Asking the driver for a GPU's identity would open a context on it."""
+    view = str(plan.rank) if any(name in os.environ for name in _GPUS_PER_TASK) else ""
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
+        view += file.read() + os.readlink("/proc/self/ns/mnt")
+    return _digest(view)
+
+
+def _digest(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"

@@ -1,0 +1,161 @@
+"""`safedist run` on jobs with a fixed set of nodes."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import safedist
+from harness import cues
+
+
+def test_a_healthy_job_leaves_nothing_and_the_agents_wait_for_each_other(job):
+    def script(rank):
+        assert sys.argv[1:] == []
+        dist.init_process_group("gloo")
+        nn.parallel.DistributedDataParallel(nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+        time.sleep(3 * rank)
+
+    job.write(script)
+    job.static_agents(2, "--timeout=1m").wait().assert_healthy()
+    assert "timeout 1m " in job.log
+
+
+def test_a_crash_spends_restarts_and_its_verdict_comes_last(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        cues.give(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}")
+        if rank == 1:
+            raise ValueError("bad label")
+        dist.barrier()
+
+    job.write(script)
+    job.agent("--max_restarts=1")
+    assert job.wait().codes == [1]
+    assert [job.gave(f"attempt-{number}") for number in range(3)] == [True, True, False]
+    assert job.node(0).last_word.startswith("rank 1 crashed with ValueError: bad label")
+    assert len(job.node(0).report_folders) == 2
+
+
+def test_a_model_mismatch_is_not_retried(job):
+    def script(rank):
+        safedist.init()
+        cues.give(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}")
+        safedist.wrap_ddp(nn.Linear(2, 2 + rank))
+
+    job.write(script)
+    job.agent("--max_restarts=3")
+    assert job.wait().codes == [1]
+    assert not job.gave("attempt-1")
+    assert job.report["kind"] == "model-mismatch"
+    assert "bias" in job.node(0).last_word
+
+
+@pytest.mark.parametrize("guilty", [0, 1])
+def test_a_killed_rank_that_is_alone_on_its_node_gets_its_line_on_every_node(job, guilty):
+    def script(rank):
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(1))
+        if rank == guilty:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+
+    job.write(script)
+    assert job.static_agents(2).wait().codes == [1, 1]
+    for node in job.nodes.values():
+        assert (node.report["kind"], node.report["culprits"]) == ("rank-died", [guilty])
+        assert node.last_word.startswith(f"rank {guilty} died of SIGKILL")
+        assert "dist.all_reduce(torch.ones(1))" in node.last_word
+        assert not list(node.temp.glob("safedist*"))
+
+
+def test_a_node_whose_workers_are_all_frozen_ends_with_the_verdict(job):
+    def script(rank):
+        safedist.init(timeout=15)
+        dist.barrier()
+        if rank == 1:
+            ctypes.PyDLL(None).sleep(600)
+        dist.barrier()
+
+    job.write(script)
+    assert job.static_agents(2).wait().codes == [1, 1]
+    for node in job.nodes.values():
+        assert (node.report["kind"], node.report["culprits"]) == ("rank-frozen", [1])
+        assert "ctypes.PyDLL(None).sleep(600)" in node.last_word
+
+
+def test_frozen_workers_for_which_nobody_waits_are_left_alone(job):
+    def script():
+        safedist.init(timeout=2)
+        dist.barrier()
+        ctypes.PyDLL(None).sleep(7)
+        dist.barrier()
+
+    job.write(script)
+    job.agent(ranks=1)
+    job.wait().assert_healthy()
+
+
+def test_a_failure_before_init_ends_the_other_nodes_roll_call(job):
+    def script(rank):
+        if rank == 1:
+            sys.exit(3)
+        dist.init_process_group("gloo")
+
+    job.write(script)
+    assert job.static_agents(2).wait().codes == [1, 1]
+    for node in job.nodes.values():
+        assert node.last_word.startswith("rank 1 exited with code 3 without having joined")
+
+
+def test_sigterm_ends_the_workers_and_the_agent(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        cues.give(rank)
+        time.sleep(600)
+
+    job.write(script)
+    agent = job.agent()
+    job.wait_for(0, 1)
+    agent.send_signal(signal.SIGTERM)
+    assert job.wait().codes == [1]
+    assert "stopped from outside by SIGTERM" in job.node(0).last_word
+
+
+def test_the_timeout_holds_for_the_rendezvous(job):
+    job.script.touch()
+    job.agent("--nnodes=2", "--timeout=2")
+    assert job.wait().codes == [1]
+    assert job.report["kind"] == "init-incomplete"
+    assert "not all 2 nodes came" in job.node(0).last_word
+
+
+def test_a_taken_port_is_named(job):
+    job.script.touch()
+    with socket.create_server(("", job.port), family=socket.AF_INET6, dualstack_ipv6=True):
+        job.agent()
+        assert job.wait().codes == [1]
+    assert job.report["kind"] == "bad-config"
+    assert f"127.0.0.1:{job.port}" in job.node(0).last_word
+
+
+def test_stock_torchrun_names_the_lost_node_and_the_flag(job):
+    def script(rank):
+        safedist.init()
+        dist.barrier()
+        if rank == 1:
+            cues.lose_this_node()
+        dist.barrier()
+
+    job.write(script)
+    job.static_agents(2, module="torch.distributed.run")
+    job.wait_for_log("Full report")
+    assert "If node node-1 is lost" in job.report["advice"]
+    assert "--max-restarts is 0" in job.report["advice"]

@@ -1,0 +1,132 @@
+"""`safedist run` while nodes leave, vanish and join."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from harness import cues
+from harness.processes import wait_until
+
+pytestmark = pytest.mark.timeout(280)
+
+
+def endless():
+    dist.init_process_group("gloo")
+    node, size = os.environ["NODE"], dist.get_world_size()
+    assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    done = torch.zeros(1)
+    while not done:
+        done.fill_(cues.was_given("finish"))
+        dist.all_reduce(done)
+        cues.give(f"{node}-of-{size}")
+        time.sleep(0.1)
+
+
+def signal_node(agent, number):
+    """The agent and its workers at once, as when a machine fails."""
+    workers = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
+    for pid in (agent.pid, *map(int, workers)):
+        os.kill(pid, number)
+    return list(map(int, workers))
+
+
+def start_pair(job, nodes, *flags):
+    job.write(endless)
+    agents = [job.elastic_agent(node, nodes, *flags) for node in range(2)]
+    job.wait_for("0-of-2", "1-of-2")
+    return agents
+
+
+@pytest.mark.slow
+def test_no_step_is_lost_beyond_the_last_checkpoint(job):
+    shutil.copy(Path(__file__).parents[1] / "examples" / "elastic.py", job.folder / "example.py")
+    job.script.write_text(
+        "import runpy, sys\nsys.argv[1:] = ['.', '--steps=100000']\nrunpy.run_path('example.py')"
+    )
+
+    def steps():
+        return sorted(
+            (int(n), int(size)) for n, size in re.findall(r"step (\d+) on (\d)", job.output)
+        )
+
+    def await_training_on(size):
+        reached = max(steps(), default=(0, 0))[0]
+        wait_until(lambda: any(n > reached + 7 and s == size for n, s in steps()), size, 100)
+
+    agents = [job.elastic_agent(node, "1:3") for node in range(3)]
+    await_training_on(3)
+    agents[2].send_signal(signal.SIGTERM)
+    await_training_on(2)
+    signal_node(agents[1], signal.SIGKILL)
+    await_training_on(1)
+    job.elastic_agent(3, "1:3")
+    await_training_on(2)
+
+    numbers = [number for number, _ in steps()]
+    assert set(numbers) == set(range(1, numbers[-1] + 1))
+    assert len(numbers) - numbers[-1] <= 3 * 5  # each of three changes repeats at most 5 steps
+    assert agents[0].poll() is None
+    log = job.node(0).log
+    assert re.search(r"node node-2 \(rank \d\) left", log)
+    assert re.search(r"node node-1 \(rank \d\) was lost", log)
+    assert "safedist: restarting" not in job.log
+
+
+def test_a_node_that_falls_silent_is_dropped_and_can_come_back(job):
+    agents = start_pair(job, "1:2")
+    workers = signal_node(agents[1], signal.SIGSTOP)
+    job.wait_for("0-of-1")
+    (job.folder / "cue-0-of-2").unlink()
+    for pid in (agents[1].pid, *workers):
+        os.kill(pid, signal.SIGCONT)
+    job.wait_for("0-of-2")
+    job.give("finish")
+    assert job.wait().codes == [0, 0]
+    reports = [json.loads((f / "report.json").read_text()) for f in job.node(0).report_folders]
+    assert any("node node-1" in r["summary"] and r["kind"] == "rank-died" for r in reports)
+
+
+def test_a_stalled_agent_whose_workers_train_is_not_a_lost_node(job):
+    agents = start_pair(job, "1:2")
+    agents[1].send_signal(signal.SIGSTOP)
+    time.sleep(14)
+    agents[1].send_signal(signal.SIGCONT)
+    job.give("finish")
+    job.wait().assert_healthy()
+
+
+def test_falling_below_the_minimum_is_said(job):
+    agents = start_pair(job, "2:2")
+    signal_node(agents[1], signal.SIGKILL)
+    assert job.wait().codes[0] == 1
+    assert "with 1 node it is below the minimum of 2" in job.node(0).last_word
+
+
+def test_losing_the_rendezvous_host_is_said(job):
+    agents = start_pair(job, "1:2", "--max_restarts=3")
+    signal_node(agents[0], signal.SIGKILL)
+    assert job.wait().codes[1] == 1
+    assert f"hosts the rendezvous at 127.0.0.1:{job.port} was lost" in job.node(1).last_word
+
+
+def test_a_crash_still_ends_an_elastic_job(job):
+    def script():
+        dist.init_process_group("gloo")
+        if dist.get_world_size() == 2 and os.environ["NODE"] == "1":
+            raise ValueError("bad label")
+        while True:
+            dist.barrier()
+
+    job.write(script)
+    for node in range(2):
+        job.elastic_agent(node, "1:2")
+    assert job.wait().codes == [1, 1]
+    assert all("crashed with ValueError" in node.last_word for node in job.nodes.values())

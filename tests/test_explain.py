@@ -1,0 +1,188 @@
+"""`safedist explain`, on the logs in `logs` and on those logs as people pass them on."""
+
+import gzip
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from safedist._cli import main
+from safedist._explain import reading, scan
+from safedist._explain.rule import HINT, NOISE
+from safedist._explain.rules import RULES
+
+FOLDER = Path(__file__).with_name("logs")
+LOGS = sorted(FOLDER.glob("*.log"))
+REMARKS = {rule.name for rule in RULES if rule.role in (HINT, NOISE)}
+STEP = "epoch 3 step 120 loss 0.4312 top1_error 0.231 time 0.52\n"
+
+
+def log(name):
+    return (FOLDER / f"{name}.log").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def run(*contents, flags=("--json",), code=0):
+        paths = [tmp_path / f"node-{number}.log" for number in range(len(contents))]
+        for path, content in zip(paths, contents):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        assert main(["explain", *flags, *map(str, paths)]) == code
+        output = capsys.readouterr().out
+        return json.loads(output) if flags else output
+
+    return run
+
+
+def on_each_line(make):
+    return lambda text: "".join(map(make, text.splitlines(keepends=True)))
+
+
+FORMS = {
+    "as it is": lambda text: text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "one line": lambda text: " ".join(text.split()),
+    "forum": on_each_line(lambda line: re.sub(r'"(.*?)"', "\u201c\\1\u201d", line.lstrip())),
+    "SLURM": on_each_line(lambda line: f" 3: {line}"),
+    "colour": lambda text: re.sub(r"\b(\w*Error|\d+)\b", "\x1b[1;35m\\1\x1b[0m", text),
+    "progress bars": on_each_line(lambda line: f"\r 45%|\u2588\u2588  | 9/20 [00:03<00:04]{line}"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "invalid bytes": lambda text: b"\xff\xc3(\0\0\0\n" + text.encode().replace(b"\n", b" \xe9\n"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def test_every_rule_has_a_log_and_anchors_that_can_be_found():
+    assert {rule.name for rule in RULES} <= {path.name.partition(".")[0] for path in LOGS}
+    for anchor in (anchor for rule in RULES for anchor in rule.anchors):
+        assert not re.search(r"[A-Z\d\[|]", anchor)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_log_leads_to_its_rule(explain, form):
+    wrong = {}
+    for path in LOGS:
+        rule = path.name.partition(".")[0]
+        result = explain(FORMS[form](path.read_text(encoding="utf-8")))
+        found = result["remarks"][:1] if rule in REMARKS else filter(None, [result["cause"]])
+        if (names := [entry["rule"] for entry in found]) != [rule]:
+            wrong[path.name] = names
+    assert wrong == {}
+
+
+def test_an_exception_is_cited_with_its_rank_and_lines(explain):
+    text = log("exception.2.13")
+    result = explain(text)
+    (cited,) = result["cause"]["lines"]
+    assert (cited["rank"], cited["text"]) == (1, "KeyError: 'labels'")
+    assert cited["place"].endswith("train.py:18 in <module>")
+    assert "KeyError" in text.splitlines()[cited["line"] - 1]
+    assert result["confidence"] == "certain"
+
+
+def test_the_cause_on_one_node_beats_the_echoes_and_timeouts_on_others(explain):
+    logs = [log("peer-lost.1.12"), log("gloo-timeout.1.12"), log("gpu-memory.written")]
+    cause = explain(*logs)["cause"]
+    assert (cause["rule"], Path(cause["lines"][0]["file"]).name) == ("gpu-memory", "node-2.log")
+    assert explain("".join(logs))["cause"]["rule"] == "gpu-memory"
+
+
+def test_the_first_attempt_beats_what_later_ones_die_of(explain):
+    result = explain(log("nccl-timeout.written") + log("no-such-gpu.written"))
+    assert result["cause"]["rule"] == "nccl-timeout"
+    assert result["echoes"][1]["lines"][0]["attempt"] == 1
+
+
+def test_of_equal_causes_the_earliest_by_the_clock_is_first(explain):
+    late = log("barrier-timeout.written")
+    early = log("nccl-timeout.written").replace("07:41", "07:31")
+    assert explain(late, early)["cause"]["rule"] == "nccl-timeout"
+
+
+def test_an_exception_that_the_job_survived_is_not_the_cause(explain):
+    caught = 'Traceback (most recent call last):\n  File "a.py", line 3, in f\nOSError: retry\n'
+    assert explain(caught + STEP * 2000 + log("killed.1.12"))["cause"]["rule"] == "killed"
+
+
+def test_tracebacks_that_ranks_wrote_into_each_other(explain):
+    text = (
+        "[rank0]: Traceback (most recent call last):[rank1]: Traceback (most recent call last):\n\n"
+        '[rank1]:   File "data.py", line 7, in read\n[rank0]:   File "loss.py", line 9, in f\n'
+        "[rank0]: RuntimeError: Connection closed by peer [10.0.0.2]:1[rank1]: KeyError: 'x'\n"
+    )
+    (cited,) = explain(text)["cause"]["lines"]
+    assert (cited["rank"], cited["place"], cited["text"]) == (
+        1,
+        "data.py:7 in read",
+        "KeyError: 'x'",
+    )
+
+
+def test_only_echoes_are_called_that(explain):
+    text = explain(log("peer-lost.2.13"), flags=())
+    assert "(possible)" in text and "only echoes" in " ".join(text.split())
+
+
+def test_nothing_found_is_said(explain):
+    assert explain(STEP * 10, "")["cause"] is None
+    assert "found no failure" in explain(STEP, flags=())
+
+
+def test_control_codes_and_secrets_never_reach_the_terminal(explain):
+    text = explain(
+        "Traceback (most recent call last):\nOSError: \x1b]0;x\x07\x1b[2J\x9b https://me:pw@host/",
+        flags=(),
+    )
+    assert "OSError" in text and not re.search("[\x1b\x07\x9b]|me:pw", text)
+
+
+def test_a_message_is_found_wherever_a_block_ends():
+    text = log("gpu-memory.written").encode()
+    for cut in range(0, len(text), 37):
+        found = scan.Log("log")
+        scan.scan(found, [STEP.encode() * 1000 + text[:cut], text[cut:] + STEP.encode() * 1000])
+        assert [(hit.match.rule.name, hit.line) for hit in found.hits[:1]] == [("gpu-memory", 1006)]
+
+
+def test_a_log_that_repeats_one_failure_keeps_few_hits():
+    found = scan.Log("log")
+    data = io.BufferedReader(io.BytesIO(log("nccl-timeout.written").encode() * 20_000))
+    scan.scan(found, reading.blocks(data))
+    assert len(found.hits) < 2000 and found.lines == 60_000
+
+
+def test_a_cut_off_archive_is_read_as_far_as_it_goes(explain):
+    packed = gzip.compress((log("killed.1.12") + "".join(map(str, range(99_999)))).encode())
+    result = explain(packed[: len(packed) // 2], code=2)
+    assert result["cause"]["rule"] == "killed"
+    assert "cannot read the rest of" in result["errors"][0]
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        ("missing.log", "No such file or directory"),
+        (sys.executable, "it is not text"),
+        (".", "Is a"),
+    ],
+)
+def test_what_cannot_be_read_gets_one_line(capsys, path, reason):
+    assert main(["explain", path]) == 2
+    output = capsys.readouterr()
+    assert output.out == "" and output.err.count("\n") == 1 and reason in output.err
+
+
+def test_it_reads_stdin_and_imports_no_torch():
+    code = (
+        "import sys; sys.modules['torch'] = None; from safedist._cli import main; main(['explain'])"
+    )
+    data = gzip.compress(log("killed.2.13").encode())
+    result = subprocess.run(
+        [sys.executable, "-c", code], input=data, capture_output=True, timeout=60
+    )
+    assert b"out-of-memory killer" in result.stdout and b"stdin:" in result.stdout
