@@ -17,19 +17,27 @@ __all__ = [
     "SafedistError",
     "Timeouts",
     "__version__",
+    "attach",
     "barrier",
+    "check_in_sync",
     "init",
+    "main_first",
     "on_abort",
+    "on_any_rank",
     "shutdown",
     "wrap_ddp",
 ]
 
 if TYPE_CHECKING:
-    from ._job.barrier import barrier
+    from ._job.attach import attach
     from ._job.init import init, shutdown
     from ._job.job import Job, Timeouts
     from ._model.wrap import wrap_ddp
     from ._report.report import Report
+    from ._sync.agreement import on_any_rank
+    from ._sync.barrier import barrier
+    from ._sync.first import main_first
+    from ._sync.weights import check_in_sync
     from ._watch.hooks import on_abort
 else:
     # Loaded on first use, so that importing safedist does not import torch.
@@ -37,9 +45,13 @@ else:
         "Job": "._job.job",
         "Report": "._report.report",
         "Timeouts": "._job.job",
-        "barrier": "._job.barrier",
+        "attach": "._job.attach",
+        "barrier": "._sync.barrier",
+        "check_in_sync": "._sync.weights",
         "init": "._job.init",
+        "main_first": "._sync.first",
         "on_abort": "._watch.hooks",
+        "on_any_rank": "._sync.agreement",
         "shutdown": "._job.init",
         "wrap_ddp": "._model.wrap",
     }

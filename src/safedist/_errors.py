@@ -1,5 +1,7 @@
 """The exceptions that safedist raises."""
 
+from __future__ import annotations
+
 
 class SafedistError(RuntimeError):
     """The base of safedist's errors; a RuntimeError, as torch's own distributed errors are."""
@@ -17,3 +19,20 @@ class ModelMismatchError(SafedistError):
     """The ranks of a group hold different models."""
 
     __module__ = "safedist"
+
+
+def carrying(error: SafedistError, report: object) -> SafedistError:
+    """Give an error the report that is due if the script does not catch it."""
+    vars(error)["_report"] = report
+    return error
+
+
+def carried_by(error: BaseException | None) -> object:
+    """The report that `error`, or an error that led to it, carries."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, SafedistError) and "_report" in vars(error):
+            return vars(error)["_report"]
+        seen.add(id(error))
+        error = error.__cause__
+    return None

@@ -13,6 +13,7 @@ from ._text import unquote
 
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_HOOK_TIMEOUT = 10.0
+DEFAULT_ROOT = "safedist-reports"
 VERIFY = ("error", "warn", "off")
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -37,19 +38,23 @@ class Settings:
 def read_settings(environ: Mapping[str, str], timeout: object = None) -> Settings:
     """Combine the variables with init's `timeout` argument, which SAFEDIST_TIMEOUT overrides."""
     seconds = DEFAULT_TIMEOUT if timeout is None else parse_duration(timeout, "timeout")
-    root = os.path.expanduser(variable(environ, "SAFEDIST_DIR") or "safedist-reports")
     host = variable(environ, "SAFEDIST_HOST") or socket.gethostname()
     # NCCL treats processes with different host ids as different machines, so we do too.
     nccl_host = variable(environ, "NCCL_HOSTID")
     return Settings(
         timeout=_duration(environ, "SAFEDIST_TIMEOUT", seconds),
         hook_timeout=_duration(environ, "SAFEDIST_HOOK_TIMEOUT", DEFAULT_HOOK_TIMEOUT),
-        report_root=os.path.normpath(os.path.join(STARTED_IN, root)),
+        report_root=report_root(environ),
         abort=_choice(environ, "SAFEDIST_ABORT", ("proof", "timeout", "never")),
         host=f"{host}/{nccl_host}" if nccl_host else host,
         log_format=_choice(environ, "SAFEDIST_LOG", ("console", "json")),
         detect_scheduler=_choice(environ, "SAFEDIST_DETECT", _YES + _NO) in _YES,
     )
+
+
+def report_root(environ: Mapping[str, str]) -> str:
+    root = os.path.expanduser(variable(environ, "SAFEDIST_DIR") or DEFAULT_ROOT)
+    return os.path.normpath(os.path.join(STARTED_IN, root))
 
 
 def is_disabled(environ: Mapping[str, str]) -> bool:

@@ -21,6 +21,8 @@ _thread = threading.local()
 #: The name, torch's function and the stand-in.
 _installed: list[tuple[str, _Function, _Function]] = []
 _is_for_good = False
+#: Given to `attach`; it replaces the one that a framework passes to torch.
+timeout: float | None = None
 
 
 def install(for_good: bool = False) -> None:
@@ -42,6 +44,8 @@ def install(for_good: bool = False) -> None:
 
 
 def uninstall() -> None:
+    global timeout
+    timeout = None
     while _installed and not _is_for_good:
         name, original, stand_in = _installed.pop()
         _rebind(name, stand_in, original)
@@ -74,7 +78,7 @@ def _init(original: _Function, args: Any, kwargs: Any) -> None:
 
 
 def _barrier(original: _Function, args: Any, kwargs: Any) -> Any:
-    from .._job.barrier import barrier_as_torch
+    from .._sync.barrier import barrier_as_torch
 
     return barrier_as_torch(original, *args, **kwargs)
 

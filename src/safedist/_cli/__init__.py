@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import io
+import os
 import sys
 from typing import Sequence
 
 from .._errors import ConfigError
 from .._text import printable
 from .._version import __version__
-from . import demo, doctor, explain, protect, run
+from . import demo, doctor, explain, protect, report, run, status
 
-_COMMANDS = (demo, run, protect, doctor, explain)
+_COMMANDS = (demo, run, protect, status, report, doctor, explain)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,9 +29,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == ["run"]:
             return run.main(words[1:])
         arguments = parser.parse_args(words)
-        return int(arguments.run(arguments))
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        code = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return code
     except ConfigError as error:
         print(printable(f"safedist: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits
+        return 141

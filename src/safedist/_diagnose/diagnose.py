@@ -13,7 +13,8 @@ from .deadlock import crossed_groups, find_deadlock, is_certain, is_likely, is_p
 from .graph import SETTLED, Graph, Queue, died_as_victim
 from .mismatch import TIE_PATIENCE, find_mismatches
 from .mistakes import name_mistake
-from .scenes import describe, states_for_report
+from .overview import overview_of
+from .scenes import MOST_SCENES, describe, find_scenes, states_for_report
 from .snapshot import (
     BROKEN,
     CRASHED,
@@ -63,7 +64,7 @@ def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None)
         verdict.notice = case.notice()
         if suspected := case.suspicion():
             verdict.suspicion = report_on(suspected, case.graph)
-            verdict.suspicion.ranks = []
+            verdict.suspicion.ranks, verdict.suspicion.overview = [], {}
         return verdict
     verdict.report = report_on(finding, case.graph)
     doomed = defaultdict(list)
@@ -75,10 +76,14 @@ def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None)
 
 def report_on(finding: findings.Finding, graph: Graph) -> Report:
     culprits = sorted(finding.culprits)
-    evidence, shown = describe(graph, culprits or finding.suspects, finding.waiters)
+    scenes = find_scenes(graph, culprits or finding.suspects, finding.waiters)
+    evidence = describe(scenes, MOST_SCENES - 2 * finding.waiters)
     evidence += ["", *finding.evidence] if finding.evidence else []
-    states = states_for_report(graph.ranks, [*finding.witnesses, *shown])
-    return Report(finding.kind, culprits, finding.summary, finding.advice, evidence, ranks=states)
+    report = Report(finding.kind, culprits, finding.summary, finding.advice, evidence)
+    shown = [scene.ranks[0].rank for scene in scenes]
+    report.ranks = states_for_report(graph.ranks, [*finding.witnesses, *shown])
+    report.overview = overview_of(graph, scenes, blames=bool(culprits))
+    return report
 
 
 class _Case:
@@ -224,7 +229,7 @@ class _Case:
         )
         notice = Notice(
             summary=findings.still_waiting(waits, late),
-            evidence=describe(self.graph, late)[0],
+            evidence=describe(find_scenes(self.graph, late)),
             seconds=wait.seconds,
             timeout=wait.timeout,
             place=lines[0] if lines else wait.op,

@@ -9,7 +9,7 @@ from .._durations import format_duration
 from .._ranks import name_ranks
 from .._text import shorten
 from . import mistakes
-from .snapshot import DEAD, LEFT, Snapshot, Wait
+from .snapshot import DEAD, END_OF_MAIN_FIRST, LEFT, MAIN_FIRST, TIMED_BARRIER, Snapshot, Wait
 
 CHECK_TRANSPORT = (
     "Start `python -m safedist doctor` in place of your script, with the same launcher: it finds "
@@ -101,7 +101,7 @@ def exited(ranks: Sequence[Snapshot], waiters: Collection[int], mistake: str) ->
         advice = mistake or (
             "Every rank must issue the same collectives. Look for a break, a return or an early "
             "stop that only some ranks take, or for uneven numbers of batches; share the decision "
-            "with an all_reduce."
+            "with safedist.on_any_rank(stop)."
         )
     summary = f"{name_ranks(culprits, what)}{_while(waiters, ranks)}"
     return Finding("rank-exited", culprits, summary, advice)
@@ -121,11 +121,28 @@ def terminated(
     return Finding("terminated", [], summary, advice, late)
 
 
+def killed(
+    ranks: Sequence[Snapshot], world_size: int, late: list[int], waits: Mapping[int, Wait]
+) -> Finding:
+    who = "the job was" if len(ranks) == world_size else name_ranks(_numbers(ranks), "was", "were")
+    summary = f"{who} killed from outside"
+    advice = (
+        "Look at the scheduler's log and at `dmesg`: a time limit, preemption, the out-of-memory "
+        "killer or a person."
+    )
+    if waits:
+        summary += f", after {name_ranks(waits)} had waited {_longest(waits)}"
+        summary += f" for {name_ranks(late)}" if late else ""
+        start = f"the line of rank {late[0]}" if late else "the lines above"
+        advice = f"If it was killed because it hung, start at {start}. {advice}"
+    return Finding("terminated", [], summary, advice, late)
+
+
 def stuck(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
     advice = mistakes.loader_workers(first) or (
         f"Find out why rank {first.rank} does not get past that line. If it is only slow, "
-        "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
+        + _more_time(waits)
     )
     summary = f"{name_ranks(culprits, 'is', 'are')} stuck, and {_waited(waits, culprits)}"
     return Finding("rank-stuck", culprits, summary, advice)
@@ -208,6 +225,15 @@ def unexplained_error(
 def still_waiting(waits: Mapping[int, Wait], late: Collection[int]) -> str:
     target = f"for {name_ranks(late)}" if late else "in a call that does not complete"
     return f"{name_ranks(waits, 'has', 'have')} waited {_longest(waits)} {target}"
+
+
+def _more_time(waits: Mapping[int, Wait]) -> str:
+    ops = {wait.op for wait in waits.values()}
+    if ops <= {MAIN_FIRST, END_OF_MAIN_FIRST}:
+        return "allow this wait longer: safedist.main_first(timeout=...)."
+    if ops <= {"barrier", TIMED_BARRIER}:
+        return "allow this wait longer: safedist.barrier(timeout=...) on every rank."
+    return "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
 
 
 def _numbers(ranks: Sequence[Snapshot]) -> list[int]:

@@ -202,7 +202,7 @@ def _situation(snapshot: Snapshot, wait: Wait) -> Hashable:
     if wait.op in POINT_TO_POINT:
         return snapshot.rank, wait.key
     if wait.meeting:
-        return wait.meeting, wait.number
+        return wait.meeting, wait.number, wait.peer
     at = snapshot.positions[wait.group]
     what = wait.op, parse_signature(wait.signature).root, wait.last
     return wait.group, what, wait.evidence, wait.counted, at.counter, at.calls, at.steps

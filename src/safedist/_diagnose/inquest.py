@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping, Sequence
 
+from .._ranks import name_ranks
 from .._report.report import Report
 from . import findings
 from .diagnose import LostStore, diagnose, report_on
-from .graph import Graph, died_as_victim
+from .graph import SETTLED, Graph, died_as_victim
+from .scenes import describe, find_scenes
 from .snapshot import DEAD, RUNNING, SILENT, UNSEEN, Snapshot
 
 #: The verdicts that other ranks reach about a rank without having seen its black box.
@@ -29,6 +31,33 @@ def inquest(seen: Mapping[int, Snapshot], world_size: int) -> Report | None:
     return report
 
 
+def after_kill(seen: Mapping[int, Snapshot], world_size: int) -> Report:
+    """The verdict on a job that was killed as a whole. `seen` are its ranks just before."""
+    ranks = fill_in(seen, world_size)
+    report = diagnose(ranks, LostStore()).report
+    if report is None or report.kind in ("terminated", "unknown"):
+        graph = Graph({snapshot.rank: snapshot for snapshot in ranks})
+        dead = _killed(ranks)
+        waits = {r: w for r in seen if (w := graph.wait_of(r)) and w.seconds >= SETTLED}
+        late = sorted(graph.roots(q for q in graph.queues if not waits.keys().isdisjoint(q.waits)))
+        finding = findings.killed(list(seen.values()), world_size, late, waits)
+        report = report_on(findings.died(dead, list(waits)) if dead else finding, graph)
+    if unseen := [snapshot.rank for snapshot in ranks if snapshot.presence == UNSEEN]:
+        report.warnings.append(
+            f"No black box of {name_ranks(unseen)} was found. Copy the folders safedist-* from "
+            "their nodes' TMPDIR, and pass them too."
+        )
+    return report
+
+
+def with_lines(report: Report, culprits: Mapping[int, Snapshot]) -> Report:
+    """Add where the culprits were, to a verdict that was reached without their black boxes."""
+    scenes = find_scenes(Graph(culprits), list(culprits))
+    return replace(
+        report, evidence=[*report.evidence, "", "From the black boxes:", *describe(scenes)]
+    )
+
+
 def revise(report: Report, mute: Mapping[int, Snapshot]) -> Report:
     """Add to a report from afar what the agents have read in the `mute` ranks' black boxes."""
     states = {state["rank"]: Snapshot.from_dict(state) for state in report.ranks}
@@ -45,7 +74,10 @@ def revise(report: Report, mute: Mapping[int, Snapshot]) -> Report:
         finding = findings.died(killed, sorted(waiters))
     elif frozen and report.kind == "rank-frozen":
         finding.advice = findings.advice_on_frozen(frozen[0])
-    return replace(report_on(finding, graph), path=report.path, warnings=report.warnings)
+    revised = report_on(finding, graph)
+    is_whole = len(states) >= report.overview.get("world_size", 0)
+    overview = revised.overview if is_whole else report.overview
+    return replace(revised, path=report.path, warnings=report.warnings, overview=overview)
 
 
 def _killed(snapshots: Sequence[Snapshot]) -> list[Snapshot]:

@@ -80,8 +80,8 @@ def _left_before_backward(ranks: Sequence[Snapshot], group: str) -> str:
 def _on_skipping(ranks: list[int], what: str) -> str:
     return (
         f"{_subject(ranks)} {what}. Look for a `continue` on a bad loss, an empty batch or a "
-        "caught out-of-memory error. Skip on all ranks or on none, or call backward on a loss "
-        "times zero."
+        "caught out-of-memory error. Skip on all ranks with `if safedist.on_any_rank(skip): "
+        "continue`, or call backward on a loss times zero."
     )
 
 
@@ -103,7 +103,7 @@ def _uneven_steps(ranks: Sequence[Snapshot], group: str) -> str:
     if 2 * len(short) <= len(ranks):
         advice += (
             f" If {name_ranks(short)} left the loop by early stopping, or took a branch that has a "
-            "collective, make that decision for all ranks with an all_reduce."
+            "collective, decide for all ranks with safedist.on_any_rank(stop)."
         )
     return advice
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os.path
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, Collection, Mapping, Sequence, Tuple
 
 from .._ranks import name_ranks, unpack_ranks
@@ -24,39 +25,46 @@ from .snapshot import (
     Wait,
 )
 
-_MOST_SCENES = 6
+MOST_SCENES = 6
 _MOST_STATES = 32
 
-_Scene = Tuple[str, Tuple[Frame, ...], str]  # what it does, where, and with which error
+_Sight = Tuple[str, Tuple[Frame, ...], str]  # what it does, where, and with which error
 
 
-def describe(
-    graph: Graph, first: Collection[int], waiters: bool = False
-) -> tuple[list[str], list[int]]:
-    """Return the lines of a report's middle, and one rank for each scene.
+@dataclass
+class Scene:
+    ranks: list[Snapshot]
+    leads: bool
+    doing: str
+    frames: tuple[Frame, ...]
+    error: str
 
-    `first` lead, and are shown by what they wait in if they are `waiters` too.
-    """
-    leading, most = set(first), _MOST_SCENES - 2 * waiters
-    scenes: dict[tuple[bool, _Scene], list[Snapshot]] = defaultdict(list)
+
+def find_scenes(graph: Graph, first: Collection[int], waiters: bool = False) -> list[Scene]:
+    """`first` lead, and are shown by what they wait in if they are `waiters` too."""
+    leading = set(first)
+    alike: dict[tuple[bool, _Sight], list[Snapshot]] = defaultdict(list)
     for rank, snapshot in sorted(graph.ranks.items()):
         leads, wait = rank in leading, graph.wait_of(rank)
         if waiters and wait is None:
             # A verdict can come before a rank is seen to stand still in backward.
             wait = next((w for w in snapshot.waits if w.op == DDP_BACKWARD), None)
-        scenes[leads, _scene(snapshot, wait, leads and not waiters)].append(snapshot)
-    ordered = sorted(
-        scenes.items(), key=lambda item: (not item[0][0], not graph.wait_of(item[1][0].rank))
-    )
+        alike[leads, _sight(snapshot, wait, leads and not waiters)].append(snapshot)
+    scenes = [Scene(ranks, leads, *sight) for (leads, sight), ranks in alike.items()]
+    return sorted(scenes, key=lambda s: (not s.leads, not graph.wait_of(s.ranks[0].rank)))
+
+
+def describe(scenes: Sequence[Scene], most: int = MOST_SCENES) -> list[str]:
+    """The lines of a report's middle."""
     lines = []
-    for (leads, (doing, frames, error)), ranks in ordered[:most]:
-        lines.append(_heading(ranks, leads) + (f", {doing}" if doing else ""))
-        lines += [f"    {frame_line(frame)}" for frame in frames]
-        lines += [f"    {error}"] if error else []
-    rest = [snapshot.rank for _, ranks in ordered[most:] for snapshot in ranks]
+    for scene in scenes[:most]:
+        lines.append(heading(scene) + (f", {scene.doing}" if scene.doing else ""))
+        lines += [f"    {frame_line(frame)}" for frame in scene.frames]
+        lines += [f"    {scene.error}"] if scene.error else []
+    rest = [snapshot.rank for scene in scenes[most:] for snapshot in scene.ranks]
     if rest:
         lines.append(f"{name_ranks(rest, 'is', 'are')} elsewhere")
-    return lines, [ranks[0].rank for _, ranks in ordered]
+    return lines
 
 
 def states_for_report(ranks: Mapping[int, Snapshot], first: Sequence[int]) -> list[dict[str, Any]]:
@@ -65,17 +73,18 @@ def states_for_report(ranks: Mapping[int, Snapshot], first: Sequence[int]) -> li
     return [ranks[rank].to_dict() for rank in sorted(chosen)]
 
 
-def _heading(ranks: Sequence[Snapshot], leads: bool) -> str:
-    heading, first = name_ranks([snapshot.rank for snapshot in ranks]), ranks[0]
-    if leads and len(ranks) == 1 and first.pid:
-        heading += f" ({first.host}, pid {first.pid})"
+def heading(scene: Scene) -> str:
+    ranks, first = scene.ranks, scene.ranks[0]
+    text = name_ranks([snapshot.rank for snapshot in ranks])
+    if scene.leads and len(ranks) == 1 and first.pid:
+        text += f" ({first.host}, pid {first.pid})"
     low, high = min(s.step for s in ranks), max(s.step for s in ranks)
     if high:
-        heading += f", step {high}" if low == high else f", steps {low}-{high}"
-    return heading
+        text += f", step {high}" if low == high else f", steps {low}-{high}"
+    return text
 
 
-def _scene(snapshot: Snapshot, wait: Wait | None, leads: bool) -> _Scene:
+def _sight(snapshot: Snapshot, wait: Wait | None, leads: bool) -> _Sight:
     error = snapshot.error
     frames = (wait and wait.frames) or (error and error.frames) or snapshot.frames
     if error and not error.echo:
@@ -115,7 +124,9 @@ def _state(snapshot: Snapshot) -> str:
 
 def name_wait(snapshot: Snapshot, wait: Wait) -> str:
     text = f"{'issued' if wait.evidence == ISSUED else 'in'} {wait.op}"
-    if wait.peer is not None:
+    if wait.peer is not None and wait.meeting:
+        text += f", after rank {wait.peer}"
+    elif wait.peer is not None:
         text += f" {'to' if wait.op == 'send' else 'from'} rank {wait.peer}"
     elif wait.number and not wait.meeting:
         text += f" #{wait.number}"

@@ -30,6 +30,10 @@ DDP_STEP = "DDP step"
 DDP_CONSTRUCTOR = "DDP's constructor"
 DDP_BACKWARD = "DDP's gradient all_reduce"
 DDP_FORWARD = "DDP's buffer broadcast"
+END_OF_FORWARD = "the end of DDP's forward"
+TIMED_BARRIER = "barrier(timeout)"
+MAIN_FIRST = "main_first"
+END_OF_MAIN_FIRST = "the end of main_first"
 POINT_TO_POINT = ("send", "recv")
 LOADING = "waiting for a DataLoader batch"
 
@@ -92,6 +96,8 @@ class Call:
     position: int = 0
     signature: str = ""
     via: str = ""
+    #: A meeting's own, where it is not the group's.
+    timeout: float | None = None
 
 
 @dataclass
@@ -108,7 +114,7 @@ class Wait:
     detail: str = ""
     #: The user's own frames, innermost first.
     frames: list[Frame] = field(default_factory=list)
-    #: The other end of a send or recv; None for a recv from anyone.
+    #: The other end of a send or recv, or the one rank that a meeting waits for.
     peer: int | None = None
     #: For a wait that is no collective, such as new_group: the tally that members must reach.
     meeting: str = ""

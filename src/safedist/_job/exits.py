@@ -12,8 +12,9 @@ from types import TracebackType
 from typing import Any
 
 from .._diagnose.snapshot import CRASHED, EXITED, FAILED, TERMINATED, Frame
-from .._errors import SafedistError
+from .._errors import SafedistError, carried_by
 from .._log import log
+from .._report.report import Report
 from .._torch.errors import echo_of
 from .._torch.patching import AnyFunction, Patches
 from .._watch import stacks
@@ -135,7 +136,10 @@ class Exits:
         self._failed = watch.ender.script_is_failing = True
         watch.closes_by_itself = False
         described = stacks.describe_error(error, echo)
-        if isinstance(error, SafedistError) and watch.watchdog.report is not None:
+        carried = carried_by(error)
+        if isinstance(carried, Report):
+            watch.watchdog.publish(carried)
+        if (carried or isinstance(error, SafedistError)) and watch.watchdog.report is not None:
             watch.observer.leave(FAILED, described.frames)
         else:
             if isinstance(error, KeyboardInterrupt):

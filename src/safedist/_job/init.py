@@ -88,6 +88,7 @@ def init_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
             original(*args, **kwargs)
         else:
             names = ("init_method", "timeout", "world_size", "rank", "store", "device_id")
+            given["timeout"] = standins.timeout or given.get("timeout")
             _init(True, backend, *(given.pop(name, None) for name in names), options=given)  # type: ignore[misc]
 
 
@@ -109,7 +110,8 @@ def _init(
     if dist.is_initialized():
         raise ConfigError(
             "the process group already exists. Call safedist.init() in place of "
-            "init_process_group, and safedist.shutdown() before a second init."
+            "init_process_group, and safedist.shutdown() before a second init. If a framework "
+            "makes the group, call safedist.attach() instead."
         )
     if store is not None and not stores.is_store(store):
         raise ConfigError(f"store={store!r} is not accepted. Pass a torch.distributed.Store.")
@@ -192,7 +194,7 @@ def _init_watched(
     os.environ.update(nccl.variables)
     job = Job(plan.rank, plan.world_size, local_rank, backend.name, timeouts, gpu is not None)
     identity = Snapshot(job.rank, me.host, me.pid, facts=facts_of(job, plan.placement.launcher))
-    seat = _seat(plan, settings, connection, answer, connector.agent_hosts)
+    seat = seat_of(plan, settings, connection, answer, connector.agent_hosts)
     started = session.Session(job, Watch(identity, seat, settings), connection, gpu)
     binds = backend.device_id is None and cuda.binds_device_itself()
     try:
@@ -212,11 +214,11 @@ def _init_watched(
         # After torch's init, whose own excepthook would otherwise hold back the traceback.
         started.exits.patch()
     if job.rank == 0:
-        _announce(job, plan, settings, nccl.note if backend.uses_gpu else "")
+        announce(job, plan, settings, nccl.note if backend.uses_gpu else "")
     return job
 
 
-def _seat(
+def seat_of(
     plan: Plan, settings: Settings, connection: Connection, answer: Answer, agent_hosts: bool
 ) -> Seat:
     link = connection.link
@@ -242,9 +244,10 @@ def _seat(
     )
 
 
-def _announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
+def announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
     seconds = {k: v.total_seconds() for k, v in vars(job.timeouts).items() if v is not None}
-    ours, torchs = format_duration(seconds["job"]), format_duration(seconds["process_group"])
+    ours, group, store = (format_duration(seconds[k]) for k in ("job", "process_group", "store"))
+    torchs = f"and store {store}" if group == store else f"{group}, store {store}"
     launcher = plan.placement.launcher
     if not launcher and job.world_size == 1:
         launcher = "no launcher"
@@ -253,7 +256,7 @@ def _announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
     parts = [
         f"{job.world_size} rank{'s' * (job.world_size > 1)} on {job.backend}"
         + (f" ({launcher})" if launcher else ""),
-        f"timeout {ours} (process group and store {torchs}, exit barrier {ours})",
+        f"timeout {ours} (process group {torchs}, exit barrier {ours})",
         nccl_note,
         f"SAFEDIST_ABORT={settings.abort}",
     ]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._diagnose.snapshot import LEFT, RUNNING
+from .._errors import carried_by
 from .._log import log
 from .._torch import collectives, creation, cuda
 from .._torch.errors import echo_of
@@ -33,6 +34,11 @@ def current() -> Session | None:
     return _current
 
 
+def watching() -> Session | None:
+    """The session, while its process group exists."""
+    return _current if _current is not None and _current.has_group else None
+
+
 class Session:
     def __init__(self, job: Job, watch: Watch, connection: Connection, gpu: int | None) -> None:
         global _current
@@ -50,7 +56,7 @@ class Session:
     def patch_torch(self, margin: float, bound_gpu: int | None) -> timedelta:
         """Returns the timeout to give torch, which the patches know by its identity."""
         patches, recorder = self._patches, self.watch.recorder
-        default = self.job.timeouts.process_group
+        default = timedelta(seconds=self.watch.settings.timeout + margin)
         with log.guard("watch torch's collectives"):
             collectives.record_collectives(patches, recorder)
         with log.guard("give new groups the job's timeout"):
@@ -81,7 +87,7 @@ class Session:
         with log.guard("tell the other ranks that this one has left"):
             watch.ender.yield_to_abort()
             # In `finally: destroy_process_group()`, the exception is the reason for leaving.
-            error = sys.exc_info()[1]
+            error = None if carried_by(sys.exc_info()[1]) else sys.exc_info()[1]
             reason = (
                 stacks.describe_error(error, echo_of(error))
                 if isinstance(error, Exception)

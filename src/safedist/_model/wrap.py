@@ -47,10 +47,11 @@ def wrap_ddp(
     gpu = only_gpu(module)
     if gpu is not None:
         call.arguments.setdefault("device_ids", [gpu])
-    running = session.current()
-    is_unwatched = (running is None or not running.has_group) and not is_disabled(os.environ)
+    is_unwatched = session.watching() is None and not is_disabled(os.environ)
     if is_unwatched and verify != "off" and torch.distributed.is_initialized():
-        log.warn_once("wrap", "the model is not compared across ranks: call safedist.init() first")
+        log.warn_once(
+            "wrap", "the model is not compared across ranks: call safedist.init() or attach() first"
+        )
     with standins.bypassed(), _checked(module, call.arguments, read_verify(os.environ, verify)):
         return DistributedDataParallel(*call.args, **call.kwargs)
 
@@ -74,10 +75,8 @@ def construct_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> 
 @contextlib.contextmanager
 def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> Iterator[None]:
     """Compare the model across ranks, and watch the constructor, which the caller runs."""
-    running, arguments = session.current(), ddp.with_defaults(given)
-    group = None
-    if running is not None and running.has_group:
-        group = running.watch.recorder.roster.group_of(ddp.group_of(arguments))
+    running, arguments = session.watching(), ddp.with_defaults(given)
+    group = running.watch.recorder.roster.group_of(ddp.group_of(arguments)) if running else None
     if running is None or group is None:
         yield
         return

@@ -29,6 +29,8 @@ class Report:
     path: str = ""
     #: What the checks at start-up found suspect, and what NCCL has warned of.
     warnings: list[str] = field(default_factory=list)
+    #: Every rank's host and situation, in brief.
+    overview: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return render_block(self)

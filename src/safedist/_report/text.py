@@ -45,11 +45,11 @@ def render_full(report: Report) -> str:
     if details:
         lines += ["", "==== Details ====", *details]
     for state in report.ranks:
-        lines += ["", *_rank_section(state)]
+        lines += ["", *rank_section(state)]
     return printable("\n".join(lines)) + "\n"
 
 
-def _rank_section(state: dict[str, Any]) -> Iterator[str]:
+def rank_section(state: dict[str, Any]) -> Iterator[str]:
     yield f"==== Rank {state['rank']} ({state['host']}, pid {state['pid']}) ===="
     yield f"state: {state['phase']}, {state['presence']}; DDP step {state['step']}"
     for name, value in state["facts"].items():

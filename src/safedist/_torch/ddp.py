@@ -41,6 +41,24 @@ def group_of(arguments: Mapping[str, Any]) -> Any:
     return dist.group.WORLD if group is None else group
 
 
+def wrapper_in(model: torch.nn.Module) -> Any:
+    """The DDP model that `model` is, or that torch.compile has wrapped in it; else None."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, DistributedDataParallel) else None
+
+
+def least_steps(wrapper: Any) -> int:
+    """0, or -1 if DDP has certainly made steps, which may have been before anyone counted."""
+    return -1 if getattr(wrapper, "_has_rebuilt_buckets", False) else 0
+
+
+def is_shard(parameter: torch.Tensor) -> bool:
+    """Whether FSDP or tensor parallelism manages it."""
+    return hasattr(parameter, "device_mesh") or any(
+        getattr(parameter, mark, False) for mark in ("_fsdp_flattened", "_is_sharded")
+    )
+
+
 def running_in(frame: FrameType) -> Any:
     """The DDP model whose method is running in `frame`."""
     return frame.f_locals.get("self")

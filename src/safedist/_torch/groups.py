@@ -26,6 +26,20 @@ def world() -> Any:
     return dist.group.WORLD
 
 
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def registered() -> list[Any]:
+    return list(_table("pg_map"))
+
+
+def first_device(group: Any) -> Any:
+    """A device on which a backend other than gloo and NCCL can communicate."""
+    devices = getattr(group, "_device_types", None) or [torch.device("cpu")]
+    return next((device for device in devices if device.type == "cpu"), devices[0])
+
+
 def is_registered(group: Any) -> bool:
     return group in _table("pg_map")
 
@@ -66,10 +80,31 @@ def sequence_number(group: Any) -> int | None:
 def timeout_in_force(group: Any) -> float | None:
     """The timeout that the backend has now; scripts can change it on a live group."""
     try:
-        backends = [group._get_backend(device) for device in group._device_types]
-        return max(float(backend.options._timeout.total_seconds()) for backend in backends)
+        return max(float(b.options._timeout.total_seconds()) for b in _backend_objects(group))
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
+
+
+def _backend_objects(group: Any) -> list[Any]:
+    """Before torch 2.0 a group is its own backend."""
+    devices = getattr(group, "_device_types", None)
+    return [group] if devices is None else [group._get_backend(device) for device in devices]
+
+
+def set_timeout(group: Any, seconds: float) -> bool:
+    """Change a live group's timeout. Returns False where this torch cannot."""
+    try:
+        for backend in _backend_objects(group):
+            setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout
+            setter(timedelta(seconds=seconds))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return True
+
+
+def default_timeouts() -> set[float]:
+    defaults = (getattr(c10d, n, None) for n in ("default_pg_timeout", "default_pg_nccl_timeout"))
+    return {default.total_seconds() for default in defaults if default is not None}
 
 
 def timeout_of_call(options: Any) -> float | None:

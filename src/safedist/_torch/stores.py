@@ -75,6 +75,11 @@ def second_client(store: Any, timeout: timedelta) -> Any:
     return store if locks or not isinstance(store, dist.PrefixStore) else None
 
 
+def server_of(store: Any) -> Any:
+    """The TCP store beneath the prefixes, where there is one in sight; otherwise `store`."""
+    return _innermost(store) if isinstance(_innermost(store), dist.TCPStore) else store
+
+
 def _innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
         store = store.underlying_store

@@ -37,14 +37,17 @@ class Description:
         meeting: str = "",
         signature: str = "",
         via: str = "",
+        timeout: float | None = None,
     ) -> None:
         self.op, self.detail, self.peer, self.meeting = op, detail, peer, meeting
         self.signature, self.checksum = signature, zlib.crc32(signature.encode())
         # Descriptions are looked up by the code's id, which must not be given to another.
         self._code = frame and frame.f_code
         self.site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-        fields = {"op": op, "group": group, "detail": detail, "peer": peer, "meeting": meeting}
-        fields.update(signature=signature, via=via)
+        fields: dict[str, object] = {"op": op, "group": group, "detail": detail, "peer": peer}
+        fields.update(meeting=meeting, signature=signature, via=via)
+        if timeout is not None:
+            fields["timeout"] = timeout
         self.encoded = to_json({**fields, "site": self.site}).encode()
         if len(self.encoded) > LONGEST_DESCRIPTION:
             self.encoded = to_json({**fields, "site": None}).encode()

@@ -23,6 +23,7 @@ from .observer import Observer
 
 # The bell is three counts in one number, so that one call reads them all.
 ROUND, DEPARTURE, KNOCK = 1, 1 << 24, 1 << 46
+_MOST_KNOCKS = 1 << 12
 _JUDGE_PATIENCE = 8.0
 _SPREAD_PATIENCE = 2.0
 
@@ -58,6 +59,7 @@ class Exchange:
         self.departures = 0
         #: Called after each reading of the bell; returns whether the link is still needed.
         self.chore: Callable[[], bool] = lambda: True
+        self.on_knock: Callable[[], None] = lambda: None
         self._may_abort, self._pace = may_abort, pace(world_size)
         self.finished = False
         self._errands: deque[Callable[[], object]] = deque()
@@ -92,6 +94,11 @@ class Exchange:
         hangs = since is not None and time.monotonic() - since > patience
         return hangs or self.link.lost is not None
 
+    def knock(self) -> None:
+        """Make every rank call `on_knock`. The count turns back before it can overflow."""
+        self.link.bump("bell", KNOCK if self._knocks < _MOST_KNOCKS else -KNOCK * _MOST_KNOCKS // 2)
+        self._wake.set()
+
     def post_last_word(self) -> None:
         post_state(self.link, 0, self._observer.snapshot())
 
@@ -112,9 +119,10 @@ class Exchange:
             self._errands.popleft()()
         knocks, rest = divmod(self.link.count("bell"), KNOCK)
         self.departures, rounds = divmod(rest, DEPARTURE)
-        if knocks > self._knocks and not self._observer.status.gone:
+        if knocks != self._knocks and not self._observer.status.gone:
             self._knocks = knocks
             self.link.bump(f"alive/{self.rank}")
+            self.on_knock()
         if rounds > self._rounds:
             self._take_part(rounds, judge=False)
         elif self.asked > self._answered:
@@ -134,7 +142,7 @@ class Exchange:
         self._rounds, question, departures = number, self.asked, self.departures
         self._wake.set()  # go straight on to whatever came up meanwhile
         snapshot = self._observer.snapshot()
-        post_state(self.link, number, snapshot, self._mute_neighbours(if_speaker=True))
+        post_state(self.link, number, snapshot, self.mute_neighbours(if_speaker=True))
         self.link.bump(f"answers/{number}")
         if judge:
             verdict, snapshot = self._judge(number)
@@ -176,7 +184,7 @@ class Exchange:
 
     def _judge(self, number: int) -> tuple[Verdict, Snapshot]:
         inquiry = Inquiry(self.link, number, self.world_size)
-        inquiry.gather(self.world_size - self.departures, self._mute_neighbours)
+        inquiry.gather(self.world_size - self.departures, self.mute_neighbours)
         own = self._observer.snapshot()
         verdict = inquiry.judge(own)
         if verdict.report is not None:
@@ -193,11 +201,11 @@ class Exchange:
         if self._neighbours.with_presence(SILENT) and self._speaks_for_node():
             if request["stacks"]:
                 self._neighbours.ask_for_stacks()
-            for snapshot in self._mute_neighbours():
+            for snapshot in self.mute_neighbours():
                 if snapshot.rank in request["ranks"]:
                     self.link.post(f"details/{number}/{snapshot.rank}", snapshot)
 
-    def _mute_neighbours(self, if_speaker: bool = False) -> list[Snapshot]:
+    def mute_neighbours(self, if_speaker: bool = False) -> list[Snapshot]:
         mute = self._neighbours.with_presence(DEAD, SILENT).values()
         if not mute or (if_speaker and not self._speaks_for_node()):
             return []

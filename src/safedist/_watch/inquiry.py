@@ -79,6 +79,13 @@ class Inquiry:
 
         poll(is_complete, SILENCE + allowance - (time.monotonic() - began), 250)
 
+    def last_words(self, ranks: list[int]) -> list[Snapshot]:
+        """What is known of ranks that do not answer now."""
+        self._read(ranks)
+        return [
+            s if (s := self._best(r)).gone else Snapshot(r, s.host, s.pid, SILENT) for r in ranks
+        ]
+
     def judge(self, own: Snapshot) -> Verdict:
         """`own` is the judge's state now, since its wait may have ended meanwhile."""
         self._heard[own.rank] = own

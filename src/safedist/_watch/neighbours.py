@@ -59,7 +59,7 @@ class Neighbour:
         if snapshot.phase != RUNNING:
             snapshot.presence = LIVE  # it has said its last word
         elif presence != LIVE:
-            self._add_dumps(snapshot)
+            self.add_dumps(snapshot)
         return snapshot
 
     def calls_begun(self) -> int:
@@ -80,12 +80,13 @@ class Neighbour:
     def close(self) -> None:
         self._box.close()
 
-    def _add_dumps(self, snapshot: Snapshot) -> None:
+    def add_dumps(self, snapshot: Snapshot) -> None:
         term, fault = self._dump("term"), self._dump("fault")
         threads = stacks.parse_dump(term + fault)
         main = threads.get(self._identity["main_thread"], [])
-        snapshot.threads = {f"{ident:#x}": stack for ident, stack in threads.items()}
-        snapshot.frames, snapshot.activity = stacks.own_frames(main), stacks.activity_of(main)
+        if threads:
+            snapshot.threads = stacks.name_dumped(threads, self._identity["main_thread"])
+            snapshot.frames, snapshot.activity = stacks.own_frames(main), stacks.activity_of(main)
         fatal = [name for text, name in _FATAL.items() if f"Fatal Python error: {text}" in fault]
         snapshot.signal = fatal[0] if fatal else self._signal
         if snapshot.presence == DEAD and self._identity["oom"]:

@@ -14,7 +14,7 @@ import time
 from typing import Iterator
 
 _PATIENCE = 2.0
-_KEPT_FOR = 7 * 86400
+_KEPT_FOR, _MOST_KEPT = 7 * 86400, 10
 
 
 def _digest(text: str) -> str:
@@ -78,12 +78,30 @@ class NodeFolder:
             remove_files(self.stem(rank))
 
     def sweep(self) -> None:
-        """Remove the folders that killed jobs left behind more than a week ago."""
-        for folder in glob.glob(glob.escape(_prefix()) + "*"):
+        """Of the folders that killed jobs left behind, keep the latest few, for a week."""
+        kept = 0
+        for folder in local_folders():
             with contextlib.suppress(OSError):
-                old = time.time() - os.stat(folder).st_mtime > _KEPT_FOR
-                if old and folder != self.path and _is_mine(folder) and not _is_in_use(folder):
-                    shutil.rmtree(folder)
+                if folder != self.path and not any(map(is_locked, boxes_in(folder))):
+                    age = time.time() - os.stat(folder).st_mtime
+                    has_boxes = bool(boxes_in(folder))
+                    kept += has_boxes
+                    if age > _KEPT_FOR or (has_boxes and kept > _MOST_KEPT):
+                        shutil.rmtree(folder)
+
+
+def local_folders() -> list[str]:
+    """This user's folders on this host, of running jobs and of killed ones, the latest first."""
+    found = {}
+    for folder in glob.glob(glob.escape(_prefix()) + "*"):
+        with contextlib.suppress(OSError):
+            if _is_mine(folder):
+                found[folder] = os.stat(folder).st_mtime
+    return sorted(found, key=found.__getitem__, reverse=True)
+
+
+def boxes_in(folder: str) -> list[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(folder), "rank-*.box")))
 
 
 def make_own_folder() -> str:
@@ -114,9 +132,7 @@ def _is_mine(path: str) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
 
 
-def _is_in_use(folder: str) -> bool:
-    for path in glob.glob(os.path.join(glob.escape(folder), "*.box")):
-        with open(path, "rb") as box:
-            if not try_lock(box.fileno(), fcntl.LOCK_SH):
-                return True
-    return False
+def is_locked(box: str) -> bool:
+    """Whether the rank that writes this black box is alive. Never ask about one's own."""
+    with open(box, "rb") as file:
+        return not try_lock(file.fileno(), fcntl.LOCK_SH)

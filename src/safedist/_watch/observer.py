@@ -30,6 +30,9 @@ from .replay import add_calls
 from .signals import Signals
 from .waits import Sighting, WaitFinder
 
+#: After this long without a call the stacks go into the black box, and then ever more rarely.
+_FIRST_PORTRAIT, _RAREST_PORTRAIT = 1.5, 60.0
+
 
 class Observer:
     def __init__(self, identity: Snapshot, recorder: Recorder, signals: Signals) -> None:
@@ -42,6 +45,7 @@ class Observer:
         self._progress_at_error = 0
         self._last_waits: list[Sighting] = []
         self._written: object = None
+        self._quiet, self._next_portrait = (-1, 0.0), _FIRST_PORTRAIT
 
     def waits(self) -> list[Wait]:
         with self._lock:
@@ -113,7 +117,14 @@ class Observer:
         """Keep the black box's counts fresh, in case this process is killed or frozen next."""
         self._recorder.box.beat()
         with self._lock:
-            if self._mark() != self._written:
+            latest, now = self._recorder.latest + self._recorder.progress, time.monotonic()
+            if latest != self._quiet[0]:
+                self._quiet, self._next_portrait = (latest, now), _FIRST_PORTRAIT
+            if now - self._quiet[1] >= self._next_portrait and self.status.phase == RUNNING:
+                # If the whole job hangs and is killed, nothing else has the lines.
+                self._next_portrait += min(self._next_portrait, _RAREST_PORTRAIT)
+                self.snapshot()
+            elif self._mark() != self._written:
                 self._write(self._outline([]))
 
     def _look(self) -> list[Sighting]:

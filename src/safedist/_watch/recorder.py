@@ -87,12 +87,18 @@ class Recorder:
 
     @contextlib.contextmanager
     def meeting(
-        self, group: Group, op: str, name: str = "", detail: str = "", timeout: float | None = None
+        self,
+        group: Group,
+        op: str,
+        name: str = "",
+        detail: str = "",
+        timeout: float | None = None,
+        peer: int | None = None,
     ) -> Iterator[int]:
         """Record a wait for the group's members that is no collective. Yields its number."""
         name = name or f"{op} of {group.name}"
         number = self.meetings[name] = self.meetings.get(name, 0) + 1
-        what = Description(op, group.name, caller(_getframe()), detail, meeting=name)
+        what = Description(op, group.name, caller(_getframe()), detail, peer, name, timeout=timeout)
         call = self._open(group, what, number, 0)
         call.limit, self.lasting[call.index] = timeout, call
         try:

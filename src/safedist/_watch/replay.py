@@ -6,6 +6,7 @@ import dataclasses
 from typing import Sequence
 
 from .._diagnose import history
+from .._diagnose.scenes import name_place
 from .._diagnose.snapshot import (
     BLOCKED,
     DDP_BACKWARD,
@@ -14,7 +15,9 @@ from .._diagnose.snapshot import (
     ISSUED,
     LIVE,
     RUNNING,
+    SILENT,
     STALLED,
+    TIMED_BARRIER,
     Call,
     Snapshot,
     Wait,
@@ -23,6 +26,8 @@ from .blackbox import STATE_NAMES, Contents, Entry
 from .stacks import frame_at
 
 _CALLS_SHOWN = 20
+#: A stack that was taken sooner than this after a call says little about where a rank stayed.
+_STILL = 0.5
 #: More collectives than DDP issues in one step.
 _LONGEST_STEP = 1 << 16
 
@@ -101,7 +106,7 @@ def _wait(snapshot: Snapshot, call: Call, evidence: str) -> Wait:
         evidence=evidence,
         seconds=call.seconds_ago,
         # The box does not say since when a send or recv has been waited on.
-        timeout=snapshot.positions[call.group].timeout if call.number else None,
+        timeout=call.timeout or (snapshot.positions[call.group].timeout if call.number else None),
         number=0 if is_step else call.number,
         detail=call.detail,
         frames=[call.site] if call.site else [],
@@ -124,3 +129,27 @@ def _call(entry: Entry, now: float) -> Call:
         site=site and frame_at(site["file"], site["line"], site["function"]),
         **fields,
     )
+
+
+def arrivals_in(entries: Sequence[Entry]) -> list[tuple[str, str, str, int, float]]:
+    """The calls that all members of a group make: group, operation, line, number and time."""
+    calls = [(_call(entry, 0.0), entry.at) for entry in entries]
+    return [
+        (call.group, call.op, name_place(call.site) if call.site else "", call.number, at)
+        for call, at in calls
+        if call.number and (not call.meeting or call.op == TIMED_BARRIER)
+    ]
+
+
+def last_moment(contents: Contents, now: float) -> Snapshot:
+    """A rank while it still ran. If it had stood still for a while, its stack is known."""
+    ringed = replay(contents, SILENT, now)
+    if ringed.phase != RUNNING:
+        return ringed
+    stored, last_call = contents.state, max((e.at for e in contents.entries), default=0.0)
+    if stored and stored["at"] >= last_call + _STILL and stored["snapshot"]["threads"]:
+        portrait = replay(contents, LIVE, now)
+        blocked = [sum(w.evidence == BLOCKED for w in s.waits) for s in (portrait, ringed)]
+        if blocked[0] <= blocked[1]:  # otherwise a wait has ended since
+            return portrait
+    return dataclasses.replace(ringed, presence=LIVE)

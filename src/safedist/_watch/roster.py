@@ -41,6 +41,13 @@ class Roster:
                 group.comparable, group.irregular, group.transfers = False, True, None
         return group
 
+    def adopt(self, process_group: Any, timeout: float | None) -> Group | None:
+        """Take in a group that existed before the watch, with the timeout that is to hold."""
+        group = self.group_of(process_group)
+        if group is not None:
+            group.timeout = timeout
+        return group
+
     def note_call(self, name: str, members: Sequence[int]) -> None:
         self.made.append(f"{_unique_name(name, members)}={pack_ranks(members)[:60]}")
 

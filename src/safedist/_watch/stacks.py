@@ -24,6 +24,7 @@ _WAITS_FOR_COLLECTIVES = re.compile(
     r"/torch/(autograd/(__init__|graph)\.py|nn/parallel/distributed\.py|distributed/|futures/"
     r"|cuda/(__init__|streams)\.py|_ops\.py)|/torchinductor_"
 )
+_FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "transformers")
 _DEEPEST = 60
 _DUMPED_THREAD = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]+)")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -45,10 +46,20 @@ def _find_owner(file: str) -> int:
     in_torch = torch is not None and file.startswith(os.path.dirname(torch.__file__ or "") + os.sep)
     if in_torch or file.startswith((_SAFEDIST, "<frozen")) or "/torchinductor_" in file:
         return _PLUMBING
-    if "/site-packages/" in file or "/dist-packages/" in file:
+    if "/site-packages/" in file or "/dist-packages/" in file or _is_in_framework(file):
         return _PACKAGE
     # multiprocessing starts its children from "<string>".
     return _PLUMBING if file.startswith(_SYSTEM) or file == "<string>" else _SCRIPT
+
+
+def _is_in_framework(file: str) -> bool:
+    """Frameworks are often run from a clone."""
+    homes = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    return any(
+        home.endswith("__init__.py") and file.startswith(os.path.dirname(home) + os.sep)
+        for home in homes
+        if home
+    )
 
 
 def caller(frame: FrameType | None) -> FrameType | None:
@@ -110,6 +121,13 @@ def name_threads(stacks: dict[int, list[Frame]]) -> dict[str, list[Frame]]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     named = {f"{names.get(ident, 'native')} ({ident:#x})": stack for ident, stack in stacks.items()}
     return {name: stack for name, stack in sorted(named.items()) if not name.startswith("safedist")}
+
+
+def name_dumped(stacks: dict[int, list[Frame]], main: int) -> dict[str, list[Frame]]:
+    return {
+        f"MainThread ({ident:#x})" if ident == main else f"{ident:#x}": stack
+        for ident, stack in stacks.items()
+    }
 
 
 def helpers(stacks: dict[int, list[Frame]], waiting: Collection[int]) -> list[str]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from threading import get_ident
+from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -31,6 +33,8 @@ class Steps:
         self._models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
         self._model = _Model(None, None)
         self.thread = 0
+        #: The group, the step and the time of the latest forward passes.
+        self.forwards_ended: deque[tuple[str, int, float]] = deque(maxlen=64)
         self.counter_before_backward: int | None = None
 
     @property
@@ -45,6 +49,9 @@ class Steps:
     def wrapper(self) -> Any:
         """The DDP model that ran last, if it still exists."""
         return self._model.wrapper()
+
+    def number_of(self, wrapper: Any) -> int:
+        return max((m.steps for m in self._models.values() if m.wrapper() is wrapper), default=0)
 
     def begin(self, reducer: Any, ddp_frame: FrameType) -> None:
         recorder = self._recorder
@@ -77,6 +84,7 @@ class Steps:
         if group is not None and self._recorder.active:
             counter = self.counter_before_backward = group.counter(self._recorder.destroyed)
             group.unseen_after_forward = counter - group.calls
+            self.forwards_ended.append((group.name, group.steps, monotonic()))
 
     def _describe(self, group: Group, ddp_frame: FrameType) -> Description:
         frame = caller(ddp_frame)

@@ -21,6 +21,8 @@ from . import processes, stacks
 from .audit import Audit
 from .blackbox import BlackBox
 from .calls import OpenCall
+from .census import Census
+from .desk import Desk
 from .ender import Ender
 from .exchange import Exchange
 from .farewell import Farewell
@@ -60,6 +62,7 @@ class Seat:
 class Watch:
     def __init__(self, identity: Snapshot, seat: Seat, settings: Settings) -> None:
         self.settings, self.store_hosts, self._rank = settings, seat.store_hosts, identity.rank
+        self.ranks_on_host = sorted([identity.rank, *seat.neighbours])
         self.node = NodeFolder(seat.token, settings.host)
         self.publisher = Publisher(identity.rank, seat.report_folder, self.node, seat.agent)
         self.signals = Signals()
@@ -80,6 +83,9 @@ class Watch:
         )
         self.audit = Audit(seat.link, identity.rank, self.recorder, self._warn_of_garbage)
         self.exchange.chore = self._chore
+        census = Census(self.exchange, self.observer, self.recorder, len(self.ranks_on_host))
+        self.exchange.on_knock = census.answer
+        self._desk = Desk(census, seat.token, seat.report_folder, seat.world_size)
         self.recorder.roster.on_new_group = self.observer.refresh
         self.farewell = Farewell(self.exchange, seat.hosts_store, seat.several_agents)
         #: Whether the watchdog closes the watch once the job is over for everyone.
@@ -90,6 +96,8 @@ class Watch:
         self._announce_seat()
         self.exchange.start()
         self.watchdog.thread.start()
+        if identity.rank in self.ranks_on_host[:2]:  # two, since one may be frozen
+            self._desk.open(self.node.path, settings.report_root)
 
     def backend_failed(self, error: BaseException, call: OpenCall | None = None) -> None:
         """Have the job judged, because the backend raised. The error is then let through."""
@@ -148,6 +156,7 @@ class Watch:
             self.watchdog.stop()  # it may be the one that is closing
             return
         self.recorder.active = False
+        self._desk.close()
         self.exchange.stop()
         self.watchdog.stop()
         if self.signals.got_sigterm():

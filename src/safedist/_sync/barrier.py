@@ -9,10 +9,14 @@ from typing import Any, Callable
 import torch.distributed as dist
 
 from .._auto import standins
+from .._diagnose.snapshot import TIMED_BARRIER
 from .._durations import parse_duration
 from .._errors import ConfigError
+from .._job import session
+from .._log import log
 from .._torch import cuda, groups
-from . import session
+from .._watch.link import StoreLostError
+from .meetings import own_group, place_of
 
 
 def barrier(
@@ -25,12 +29,25 @@ def barrier(
 
     On NCCL it runs on this rank's GPU. On gloo `device_ids` is dropped, which old torch would
     refuse. It does nothing without a process group, or on a rank outside `group`.
+
+    `timeout` is for this wait alone, and may be longer or shorter than the job's. Every member
+    must then call this function with a timeout.
     """
     options: dict[str, Any] = {}
-    if timeout is not None:
+    seconds = None if timeout is None else parse_duration(timeout, "timeout")
+    target = own_group(group)
+    if seconds is not None and async_op:
         if "timeout" not in inspect.signature(groups.c10d.barrier).parameters:
-            raise ConfigError(f"timeout={timeout!r} is not accepted")
-        options["timeout"] = timedelta(seconds=parse_duration(timeout, "timeout"))
+            raise ConfigError(
+                f"timeout={timeout!r} is not accepted with async_op=True on this torch. Leave one "
+                "of them out."
+            )
+        options["timeout"] = timedelta(seconds=seconds)
+    elif seconds is not None and target is not None:
+        try:
+            place_of(target).meet(TIMED_BARRIER, seconds)
+        except StoreLostError as error:
+            log.trouble("give a barrier its own timeout", error)
     with standins.bypassed():
         return barrier_as_torch(dist.barrier, group, async_op, device_ids, **options)
 
@@ -49,17 +66,12 @@ def barrier_as_torch(
         return None
     backends = groups.backends_of(target)
     if device_ids is None and backends == {"nccl"}:
-        running = session.current()
-        gpu = running.gpu_for_barrier(target) if running else cuda.chosen_gpu()
+        gpu = gpu_of(target)
         device_ids = None if gpu is None else [gpu]
     devices = None if device_ids is None or backends == {"gloo"} else list(device_ids)
     return original(target, async_op, devices, *args, **kwargs)
 
 
-def own_group(group: Any) -> Any:
-    """`group` or the world; None if there is no process group, or this rank is outside it."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    target = groups.world() if group is None else group
-    is_outside = target is dist.GroupMember.NON_GROUP_MEMBER or isinstance(target, int)
-    return None if is_outside else target
+def gpu_of(nccl_group: Any) -> int | None:
+    running = session.current()
+    return running.gpu_for_barrier(nccl_group) if running else cuda.chosen_gpu()

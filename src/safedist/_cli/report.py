@@ -1,0 +1,124 @@
+"""`safedist report DIR...`: the report of a job that has ended."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from typing import TYPE_CHECKING, Callable, Sequence
+
+from .._errors import ConfigError
+from .._settings import report_root
+from .._text import printable, shorten
+
+if TYPE_CHECKING:
+    from .._postmortem.remains import Attempt
+    from .._report.report import Report
+
+_MOST_LISTED = 5
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    about = "show a saved report, or rebuild one from the black boxes of a killed job"
+    parser = add_parser("report", help=about, description=about)
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="DIR",
+        help="report folders or folders of black boxes, from any number of nodes; default: the "
+        "report folder and this host's black boxes",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--full", action="store_true", help="add each rank's calls and stacks")
+    form.add_argument("--json", action="store_true", help="print it in the form of report.json")
+    parser.add_argument(
+        "--html",
+        nargs="?",
+        const="safedist-report.html",
+        metavar="FILE",
+        help="also write it as one page (default: %(const)s)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .._postmortem.remains import find_attempts
+    from .._postmortem.verdict import conclude
+    from .._report.text import render_full
+
+    given, page = list(arguments.paths), arguments.html
+    if page and not page.lower().endswith((".html", ".htm")) and not given:
+        given, page = [page], "safedist-report.html"  # as in `report --html DIR`
+    paths = [os.path.abspath(os.path.expanduser(path)) for path in given]
+    attempts = find_attempts(paths or [report_root(os.environ)], with_any_local_box=not paths)
+    ended = [a for a in attempts if a.reports or not a.is_running]
+    if not ended:
+        raise ConfigError(_nothing(given, is_running=bool(attempts)))
+    attempt = ended[0]
+    report, note = conclude(attempt)
+    missing = [f"{p} does not exist" for p in given if not os.path.exists(p) and not attempt.boxes]
+    for line in _at_most([*missing, *attempt.damage]):
+        _say(line)
+    if report is None:
+        if not attempt.block or attempt.is_newer or arguments.json or page:
+            raise ConfigError(f"no verdict can be read from {', '.join(attempt.places)}.")
+        print(printable(f"safedist: {attempt.block}"))
+        return 0
+    if note:
+        _say(note)
+    report.path = _where_it_is(attempt)
+    if arguments.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        print(render_full(report) if arguments.full else f"safedist: {report}", flush=True)
+    if page:
+        _write_page(page, report, attempt.name, note)
+    if ended[1:]:
+        _say("this is the latest attempt. Earlier ones:")
+        for line in _at_most([_headline(earlier) for earlier in ended[1:]]):
+            print(printable(f"  {line}"), file=sys.stderr)
+    return 0
+
+
+def _nothing(given: Sequence[str], is_running: bool) -> str:
+    if is_running:
+        return "the job is still running and has no report. Use: safedist status"
+    where = ", ".join(given) or report_root(os.environ)
+    absent = given and not any(map(os.path.exists, given))
+    return (
+        f"{where} {'does not exist' if absent else 'holds no report'}, and this host has no black "
+        "box for it. Give the job's SAFEDIST_DIR, or the folders safedist-* from its nodes' TMPDIR."
+    )
+
+
+def _where_it_is(attempt: Attempt) -> str:
+    paths = (os.path.join(place, "report.txt") for place in attempt.places)
+    return next(filter(os.path.isfile, paths), "")
+
+
+def _headline(attempt: Attempt) -> str:
+    summary = attempt.reports[0].summary if attempt.reports else "no report was written"
+    return f"{attempt.places[0]}: {shorten(' '.join(summary.split()), 100)}"
+
+
+def _write_page(path: str, report: Report, name: str, note: str) -> None:
+    from .._page.page import render_page
+    from .._report.files import write_private
+
+    if os.path.exists(path) and not path.lower().endswith((".html", ".htm")):
+        raise ConfigError(f"--html={path!r} would replace it. Give a name that ends in .html.")
+    try:
+        write_private(path, render_page(report, name, note))
+    except OSError as error:
+        raise ConfigError(f"--html={path!r} cannot be written: {error.strerror}.") from None
+    _say(f"wrote {path}")
+
+
+def _at_most(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - _MOST_LISTED
+    return [*lines[:_MOST_LISTED], *[f"... and {more} more"] * (more > 0)]
+
+
+def _say(text: str) -> None:
+    print(printable(f"safedist: {text}"), file=sys.stderr)

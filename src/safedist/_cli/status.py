@@ -1,0 +1,75 @@
+"""`safedist status [DIR]`: where every rank of a running job is."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import sys
+import time
+from typing import Callable
+
+from .._errors import ConfigError
+from .._settings import DEFAULT_ROOT, report_root
+from .._text import printable
+
+_REFRESH = 2.0
+_CLEAR = "\x1b[H\x1b[2J"
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    about = "show where every rank of a running job is"
+    parser = add_parser("status", help=about, description=about)
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        metavar="DIR",
+        help="the job's SAFEDIST_DIR, or the folder in which it started; default: any job on "
+        "this host, or else the default report folder",
+    )
+    parser.add_argument("--watch", action="store_true", help="refresh until the job ends")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each look")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .._status.ask import ask
+    from .._status.view import SCHEMA, View
+
+    roots, default = _roots(arguments.folder), report_root(os.environ)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the request is removed
+    has_seen = False
+    while True:
+        views = [View(reply) for reply in ask(roots, default)]
+        if arguments.json:
+            print(json.dumps({"schema": SCHEMA, "jobs": [v.as_dict() for v in views]}), flush=True)
+        elif views:
+            clear = _CLEAR if arguments.watch and sys.stdout.isatty() else "\n" * has_seen
+            print(clear + "\n\n".join(view.as_text() for view in views), flush=True)
+        if not views:
+            where = roots[0] if roots else f"this host or {default}"
+            nothing = (
+                f"no running job answers at {where}. Run this on one of its hosts, or give its "
+                "SAFEDIST_DIR on a shared file system. For a job that has ended: safedist report"
+            )
+            print(
+                printable(f"safedist: {'the job has ended' if has_seen else nothing}"),
+                file=sys.stderr,
+            )
+            return 0 if has_seen else 1
+        if not arguments.watch:
+            return 0
+        has_seen = True
+        time.sleep(_REFRESH)
+
+
+def _roots(folder: str | None) -> list[str]:
+    """The report folders that may be meant. A healthy job has not made its own."""
+    if folder is None:
+        return []
+    path = os.path.abspath(os.path.expanduser(folder))
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise ConfigError(f"{folder!r} is not a folder. Give the job's SAFEDIST_DIR.")
+    is_start = os.path.isdir(path) and os.path.basename(path) != DEFAULT_ROOT
+    return [path, *[os.path.join(path, DEFAULT_ROOT)] * is_start]

@@ -1,0 +1,118 @@
+"""attach."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._auto import standins
+from .._diagnose.snapshot import Snapshot
+from .._durations import format_duration, parse_duration
+from .._launchers import detect
+from .._log import log
+from .._settings import Settings, is_disabled, read_settings
+from .._torch import cuda, groups, stores
+from .._watch.link import poll
+from .._watch.watch import Watch
+from . import session
+from .arrival import Arrival
+from .connect import Connector
+from .facts import check_in, facts_of
+from .init import announce, seat_of
+from .job import Job, margin_for, timeouts_for
+from .plan import make_plan
+
+
+def attach(timeout: float | timedelta | str | None = None) -> Job | None:
+    """Watch the process group that a framework makes, and compare the models that it wraps.
+
+    Call it on every rank, best at the top of the script: the group is then made as by `init`, and
+    None is returned. If the group exists, it is watched from here on, and its Job is returned.
+
+    `timeout` replaces the framework's, and SAFEDIST_TIMEOUT overrides both.
+    """
+    seconds = None if timeout is None else parse_duration(timeout, "timeout")
+    if is_disabled(os.environ) or not dist.is_available():
+        return None
+    standins.install()
+    standins.timeout = seconds or standins.timeout
+    if not dist.is_initialized():
+        return None
+    if (running := session.watching()) is not None:
+        if seconds and read_settings(os.environ, seconds).timeout != running.watch.settings.timeout:
+            log.warn_once("attach", "the job is watched already, and keeps its timeout")
+        return running.job
+    backend = str(dist.get_backend())
+    if backend in ("mpi", "fake"):
+        log.warn_once("backend", f"backend {backend!r} has no store, so it is not watched")
+        return None
+    store = groups.default_store()
+    in_force = groups.timeout_in_force(groups.world()) or store.timeout.total_seconds()
+    return _watch_existing(read_settings(os.environ, seconds or in_force), in_force, store)
+
+
+def _watch_existing(settings: Settings, in_force: float, store: Any) -> Job:
+    world, margin = groups.world(), margin_for(settings.timeout)
+    uses_gpu = "nccl" in groups.backends_of(world) and cuda.gpu_count() > 0
+    placement = detect(os.environ, settings.detect_scheduler)
+    size, rank = dist.get_world_size(), dist.get_rank()
+    plan = make_plan(os.environ, placement, None, size, rank, True, ["env"])
+    log.configure(settings.log_format, rank=rank)
+    if not groups.set_timeout(world, settings.timeout + margin):
+        if settings.timeout > in_force and rank == 0:
+            log.warn_once(
+                "attach",
+                f"this torch cannot raise a live group's timeout, so {format_duration(in_force)} "
+                "holds: call safedist.attach() before the group is made",
+            )
+        settings = dataclasses.replace(settings, timeout=min(settings.timeout, in_force))
+    timeouts = dataclasses.replace(
+        timeouts_for(settings.timeout, margin, uses_gpu and cuda.enforces_timeout_by_default()),
+        process_group=timedelta(seconds=groups.timeout_in_force(world) or in_force),
+    )
+    store.set_timeout(timeouts.store)
+    if (previous := session.current()) is not None:
+        previous.make_way()
+    connector = Connector(plan, stores.server_of(store), timeouts.store, None)
+    # The group works, so the checks of the host could only refuse a job wrongly.
+    me = check_in(plan, settings.host, on_first_gpu=False, setup=None)
+    connection, answer = Arrival(plan, me, connector, settings).join()
+    local_rank = answer.on_host.index(rank) if plan.local_rank is None else plan.local_rank
+    job = Job(rank, size, local_rank, str(dist.get_backend()), timeouts, uses_gpu)
+    identity = Snapshot(rank, me.host, me.pid, facts=facts_of(job, plan.placement.launcher))
+    watch = Watch(identity, seat_of(plan, settings, connection, answer, False), settings)
+    started = session.Session(job, watch, connection, cuda.chosen_gpu() if uses_gpu else None)
+    with log.guard("watch the groups that exist"):
+        _adopt_groups(watch, in_force, size)
+    started.patch_torch(margin, None)
+    started.exits.patch()
+    if rank == 0:
+        is_new = uses_gpu and timeouts.nccl is None
+        announce(job, plan, settings, "safedist enforces it, though this NCCL may not" * is_new)
+    return job
+
+
+def _adopt_groups(watch: Watch, worlds_timeout: float, world_size: int) -> None:
+    """Counting starts here, which is sound where every member has issued equally much so far."""
+    link, timeout, adopted = watch.exchange.link, watch.settings.timeout, []
+    for process_group in groups.registered():
+        own = groups.timeout_in_force(process_group) or worlds_timeout
+        is_default = own == worlds_timeout or own in groups.default_timeouts()
+        wanted = timeout if is_default or process_group is groups.world() else own
+        if not groups.set_timeout(process_group, wanted + margin_for(wanted)):
+            wanted = min(wanted, own)
+        group = watch.recorder.roster.adopt(process_group, wanted)
+        issued = groups.sequence_number(process_group)
+        if group is not None and issued is not None:
+            adopted.append((group, process_group, f"attach/{group.name}/{issued}"))
+            link.bump(adopted[-1][2])
+    link.bump("attach/counted")
+    poll(lambda: link.count("attach/counted") >= world_size, min(timeout, 60), world_size)
+    for group, process_group, key in adopted:
+        if link.count(key) == len(group.members):
+            watch.recorder.roster.attach(group, process_group)
+            group.irregular = False

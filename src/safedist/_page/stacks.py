@@ -1,0 +1,77 @@
+"""The ranks' main threads as one tree, which branches where they differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Mapping, Sequence
+
+from .._diagnose.snapshot import Frame, Snapshot
+from .._ranks import name_ranks
+from .cast import ROLES, Cast
+from .markup import Content, tag
+
+_MOST_BRANCHES = 12
+
+
+def draw_stacks(cast: Cast) -> Content:
+    stacks = {rank: stack for rank, state in cast.states.items() if (stack := _main_stack(state))}
+    if not stacks:
+        return None
+    own = {frame.file for state in cast.states.values() for frame in _own_frames(state)}
+    some = f"Of {len(stacks):,} of the {len(cast.roles):,} ranks. " * (
+        len(stacks) < len(cast.roles)
+    )
+    return tag("p.note", f"{some}Innermost call last."), _branches(cast, stacks, 0, own)
+
+
+def _main_stack(state: Snapshot) -> list[Frame]:
+    """The stack of a rank that raised has unwound, so its traceback's lines stand in."""
+    main = next((s for name, s in state.threads.items() if name.startswith("MainThread")), [])
+    if state.error and state.error.frames:
+        return state.error.frames[::-1]
+    return main if main and not state.gone else state.frames[::-1]
+
+
+def _own_frames(state: Snapshot) -> list[Frame]:
+    waits = (frame for wait in state.waits for frame in wait.frames)
+    return [*state.frames, *waits, *(state.error.frames if state.error else ())]
+
+
+def _branches(
+    cast: Cast, stacks: Mapping[int, Sequence[Frame]], depth: int, own: set[str]
+) -> Content:
+    camps: dict[Frame, dict[int, Sequence[Frame]]] = defaultdict(dict)
+    for rank, stack in stacks.items():
+        if depth < len(stack):
+            camps[stack[depth]][rank] = stack
+    order = list(ROLES)
+    ranked = sorted(camps.values(), key=lambda c: min(order.index(cast.roles[r]) for r in c))
+    rest = [rank for camp in ranked[_MOST_BRANCHES:] for rank in camp]
+    return [
+        [_branch(cast, camp, depth, own) for camp in ranked[:_MOST_BRANCHES]],
+        tag("p.note", f"{name_ranks(rest, 'is', 'are')} elsewhere") if rest else None,
+    ]
+
+
+def _branch(
+    cast: Cast, stacks: Mapping[int, Sequence[Frame]], depth: int, own: set[str]
+) -> Content:
+    shared = []
+    for frames in zip(*(stack[depth:] for stack in stacks.values())):
+        if len(set(frames)) > 1:
+            break
+        shared.append(frames[0])
+    roles = {cast.roles[rank] for rank in stacks}
+    return tag(
+        "div.branch" + (f".{min(roles)}" if len(roles) == 1 else ""),
+        tag("b", name_ranks(stacks)),
+        [_frame(frame, frame.file in own) for frame in shared],
+        _branches(cast, stacks, depth + len(shared), own),
+    )
+
+
+def _frame(frame: Frame, is_own: bool) -> Content:
+    file = frame.file.rpartition("-packages/")[2]
+    code = tag("span", frame.code) if is_own and frame.code else None
+    place = f"{file}:{frame.line} in {frame.function}"
+    return tag("code.frame" + ".own" * is_own, place, code, title=frame.file)

@@ -1,0 +1,1 @@
+"""`safedist report`: what a dead job has left behind. Imports no torch."""

@@ -1,0 +1,98 @@
+"""One report from all that an attempt has left."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from .._diagnose import inquest
+from .._diagnose.snapshot import DEAD, RUNNING, Snapshot
+from .._ranks import unpack_ranks
+from .._report.report import Report
+from .remains import Attempt
+
+#: What a node concludes that has seen only the echo of a fault, the least telling last.
+_ECHOES = ("terminated", "unknown")
+
+
+def conclude(attempt: Attempt) -> tuple[Report | None, str]:
+    """The report, and how it came about unless it is simply the saved one."""
+    boxed = _boxed(attempt)
+    if not attempt.reports:
+        return _rebuild(attempt, boxed)
+    votes = Counter((report.kind, tuple(report.culprits)) for report in attempt.reports)
+    best = min(
+        attempt.reports,
+        key=lambda r: (
+            _ECHOES.index(r.kind) if r.kind in _ECHOES else -1,
+            -votes[r.kind, tuple(r.culprits)],
+        ),
+    )
+    others = {
+        r.summary for r in attempt.reports if (r.kind, r.culprits) != (best.kind, best.culprits)
+    }
+    warnings = dict.fromkeys(text for report in attempt.reports for text in report.warnings)
+    states, note = _saved_states(attempt, best), ""
+    if best.kind == "unknown" and len(attempt.reports) > 1:
+        fuller = inquest.inquest(states, _world_size(attempt, states))
+        if fuller is not None and fuller.culprits:
+            best, note = replace(fuller, path=best.path), "judged anew from all the nodes' states"
+    unseen = {r: s for r, s in boxed.items() if r not in states or not states[r].positions}
+    news = {r: s for r, s in unseen.items() if r in best.culprits}
+    if news and best.kind == "rank-died":
+        best = inquest.revise(best, {r: _dead(s) for r, s in news.items()})
+    elif news:
+        best = inquest.with_lines(best, news)
+    note = note or "the culprit's line is from its black box" * bool(news)
+    shown = {state["rank"]: Snapshot.from_dict(state) for state in best.ranks}
+    states = {**states, **unseen, **{r: s for r, s in shown.items() if s.positions}}
+    also = [f"Another node concluded: {summary}." for summary in sorted(others)]
+    ranks = [state.to_dict() for _, state in sorted({**shown, **states}.items())]
+    return replace(best, ranks=ranks, warnings=[*also, *warnings]), note
+
+
+def _rebuild(attempt: Attempt, boxed: dict[int, Snapshot]) -> tuple[Report | None, str]:
+    if attempt.is_newer or attempt.is_running:
+        return None, ""
+    if attempt.states:
+        seen = {**boxed, **attempt.states}
+        report = inquest.inquest(seen, _world_size(attempt, seen))
+        # What was printed then knew every rank, so it outranks a guess from a few.
+        is_worse = attempt.block and (report is None or report.summary not in attempt.block)
+        return None if is_worse else report, "rebuilt from the ranks' saved states"
+    if boxed and not attempt.block:
+        report = inquest.after_kill(boxed, _world_size(attempt, boxed))
+        return report, "the job wrote no report, so this one is rebuilt from its black boxes"
+    return None, ""
+
+
+def _boxed(attempt: Attempt) -> dict[int, Snapshot]:
+    ends: dict[str, float] = {}
+    for box in attempt.boxes.values():
+        ends[box.host] = max(box.heartbeat, ends.get(box.host, box.heartbeat))
+    return {rank: box.before_the_end(ends[box.host]) for rank, box in attempt.boxes.items()}
+
+
+def _saved_states(attempt: Attempt, best: Report) -> dict[int, Snapshot]:
+    """The fullest state of each rank; among equals, the one on which the verdict rests."""
+    reports = [best, *attempt.reports]
+    found = [Snapshot.from_dict(state) for report in reports for state in report.ranks]
+    states: dict[int, Snapshot] = {}
+    for state in [*found, *attempt.states.values()]:
+        if state.rank not in states or _fullness(state) > _fullness(states[state.rank]):
+            states[state.rank] = state
+    return states
+
+
+def _fullness(state: Snapshot) -> tuple[bool, bool, bool]:
+    return bool(state.positions), bool(state.calls), bool(state.threads)
+
+
+def _world_size(attempt: Attempt, states: dict[int, Snapshot]) -> int:
+    groups = {at.members for state in states.values() for at in state.positions.values()}
+    ranks = [*states, *(max(unpack_ranks(members), default=0) for members in groups)]
+    return max([max(ranks, default=0) + 1, *(box.world_size for box in attempt.boxes.values())])
+
+
+def _dead(state: Snapshot) -> Snapshot:
+    return replace(state, presence=DEAD) if state.phase == RUNNING else state

@@ -1,0 +1,1 @@
+"""`safedist status`: a look at a running job. Imports no torch."""
