@@ -27,8 +27,8 @@ def test_alone_it_measures_and_leaves_nothing_and_sees_a_small_shm(job):
 
 @pytest.mark.slow
 def test_under_torchrun_on_two_nodes(job):
-    job.script.write_text("import sys, safedist._cli\nsys.exit(safedist._cli.main(['doctor']))")
-    job.static_agents(2, module="torch.distributed.run")
+    job.script = "doctor"
+    job.static_agents(2, "-m", "safedist", module="torch.distributed.run")
     assert job.wait().codes == [0, 0]
     assert job.output.count("gloo on 2 ranks works") == 2
     assert "node-1   1       ok" in job.output

@@ -148,10 +148,10 @@ class Job:
             self.nodes[number] = Node(self, number)
         return self.nodes[number]
 
-    def wait(self, *processes):
+    def wait(self, *processes, seconds=75):
         """Wait for the given processes, or else for all of them and all that they started."""
         chosen = processes or self.processes
-        wait_until(lambda: all(p.poll() is not None for p in chosen), "the job to end")
+        wait_until(lambda: all(p.poll() is not None for p in chosen), "the job to end", seconds)
         if not processes:
             wait_until(lambda: not running_in(self.folder), "the job's children to end", 15)
         return self

@@ -85,8 +85,10 @@ FAILURES = {
         {},
     ),
     "rendezvous-host-lost": (
-        ["--rdzv_backend=c10d", "--rdzv_conf=is_host=0,read_timeout=1"],
-        "",
+        [["--rdzv_backend=c10d", f"--rdzv_conf=is_host={n},read_timeout=20"] for n in (0, 1)],
+        "if 'is_host=1' in open(f'/proc/{os.getppid()}/cmdline').read():\n"
+        "    time.sleep(3); os.kill(os.getppid(), 9)\n"
+        "else: time.sleep(15)",
         {},
     ),
     "exit-barrier": ([["--node_rank=1"], ["--node_rank=0"]], "time.sleep(8 * (not rank))", {}),

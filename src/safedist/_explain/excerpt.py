@@ -22,7 +22,9 @@ _RAISED = re.compile(
     r"(?<![\w.(/])(?<!raise )(?<!except )((?:[a-z_]\w*\.)*\w*(?:Error|Exception|Interrupt))"
     r"(?:: ?([^\r\n]*)|[ \t]*(?=[\r\n]|\Z))"
 )
-_WORK = re.compile(r"WorkNCCL\(SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?")
+_WORK = re.compile(
+    r"collective operation timeout: WorkNCCL\(SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?"
+)
 _TIME = re.compile(r"(?:\d{4}-|\b[EWI])(\d\d?)-?(\d\d)[ T](\d\d:\d\d:\d\d)")
 _NOT_THE_SCRIPT = ("-packages/", "/torch/", "/lib/python", "<frozen", "<string>", "/bin/")
 
@@ -55,7 +57,7 @@ class Excerpt:
         for rule in rules:
             fields = _fields_at(rule.pattern, flat, len(before)) if rule.pattern else {}
             if fields is not None and _holds(rule, fields):
-                if work := _WORK.search(flat, len(before), len(before) + 200):
+                if work := _WORK.match(flat, len(before)):
                     fields.update(zip(("number", "op", "elements"), work.groups("?")))
                 return self._describe(rule, fields)
         return None
@@ -122,7 +124,8 @@ def _fields_at(pattern: str, text: str, at: int) -> dict[str, str] | None:
 
 def _holds(rule: Rule, fields: dict[str, str]) -> bool:
     """What a pattern cannot say."""
-    return rule.name != "stale-store" or int(fields["count"]) > int(fields["size"])
+    is_stale = "count" in fields and int(fields["count"]) > int(fields["size"])
+    return {"stale-store": is_stale, "ranks-missing": not is_stale}.get(rule.name, True)
 
 
 def _last_rank(text: str) -> int | None:

@@ -107,16 +107,18 @@ _LAUNCH = (
         "{count} ranks checked in to a job of {size}: the store has keys of an earlier attempt",
         "A restart cannot succeed on them, so find what ended the first attempt, and delete an old "
         "file:// file. safedist.init() gives each attempt fresh keys.",
-        r"world_size=(?P<size>\d+), worker_count=(?P<count>\d+)",
+        r"world_size=(?P<size>\d{1,9}), worker_count=(?P<count>\d{1,9})",
     ),
     Rule(
         "ranks-missing",
         SYMPTOM,
-        ("store based barrier", "waiting for clients"),
+        ("store based barrier", "waiting for clients", "socket timeout"),
         "not every rank joined",
         "Fewer processes started than the world size says. Look for sbatch without srun, "
         "rank=local_rank, a world size taken from the GPU count, or a crash in another log.",
-        r"Timed out initializing process group in store based barrier|waiting for clients",
+        r"Timed out initializing process group in store based barrier"
+        r"(?:.{0,120}?world_size=(?P<size>\d{1,9}), worker_count=(?P<count>\d{1,9}))?"
+        r"|waiting for clients|in init_process_group.{0,1200}?Socket Timeout",
     ),
     Rule(
         "too-many-files",
@@ -298,7 +300,7 @@ _TIMEOUTS = (
     Rule(
         "exit-barrier",
         SYMPTOM,
-        ("error waiting on exit barrier",),
+        ("waiting on exit barrier",),
         "torchrun's agent gave up on the other nodes at its exit barrier",
         "That wait is a fixed 300 s, whatever the job's timeout. Another node was still working, "
         "such as rank 0 in a last evaluation, or had failed. With safedist.init() or `safedist "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 import re
 
+from .._ranks import unpack_ranks
 from .._report.report import Report
 from .._report.text import rank_section
 from .cast import Cast, cast_of
@@ -14,7 +15,7 @@ from .stacks import draw_stacks
 from .timeline import draw_timelines
 from .waits import draw_waits
 
-_MOST_STATES = 32
+_MOST_STATES = 16
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -34,7 +35,7 @@ def render_page(report: Report, name: str, note: str = "") -> str:
         section("Who waits for whom", draw_waits(cast)),
         section("Last collectives", draw_timelines(cast)),
         section("Stacks", draw_stacks(cast)),
-        section("Each rank", _states(cast)),
+        section("Full states", _states(cast)),
     )
     head = tag(
         "head", _HEAD, tag("title", f"safedist: {report.summary}"), tag("style", Markup(style))
@@ -72,7 +73,8 @@ def _line(line: str, kind: str) -> Content:
 
 def _states(cast: Cast) -> Content:
     known = [rank for rank, state in cast.states.items() if state.pid]
-    known.sort(key=lambda rank: (cast.roles[rank] not in ("culprit", "suspect"), rank))
+    firsts = {min(unpack_ranks(scene["ranks"]), default=0) for scene in cast.scenes}
+    known.sort(key=lambda r: (cast.roles[r] not in ("culprit", "suspect"), r not in firsts, r))
     entries = []
     for rank in known[:_MOST_STATES]:
         state = cast.states[rank]

@@ -29,12 +29,14 @@ def _main_stack(state: Snapshot) -> list[Frame]:
     main = next((s for name, s in state.threads.items() if name.startswith("MainThread")), [])
     if state.error and state.error.frames:
         return state.error.frames[::-1]
-    return main if main and not state.gone else state.frames[::-1]
+    last_seen = [call.site for call in state.calls[-1:] if call.site]
+    return (main if not state.gone else []) or state.frames[::-1] or last_seen
 
 
 def _own_frames(state: Snapshot) -> list[Frame]:
     waits = (frame for wait in state.waits for frame in wait.frames)
-    return [*state.frames, *waits, *(state.error.frames if state.error else ())]
+    sites = (call.site for call in state.calls if call.site)
+    return [*state.frames, *waits, *sites, *(state.error.frames if state.error else ())]
 
 
 def _branches(

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Dict, Sequence, Tuple
 
-from .._diagnose.scenes import name_place
 from .._diagnose.snapshot import DDP_STEP, WORLD, Call, Snapshot
 from .._durations import format_duration
 from .._ranks import name_ranks, unpack_ranks
 from .cast import Cast
 from .markup import Content, tag
 
-_MOST_GROUPS, _MOST_ROWS, _MOST_COLUMNS = 3, 12, 6
+_MOST_GROUPS, _MOST_ROWS, _MOST_COLUMNS = 3, 12, 5
 
 #: What is counted, and the count: the same on every member for the same call.
 _Key = Tuple[str, int]
@@ -113,7 +112,8 @@ def _cell(call: Call | None, is_parting: bool) -> Content:
     is_open = call.state in ("issuing", "waiting", "raised")
     when = f"{format_duration(call.seconds_ago)} ago" + f", {call.state}" * is_open
     detail = call.signature[len(call.op) :].strip() if call.signature.startswith(call.op) else ""
-    lines = (detail or call.detail, name_place(call.site) if call.site else "", when)
+    place = f"{call.site.file.rpartition('/')[2]}:{call.site.line}" if call.site else ""
+    lines = (detail or call.detail, place, when)
     return tag(
         name,
         tag("div.call" + ".open" * is_open, tag("b", what), [tag("small", x) for x in lines if x]),

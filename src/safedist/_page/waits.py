@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._durations import format_duration
+from .._ranks import name_ranks, unpack_ranks
 from .cast import Cast
 from .markup import Content, Markup, tag
 
@@ -36,9 +37,9 @@ def draw_waits(cast: Cast) -> Content:
 
 
 def _box(cast: Cast, scene: dict[str, Any]) -> Content:
-    awaited = [cast.scenes[n]["heading"].partition(", step")[0] for n in scene["waits_for"]]
+    awaited = [name_ranks(unpack_ranks(cast.scenes[n]["ranks"])) for n in scene["waits_for"]]
     waited = f" {format_duration(scene['waited'])}" if scene["waited"] else ""
-    doing = [scene["doing"], *[f"has waited{waited} for {'; '.join(awaited)}"] * bool(awaited)]
+    doing = [scene["doing"], *[f"waited{waited} for {'; '.join(awaited)}"] * bool(awaited)]
     text = " · ".join(filter(None, doing))
     line = "".join(scene["lines"][:1])
     return tag(

@@ -20,7 +20,7 @@ _DEEPEST = 5
 _LARGEST = 256 << 20
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     name: str
     #: Where its files are.
@@ -70,7 +70,12 @@ def find_attempts(paths: Sequence[str], with_any_local_box: bool) -> list[Attemp
         attempt.modified = max(attempt.modified, box.modified)
     for attempt in attempts.values():
         _note_unread_boxes(attempt, set(found))
-    return sorted(attempts.values(), key=lambda attempt: -attempt.modified)
+    ordered = sorted(attempts.values(), key=lambda attempt: -attempt.modified)
+    telling = [a for a in ordered if a.reports or a.block or a.states or a.boxes or a.is_newer]
+    for attempt in ordered if telling else ():
+        if attempt not in telling:  # nothing in it says whose it is
+            telling[0].damage += attempt.damage
+    return telling or ordered
 
 
 def _files_at(path: str) -> Iterator[str]:

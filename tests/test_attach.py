@@ -1,0 +1,98 @@
+"""attach, before and after something else has made the process group."""
+
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import safedist
+from harness import cues
+
+
+def test_before_the_group_it_replaces_the_timeout_and_is_undone_by_shutdown(job):
+    def script():
+        original = dist.init_process_group
+        assert safedist.attach(timeout="7m") is None
+        dist.init_process_group("gloo", timeout=timedelta(minutes=30))
+        assert safedist.attach().timeouts.job == timedelta(minutes=7)
+        DistributedDataParallel(nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+        safedist.shutdown()
+        assert dist.init_process_group is original
+
+    job.run(script).assert_healthy()
+
+
+@pytest.mark.parametrize("method", ["env://", "file"])
+def test_a_healthy_job_that_is_under_way_goes_on(job, method):
+    url = f"file://{job.folder}/store" if method == "file" else method
+
+    def script(rank):
+        dist.init_process_group("gloo", url, timedelta(seconds=90), 3, rank)
+        pair = dist.new_group([0, 2])
+        model = DistributedDataParallel(nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        # Rank 0 is one call ahead on this group when the counting begins.
+        early = dist.all_reduce(torch.ones(5), group=pair, async_op=True) if rank == 0 else None
+        started = safedist.attach()
+        assert (started.rank, started.timeouts.job) == (rank, timedelta(seconds=90))
+        if rank != 1:
+            (early or dist.all_reduce(torch.ones(5), group=pair, async_op=True)).wait()
+        for step in range(3):
+            time.sleep(2 * (rank == step))
+            model(torch.ones(2)).sum().backward()
+            if rank != 1:
+                dist.all_reduce(torch.ones(step + 1), group=pair)
+        safedist.check_in_sync(model)
+
+    job.run(script, 3).assert_healthy()
+
+
+def test_a_stuck_rank_of_an_earlier_model_is_named(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        model = DistributedDataParallel(nn.Linear(2, 2))
+        safedist.attach(timeout=8)
+        for step in range(9):
+            time.sleep(600 * (rank == 1 and step == 4))  # shown
+            model(torch.ones(2)).sum().backward()  # shown
+
+    job.run(script, nodes=[0, 1, 1]).assert_verdict("rank-stuck", [1])
+
+
+def test_a_mismatch_on_an_earlier_group_is_proved(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        dist.barrier()
+        safedist.attach()
+        if rank == 2:
+            dist.barrier()  # shown
+        dist.all_reduce(torch.ones(1))  # shown
+
+    job.run(script, 3).assert_verdict("collective-mismatch", [2])
+
+
+def test_models_that_are_wrapped_later_are_compared(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        safedist.attach()
+        DistributedDataParallel(nn.Linear(2, 2 + (rank == 1)))  # shown
+
+    job.run(script, 3).assert_verdict("model-mismatch", [1])
+
+
+def test_a_longer_timeout_holds_or_is_said_not_to(job):
+    def script(rank):
+        cues.give(f"up-{rank}")
+        cues.wait_for("up-0", "up-1")
+        dist.init_process_group("gloo", timeout=timedelta(seconds=6))
+        if safedist.attach(timeout=60).timeouts.job == timedelta(seconds=60):
+            time.sleep(9 * rank)
+            print("outlasted")
+        dist.all_reduce(torch.ones(1))
+
+    job.run(script).assert_healthy(quiet=False)
+    assert ("outlasted" in job.output) != ("so 6s holds" in job.log)

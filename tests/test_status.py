@@ -1,0 +1,128 @@
+"""`safedist status` on running jobs."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import safedist
+from harness import cues
+from safedist._diagnose.pace import find_pace
+
+STATUS = [sys.executable, "-m", "safedist", "status"]
+
+
+def status(job, *words, node=0, code=0):
+    result = subprocess.run(
+        [*STATUS, *map(str, words)],
+        cwd=job.folder,
+        env=job.environment(node, {"SAFEDIST_DIR": None}),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert result.returncode == code, result.stderr
+    return json.loads(result.stdout)["jobs"] if "--json" in words else result.stdout + result.stderr
+
+
+def line_of(job, text):
+    lines = job.script.read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if text in line)
+
+
+def test_the_rank_that_is_habitually_last_is_named_though_clocks_differ(job):
+    def script(rank):
+        wall_clock = time.time
+        time.time = lambda: wall_clock() + 40 * (rank == 0)
+        safedist.init("gloo", timeout=120)
+        model, step = safedist.wrap_ddp(nn.Linear(2, 2)), 0
+        while not safedist.on_any_rank(cues.was_given("stop")):
+            time.sleep(0.3 * (rank == 2))
+            model(torch.ones(2)).sum().backward()
+            if (step := step + 1) == 12:
+                cues.give("running")
+
+    job.start(script, nodes=[0, 1, 1]).wait_for("running")
+    (seen,) = status(job, "--json")
+    assert [(r["rank"], r["host"]) for r in seen["ranks"]] == list(
+        enumerate(["node-0", *["node-1"] * 2])
+    )
+    assert all(r["step"] >= 12 and r["frames"][0]["file"] == "train.py" for r in seen["ranks"])
+    assert seen["straggler"]["rank"] == 2
+    assert 0.15 < seen["straggler"]["seconds"] < 1
+    assert "rank 2 (node-1) is habitually last, by " in status(job, node=1)
+    job.give("stop")
+    job.wait().assert_healthy()
+
+
+def test_a_hang_is_shown_from_another_host_and_goes_on_undisturbed(job):
+    def script(rank):
+        safedist.init("gloo", timeout=600)
+        dist.barrier()
+        cues.give(f"up-{rank}")
+        while rank == 1 and not cues.was_given("go"):
+            time.sleep(1)
+        dist.all_reduce(torch.ones(1))
+
+    job.start(script, nodes=[0, 0, 1]).wait_for("up-0", "up-1", "up-2")
+    time.sleep(2)
+    text = status(job, job.node(1).report_root, node=9)
+    assert f"train.py:{line_of(job, 'time.sleep(1)')} " in text.partition("ranks 0, 2, in all_")[0]
+    assert "for rank 1 (timeout 10m)" in text
+    job.processes[1].send_signal(signal.SIGSTOP)
+    (seen,) = status(job, "--json")
+    assert (seen["waited_for"], seen["ranks"][1]["presence"]) == ([1], "silent")
+    job.processes[0].send_signal(signal.SIGSTOP)
+    assert "from this host's black boxes" in status(job)
+    for process in job.processes:
+        process.send_signal(signal.SIGCONT)
+    job.give("go")
+    job.wait().assert_healthy(quiet=False)
+
+
+def test_watch_refreshes_until_the_job_ends(job):
+    def script():
+        safedist.init("gloo", timeout=600)
+        cues.give("up")
+        cues.wait_for("go")
+
+    job.start(script).wait_for("up")
+    job.start_command([*STATUS, "--watch"])
+    while job.output.count("2 ranks on 1 host") < 2 and job.codes[-1] is None:
+        time.sleep(0.2)
+    job.give("go")
+    job.wait().assert_healthy(quiet=False)
+    assert job.messages[-1] == "the job has ended"
+
+
+def test_without_a_job_it_says_so_and_leaves_nothing(job):
+    assert "no running job answers at" in status(job, "a/b", code=1)
+    assert status(job, "--json", code=1) == []
+    assert [path.name for path in job.folder.iterdir()] == ["node-0"]
+    assert "is not a folder" in status(job, __file__, code=2)
+
+
+@pytest.mark.parametrize(
+    ("delays", "hosts", "last"),
+    [
+        ([[0, 0, 0.1]] * 8, "aaa", 2),
+        ([[0, 0, 0.1]] * 3, "aaa", None),
+        ([[0, 0, 0.1], [0, 0.1, 0]] * 4, "aaa", None),
+        ([[0, 0, 0]] * 7 + [[9, 0, 0]], "aaa", None),
+        ([[0, 0.01, 0]] * 8, "aaa", 1),
+        ([[0, 0.01, 0]] * 8, "aba", None),
+    ],
+)
+def test_a_habit_needs_repeats_and_more_than_the_clocks_error(delays, hosts, last):
+    arrivals = {
+        rank: [("world", "all_reduce", "", n, 20 * n + row[rank]) for n, row in enumerate(delays)]
+        for rank in range(3)
+    }
+    straggler = find_pace(arrivals, dict(enumerate(hosts)), {}).straggler
+    assert (straggler and straggler.rank) == last
