@@ -187,6 +187,26 @@ def start_up():
     return seconds
 
 
+def checks():
+    import safedist
+    from safedist._job import init, rollcall
+
+    spent = []
+
+    def timed(function):
+        def call(*args):
+            began = time.perf_counter()
+            result = function(*args)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    init.examine, rollcall.find_problems = timed(init.examine), timed(rollcall.find_problems)
+    safedist.init("gloo")
+    return sum(spent)
+
+
 def model_check():
     import torch.distributed as dist
     from torch import nn
@@ -246,6 +266,8 @@ def main(chosen):
         ]
         extra = statistics.median(ours - theirs for ours, theirs in pairs)
         show("import safedist and init on 4 ranks, above plain torch", f"{extra:.2f} s", "0.3 s")
+    if wanted(checks):
+        show("The checks in init, on rank 0 of 2", f"{measure(checks, 2) * 1e3:.0f} ms", "100 ms")
     if wanted(model_check):
         seconds = measure(model_check, 2)
         show("Model check of 10,000 equal tensors", f"{seconds * 1e3:.0f} ms", "100 ms")

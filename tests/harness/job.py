@@ -148,9 +148,11 @@ class Job:
             self.nodes[number] = Node(self, number)
         return self.nodes[number]
 
-    def wait(self, *processes, seconds=75):
+    def wait(self, *processes):
         """Wait for the given processes, or else for all of them and all that they started."""
         chosen = processes or self.processes
+        # A fresh interpreter spends seconds of CPU on importing torch, and tests share the cores.
+        seconds = 200 if any(isinstance(p, subprocess.Popen) for p in chosen) else 75
         wait_until(lambda: all(p.poll() is not None for p in chosen), "the job to end", seconds)
         if not processes:
             wait_until(lambda: not running_in(self.folder), "the job's children to end", 15)

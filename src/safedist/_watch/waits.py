@@ -163,6 +163,9 @@ class WaitFinder:
         if group.steps and (in_ddp or call is None or after_buffers):
             wait.op = DDP_FORWARD if in_forward else DDP_BACKWARD
             wait.first, wait.last = group.step_start + 1, counter
+        elif call is not None and call.state == blackbox.RETURNED and 0 < call.position < counter:
+            # DTensor and compiled code issue theirs from C++, as DDP does.
+            wait.first, wait.last, call = call.position + 1, counter, None
         elif call is not None:
             wait.op, wait.number, wait.detail = call.what.op, call.number, call.what.detail
             site, wait.signature = call.what.site, call.what.signature
