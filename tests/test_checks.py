@@ -151,7 +151,7 @@ def test_a_first_collective_that_never_completes(job):
         hosts.cut_data()
         job.give("cut")
         job.wait().assert_verdict("transport-stall", [])
-    notice = job.node(0).log.partition("unless it ends")
+    notice = job.node(0).log.partition("unless the wait ends")
     assert "the transport has never worked: every rank entered barrier" in notice[0]
     for text in ("safedist doctor", "No space left", "NCCL_DEBUG='DEBUG'"):
         assert text in notice[2].partition("safedist: ")[0]

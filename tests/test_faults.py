@@ -7,6 +7,7 @@ early, on proof.
 import ctypes
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
@@ -51,7 +52,8 @@ def test_a_rank_stuck_in_its_loader_while_the_others_are_in_backward(job, worker
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert "step 3, waiting for a DataLoader batch" in job.report["evidence"][0]
-    assert ("num_workers=0" in job.report["advice"]) == bool(workers)
+    has_line = re.search(r"asleep at train.py:\d+ in collate", job.report["advice"])
+    assert bool(has_line) == bool(workers)
 
 
 @pytest.mark.parametrize("call", ["wrap_ddp", "new_group", "recv", "polling", "object"])

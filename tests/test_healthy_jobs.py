@@ -346,3 +346,19 @@ def test_subgroups_that_are_destroyed_are_waited_on_by_nobody(job):
         time.sleep(5)
 
     job.run(script).assert_healthy()
+
+
+def test_the_scripts_objects_are_freed_without_a_garbage_collection(job):
+    def script():
+        def main():
+            trainer = nn.Linear(1, 1)
+            dist.barrier()
+            time.sleep(2.5)
+            dist.destroy_process_group()
+            return weakref.ref(trainer)
+
+        safedist.init("gloo", timeout=60)
+        gc.disable()
+        assert main()() is None
+
+    job.run(script).assert_healthy()

@@ -51,5 +51,5 @@ def format_duration(seconds: float) -> str:
     rest, text = round(seconds), ""
     for unit, size in _UNITS.items():
         count, rest = divmod(rest, size)
-        text += f"{count}{unit}" if count else ""
+        text += f"{count}{unit}" if count or (text and rest) else ""  # 2h30s reads as 2h30m
     return text

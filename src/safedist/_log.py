@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from typing import Any, Iterator, MutableMapping
 
 import structlog
@@ -28,8 +29,10 @@ def _add_level(_: object, level: str, event: MutableMapping[str, Any]) -> Mutabl
     return event
 
 
-def _for_console(_: object, __: str, event: MutableMapping[str, Any]) -> str:
-    return printable(f"safedist: {event['message']}")
+def _for_console(_: object, level: str, event: MutableMapping[str, Any]) -> str:
+    # A progress bar leaves its line open.
+    start = "\n" if level != "info" and "tqdm.std" in sys.modules else ""
+    return printable(f"{start}safedist: {event['message']}")
 
 
 class Log:

@@ -11,7 +11,7 @@ from .findings import Finding
 from .mismatch import Mismatch
 from .scenes import name_place, name_wait
 from .signatures import differences
-from .snapshot import MAIN_FIRST, TIMED_BARRIER, WORLD, Snapshot, Wait
+from .snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER, WORLD, Snapshot, Wait
 from .startup import minority
 
 _MOST_CAMPS = 3
@@ -60,10 +60,10 @@ def deadlock(cycle: Sequence[Mapping[int, Wait]], ranks: Mapping[int, Snapshot])
     ops = {wait.op for step in cycle for wait in step.values()}
     if "new_group" in ops:
         advice = mistakes.NEW_GROUP
-    elif MAIN_FIRST in ops:
+    elif ops & {MAIN_FIRST, END_OF_MAIN_FIRST}:
         advice = (
-            "Every rank must enter main_first, and its block must issue no collective: the first "
-            "rank runs it alone."
+            "Every rank must enter main_first equally often, and its block must issue no "
+            "collective: the first rank runs it alone."
         )
     elif ops == {TIMED_BARRIER, "barrier"}:
         advice = "A barrier with timeout= pairs only with its like. Pass a timeout on every rank."

@@ -141,9 +141,9 @@ def killed(
 def stuck(ranks: Sequence[Snapshot], waits: Mapping[int, Wait]) -> Finding:
     culprits, first = _numbers(ranks), ranks[0]
     advice = mistakes.loader_workers(first) or (
-        f"Find out why rank {first.rank} does not get past that line. If it is only slow, "
-        + _more_time(waits)
+        f"Find out why rank {first.rank} does not get past that line."
     )
+    advice += f" If it is only slow, {_more_time(waits)}"
     summary = f"{name_ranks(culprits, 'is', 'are')} stuck, and {_waited(waits, culprits)}"
     return Finding("rank-stuck", culprits, summary, advice)
 
@@ -232,7 +232,7 @@ def _more_time(waits: Mapping[int, Wait]) -> str:
     if ops <= {MAIN_FIRST, END_OF_MAIN_FIRST}:
         return "allow this wait longer: safedist.main_first(timeout=...)."
     if ops <= {"barrier", TIMED_BARRIER}:
-        return "allow this wait longer: safedist.barrier(timeout=...) on every rank."
+        return "use safedist.barrier(timeout=...) on every rank, or raise SAFEDIST_TIMEOUT."
     return "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
 
 

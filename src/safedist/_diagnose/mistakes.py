@@ -43,10 +43,10 @@ def loader_workers(snapshot: Snapshot) -> str:
     workers = snapshot.clues.get("loader_workers")
     if not workers:
         return ""
-    return (
-        f"Rank {snapshot.rank}'s DataLoader delivers nothing. Its workers: {_some(workers)}. Try "
-        "num_workers=0 to see where it stops."
-    )
+    advice = f"Rank {snapshot.rank}'s DataLoader delivers nothing. Its workers: {_some(workers)}."
+    if snapshot.clues.get("loader_line"):
+        return advice
+    return f"{advice} Try num_workers=0 to see where it stops."
 
 
 def _through_wrapper(ranks: Sequence[Snapshot], group: str) -> str:

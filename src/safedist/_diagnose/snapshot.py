@@ -170,7 +170,7 @@ class Snapshot:
     helpers: list[str] = field(default_factory=list)
     #: Its latest calls of new_group, as "name=members", with "|" between them.
     made: str = ""
-    #: What advice is drawn from: unused_parameters, loader_workers, in_step_loop and oom_kills.
+    #: What advice is drawn from, such as unused_parameters, loader_workers and oom_kills.
     clues: dict[str, Any] = field(default_factory=dict)
     threads: dict[str, list[Frame]] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)

@@ -90,7 +90,7 @@ def _sizes_differ(by_size: dict[int, list[CheckIn]]) -> Report:
 def _duplicates(twins: list[CheckIn]) -> Report:
     ranks = sorted({c.rank for c in twins})
     evidence = []
-    for c in twins[:_MOST_LINES]:
+    for c in sorted(twins, key=lambda c: (c.rank, c.host))[:_MOST_LINES]:
         given = f", though its {c.rank_variable} is {c.launcher_rank}" if _overridden(c) else ""
         evidence.append(f"pid {c.pid} on {c.host} says rank {c.rank}{given}")
     evidence.append(f"    {twins[-1].line}")

@@ -14,7 +14,7 @@ import torch
 from .._diagnose.snapshot import LEFT, RUNNING
 from .._errors import carried_by
 from .._log import log
-from .._torch import collectives, creation, cuda
+from .._torch import collectives, creation, cuda, threads
 from .._torch.errors import echo_of
 from .._torch.patching import Patches
 from .._watch import stacks
@@ -133,6 +133,8 @@ class Session:
         self.watch.signals.uninstall()
         self._patches.undo()
         self.exits.cancel()
+        if threads.is_starting_loader_worker(sys._getframe()):
+            self.watch.signals.offer_stack_to_parent()
 
 
 def _before_fork() -> None:

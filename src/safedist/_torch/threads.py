@@ -31,6 +31,21 @@ def is_harmless(stack: Sequence[Frame]) -> bool:
     return bool(own) and own[0].file.endswith(_HARMLESS)
 
 
+def is_starting_loader_worker(frame: FrameType | None) -> bool:
+    """Whether this stack, in a child that has just been forked, is DataLoader's."""
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("/torch/utils/data/dataloader.py"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def fetching_part(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """Of a loader worker's stack, what it runs for a batch. The rest is its parent's."""
+    starts = [at for at, frame in enumerate(stack) if frame.function == "_worker_loop"]
+    return stack[starts[-1] :] if starts else ()
+
+
 def loader_workers(frame: FrameType | None) -> list[int]:
     """The pids of the workers for which a DataLoader waits in this stack."""
     while frame is not None:

@@ -7,25 +7,30 @@ import linecache
 import os
 import sys
 import threading
+import time
 from typing import Any
 
+from .._diagnose.scenes import name_place
 from .._diagnose.snapshot import BLOCKED, BROKEN, DDP_STEP, LOADING, Frame, Snapshot
 from .._log import log
 from .._settings import STARTED_IN
 from .._torch import ddp, threads
-from . import processes
+from . import processes, stacks
+from .signals import Signals
 from .steps import Steps
 
 _UNFINISHED_STEP = "Expected to have finished reduction"
+#: For the stacks of all loader workers. The judge does not wait much longer.
+_PATIENCE = 0.5
 
 
-def find_clues(snapshot: Snapshot, steps: Steps) -> dict[str, Any]:
+def find_clues(snapshot: Snapshot, steps: Steps, signals: Signals) -> dict[str, Any]:
     clues: dict[str, Any] = {}
     main = threading.main_thread().ident or 0
     with log.guard("look for the cause"):
         if snapshot.activity == LOADING:
             workers = threads.loader_workers(sys._current_frames().get(main))
-            clues["loader_workers"] = [f"pid {pid} {processes.state(pid)}" for pid in workers]
+            clues.update(_on_workers(workers, signals))
         if steps.number and snapshot.threads:
             clues["in_step_loop"] = _is_in_step_loop(snapshot)
         wrapper, error = steps.wrapper, snapshot.error
@@ -34,6 +39,20 @@ def find_clues(snapshot: Snapshot, steps: Steps) -> dict[str, Any]:
         elif wrapper is not None and steps.thread == main and _is_past_backward(snapshot):
             clues["unused_parameters"] = ddp.unused_parameters(wrapper)
     return clues
+
+
+def _on_workers(pids: list[int], signals: Signals) -> dict[str, Any]:
+    """Those that are in the script's code come first."""
+    deadline, fetching, others = time.monotonic() + _PATIENCE, [], []
+    for pid in pids:
+        state = processes.state(pid)
+        dump = signals.stack_of_worker(pid) if time.monotonic() < deadline else ""
+        stack = threads.fetching_part(stacks.parse_dump(f"Thread 0x0\n{dump}")[0])
+        if own := stacks.own_frames(stack):
+            fetching.append(f"pid {pid} asleep at {name_place(own[0])} in {own[0].function}")
+        else:
+            others.append(f"pid {pid} {'idle' if stack else state}")
+    return {"loader_workers": fetching + others, "loader_line": bool(fetching)}
 
 
 def _main_stack(snapshot: Snapshot) -> list[Frame]:

@@ -7,6 +7,7 @@ import faulthandler
 import os
 import signal
 import threading
+import time
 from typing import TYPE_CHECKING, NoReturn
 
 from .._diagnose.snapshot import FAILED
@@ -35,7 +36,11 @@ class Ender:
         """Never return if another thread is ending the process, or is about to."""
         watch = self._watch
         if self._ending.locked() or watch.signals.got_sigterm():
-            threading.Event().wait(self._budget() + 15)
+            deadline = time.monotonic() + self._budget() + 15
+            while time.monotonic() < deadline:
+                # DataLoader's handler raises here when the launcher's signal ends its workers.
+                with contextlib.suppress(Exception):
+                    time.sleep(0.5)
 
     def allow_time(self) -> None:
         """Put off the alarm that SIGTERM has set, so that the hooks get their time."""

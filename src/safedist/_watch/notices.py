@@ -90,7 +90,7 @@ class Notices:
             format_duration(s) for s in (notice.timeout - notice.seconds, notice.timeout)
         )
         what = "aborting" if self._may_abort and notice.certain else "reporting a failure"
-        return f"{what} in {left} unless it ends (timeout {timeout})"
+        return f"{what} in {left} unless the wait ends (timeout {timeout})"
 
 
 def _keys(waits: Sequence[Wait], group: str) -> set[str]:

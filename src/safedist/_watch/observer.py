@@ -79,7 +79,11 @@ class Observer:
                 status.phase, status.exit_code = phase, exit_code
                 status.frames = frames or status.frames
                 status.error = error or status.error
-                status.clues = find_clues(status, self._recorder.steps) if error else status.clues
+                status.clues = (
+                    find_clues(status, self._recorder.steps, self._signals)
+                    if error
+                    else status.clues
+                )
                 self._progress_at_error = self._recorder.progress
 
     def snapshot(self) -> Snapshot:
@@ -105,7 +109,9 @@ class Observer:
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """Only for a job that has failed."""
-        return dataclasses.replace(snapshot, clues=find_clues(snapshot, self._recorder.steps))
+        return dataclasses.replace(
+            snapshot, clues=find_clues(snapshot, self._recorder.steps, self._signals)
+        )
 
     def refresh(self) -> None:
         """Put a new group in the black box before its first call, which may never return."""

@@ -61,6 +61,13 @@ def state(pid: int) -> str:
     return _STATES.get(letter, "gone") + where
 
 
+def sleeps_with_handler(pid: int, number: int) -> bool:
+    """Whether the process is asleep, and catches that signal."""
+    fields = dict(line.partition(":")[::2] for line in _read(f"/proc/{pid}/status").splitlines())
+    is_caught = int(fields.get("SigCgt", "0"), 16) >> (number - 1) & 1
+    return bool(is_caught) and fields["State"].strip().startswith("S")
+
+
 def main_thread_cpu() -> float | None:
     try:
         return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))

@@ -12,10 +12,14 @@ import ctypes
 import faulthandler
 import os
 import signal
+import time
 from typing import NoReturn
+
+from . import processes
 
 #: A neighbour sends this to a frozen rank for its stack. None where there are no such signals.
 STACK_SIGNAL = signal.SIGRTMIN + 9 if hasattr(signal, "SIGRTMIN") else None
+_WORKER_PATIENCE = 0.25
 
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
@@ -26,6 +30,7 @@ _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 class Signals:
     def __init__(self) -> None:
         self._term_file = self._fault_file = -1
+        self._workers_path = ""
         self._handlers: dict[int, int] = {}
 
     def install(self, stem: str) -> None:
@@ -33,6 +38,7 @@ class Signals:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         self._term_file = os.open(f"{stem}.term", flags, 0o600)
         self._fault_file = os.open(f"{stem}.fault", flags, 0o600)
+        self._workers_path = f"{stem}.workers"
         # Process 1 ignores a SIGTERM for which it has no handler, and must go on doing so.
         if _is_free(signal.SIGTERM) and os.getpid() != 1:
             # Next in the chain is libc's alarm(), called with the signal's number. So if the GIL
@@ -44,6 +50,28 @@ class Signals:
         if not faulthandler.is_enabled():
             faulthandler.enable(self._fault_file)
             self._handlers[signal.SIGSEGV] = _get_handler(signal.SIGSEGV)
+
+    def offer_stack_to_parent(self) -> None:
+        """In a forked DataLoader worker, after `uninstall`."""
+        if STACK_SIGNAL is not None and self._workers_path and _is_free(STACK_SIGNAL):
+            with contextlib.suppress(OSError):
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+                descriptor = os.open(self._workers_path, flags, 0o600)
+                faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
+
+    def stack_of_worker(self, pid: int) -> str:
+        """Only of one that sleeps: then its frames hold still, and it comes to no harm."""
+        if STACK_SIGNAL is None or not processes.sleeps_with_handler(pid, STACK_SIGNAL):
+            return ""
+        with contextlib.suppress(OSError), open(self._workers_path, errors="replace") as file:
+            file.seek(0, os.SEEK_END)
+            os.kill(pid, STACK_SIGNAL)
+            text, deadline = "", time.monotonic() + _WORKER_PATIENCE
+            while " in _worker_loop" not in text and time.monotonic() < deadline:
+                time.sleep(0.005)
+                text += file.read()
+            return text
+        return ""
 
     def catches_sigterm(self) -> bool:
         return self._owns(signal.SIGTERM)

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Collection, Dict, Iterable, Sequence
 
 from .._diagnose.snapshot import LOADING, Error, Frame
@@ -107,10 +107,15 @@ def here() -> list[Frame]:
 
 def current_line(thread: int) -> str:
     """The line that a thread is on, if the innermost frame is the user's."""
-    frame = sys._current_frames().get(thread)
-    if frame is None or _owners[frame.f_code.co_filename] == _PLUMBING:
-        return ""
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    places = {i: (f.f_code.co_filename, f.f_lineno) for i, f in sys._current_frames().items()}
+    file, line = places.get(thread, ("<frozen", 0))
+    return "" if _owners[file] == _PLUMBING else linecache.getline(file, line or 0)
+
+
+def spots(threads: Collection[int]) -> dict[int, tuple[CodeType, int]]:
+    """The code that each thread runs, and the offset in it."""
+    # A local that held this call's own frame would keep its callers' objects until the next gc.
+    return {i: (f.f_code, f.f_lasti) for i, f in sys._current_frames().items() if i in threads}
 
 
 def all_stacks() -> dict[int, list[Frame]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -222,13 +221,14 @@ class WaitFinder:
 
     def _parked(self, now: float) -> dict[int, tuple[str, float]]:
         """For each thread that has not moved since the last look: its file, and since when."""
-        frames, parked = sys._current_frames(), {}
-        for ident in {self._main, self._recorder.steps.thread} & frames.keys():
-            frame = frames[ident]
-            spot = (id(frame.f_code), frame.f_lasti, self._recorder.latest)
+        parked = {}
+        for ident, (code, offset) in stacks.spots(
+            {self._main, self._recorder.steps.thread}
+        ).items():
+            spot = (id(code), offset, self._recorder.latest)
             before, since = self._spots.get(ident, (None, now))
             if spot == before:
-                parked[ident] = (frame.f_code.co_filename, since)
+                parked[ident] = (code.co_filename, since)
             else:
                 self._spots[ident] = (spot, now)
         return parked
