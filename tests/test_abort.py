@@ -134,10 +134,10 @@ def test_abort_never_reports_and_lets_the_job_recover(job):
 
 
 def test_abort_never_leaves_the_end_to_torch(job):
-    job.start(stuck, env={"SAFEDIST_ABORT": "never"}).wait(job.processes[0])
+    job.start(stuck, nodes=[0, 1], env={"SAFEDIST_ABORT": "never"}).wait(job.processes[0])
     job.assert_verdict("rank-stuck", [1])
     assert job.codes == [1, None]
-    assert job.log.index("is stuck") < job.log.index("Timed out")
+    assert job.node(0).log.index("is stuck") < job.node(0).log.index("Timed out")
 
 
 def test_abort_timeout_waits_although_it_has_proof(job):

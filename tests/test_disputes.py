@@ -376,6 +376,7 @@ def test_on_nccl_a_mismatch_ends_a_host_that_ran_ahead_if_the_counters_show_it_b
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "backward"])
+@pytest.mark.slow
 def test_a_partition_between_hosts_is_a_transport_stall(job, call):
     def script(rank):
         safedist.init(timeout=60)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from harness import cues
 from harness.processes import wait_until
 
-pytestmark = pytest.mark.timeout(280)
+pytestmark = pytest.mark.slow
 
 
 def endless():
@@ -45,7 +45,6 @@ def start_pair(job, nodes, *flags):
     return agents
 
 
-@pytest.mark.slow
 def test_no_step_is_lost_beyond_the_last_checkpoint(job):
     shutil.copy(Path(__file__).parents[1] / "examples" / "elastic.py", job.folder / "example.py")
     job.script.write_text(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from safedist import Report
-from safedist._diagnose.snapshot import DEAD, Snapshot
+from safedist._diagnose.snapshot import DEAD
+from safedist._postmortem.shapes import read_report
 from safedist._report.files import write_private
 from safedist._report.text import render_full
 from safedist._watch import blackbox, processes
@@ -17,13 +17,21 @@ SAMPLES = Path(__file__).with_name("samples")
 BOX = gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes())
 
 
+def is_kept(stored, opened):
+    """A later release may add fields."""
+    if isinstance(stored, dict):
+        return all(key in opened and is_kept(value, opened[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(opened) and all(map(is_kept, stored, opened))
+    return stored == opened
+
+
 def test_a_report_of_schema_1_opens_whole():
     stored = json.loads((SAMPLES / "report-1.json").read_text())
-    report = Report.from_dict(stored)
-    assert stored.items() <= report.to_dict().items()
+    report, damage = read_report(stored)
+    assert is_kept(stored, report.to_dict())
+    assert damage == []
     assert (report.kind, report.culprits) == ("rank-died", [1])
-    for state in stored["ranks"]:
-        assert state.items() <= Snapshot.from_dict(state).to_dict().items()
     assert "==== Rank 2 (node-0" in render_full(report)
 
 

@@ -125,7 +125,7 @@ def test_training_gives_the_same_weights_as_without_safedist(job, start):
 
 @pytest.mark.parametrize("way", ["attach", "run"])
 def test_a_stuck_rank_is_named_with_the_users_own_lines(job, start, way):
-    report = start(way, STALL=1, SAFEDIST_TIMEOUT=40).report
+    report = start(way, STALL=1, SAFEDIST_TIMEOUT=30).report
     assert (report["kind"], report["culprits"]) == ("rank-stuck", [1])
     lines = [line.strip() for line in report["evidence"] if line.startswith("    ")]
     assert all(line.startswith("train.py:") for line in lines)

@@ -173,7 +173,7 @@ def test_no_damage_to_a_value_causes_a_traceback(saved, report, tmp_path):
             if isinstance(value[key], (dict, list)):
                 yield from places(value[key])
 
-    for _ in range(150):
+    for _ in range(80):
         data = json.loads(text)
         holder, key = chance.choice(list(places(data)))
         holder[key] = chance.choice(

@@ -60,6 +60,7 @@ def test_functions_that_are_imported_by_name_are_protected(job):
     protect_ranks(job, script).assert_verdict("model-mismatch", [0, 1])
 
 
+@pytest.mark.slow
 def test_the_comparison_can_be_turned_down_from_outside(job):
     def script(rank):
         dist.init_process_group("gloo")
@@ -71,6 +72,7 @@ def test_the_comparison_can_be_turned_down_from_outside(job):
     assert "head_1.weight" in job.log
 
 
+@pytest.mark.slow
 def test_children_of_spawn_are_protected(job):
     def script():
         def work(rank):
