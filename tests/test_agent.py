@@ -161,3 +161,25 @@ def test_stock_torchrun_names_the_lost_node_and_the_flag(job):
     job.wait_for_log("Full report")
     assert "If node node-1 is lost" in job.report["advice"]
     assert "--max-restarts is 0" in job.report["advice"]
+
+
+def test_killing_every_worker_of_a_hung_job_does_not_blame_the_waiter(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        dist.barrier()
+        print(os.getpid(), flush=True)
+        cues.give(f"up-{rank}")
+        time.sleep(600 * rank)  # shown
+        dist.barrier()  # shown
+
+    job.write(script)
+    agent = job.agent()
+    job.wait_for("up-0", "up-1")
+    time.sleep(6)
+    agent.send_signal(signal.SIGSTOP)
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in job.output.split():
+            os.kill(int(pid), number)
+    agent.send_signal(signal.SIGCONT)
+    job.wait().assert_verdict("terminated", [])
+    assert job.report["summary"].endswith("for rank 1")

@@ -69,6 +69,11 @@ def test_the_folders_of_several_nodes_give_the_same_report_with_every_state(job,
     assert (merged["culprits"], len(merged["ranks"])) == ([2], 3)
     assert report.said.count("is cut off") == 2
     assert report(folder).startswith("safedist: rank 2 crashed with AssertionError: no labels")
+    copies = [shutil.copytree(job.node(n).report_folders[0], job.folder / f"n{n}") for n in (1, 0)]
+    assert report(*copies, "--json")["culprits"] == [2]
+    for path in folder.glob("*.json"):
+        path.unlink()
+    assert report(folder) == block
 
 
 def test_a_hung_job_that_was_killed_is_rebuilt_from_its_black_boxes(job, report):

@@ -1,6 +1,7 @@
 """`safedist status` on running jobs."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -98,13 +99,19 @@ def test_watch_refreshes_until_the_job_ends(job):
         time.sleep(0.2)
     job.give("go")
     job.wait().assert_healthy(quiet=False)
-    assert job.messages[-1] == "the job has ended"
+    assert job.messages[-1].startswith("the job no longer answers")
 
 
 def test_without_a_job_it_says_so_and_leaves_nothing(job):
     assert "no running job answers at" in status(job, "a/b", code=1)
     assert status(job, "--json", code=1) == []
     assert [path.name for path in job.folder.iterdir()] == ["node-0"]
+    theirs = job.folder / ".safedist-status" / "notes.txt"
+    theirs.parent.mkdir()
+    theirs.touch()
+    os.utime(theirs, (1, 1))
+    status(job, ".", code=1)
+    assert theirs.exists()
     assert "is not a folder" in status(job, __file__, code=2)
 
 

@@ -10,8 +10,8 @@ from typing import Any, Mapping
 
 from .._diagnose import nodes
 from .._diagnose.diagnose import LostStore, diagnose
-from .._diagnose.inquest import fill_in, inquest, revise
-from .._diagnose.snapshot import Snapshot
+from .._diagnose.inquest import after_kill, fill_in, inquest, revise
+from .._diagnose.snapshot import DEAD, Snapshot
 from .._log import log
 from .._report.files import write_state
 from .._report.report import Report
@@ -77,7 +77,7 @@ class Attempt:
         if report is not None:
             report = revise(report, mute)
         elif seat is not None:
-            report = inquest(mute, seat.world_size)
+            report = self._killed_while_hung(seat.world_size) or inquest(mute, seat.world_size)
         if report is None and codes:
             report = nodes.workers_failed(codes, self._settings.host, seat is not None)
             self._send(report, [])
@@ -85,6 +85,13 @@ class Attempt:
             for snapshot in self._mute.values():
                 write_state(self.folder, snapshot)
         return report
+
+    def _killed_while_hung(self, world_size: int) -> Report | None:
+        """If every rank was killed, those that only waited are not to blame."""
+        if len(self._mute) < world_size or any(s.presence != DEAD for s in self._mute.values()):
+            return None
+        report = after_kill(self.workers.last_moments(), world_size)
+        return report if any(scene["waits_for"] for scene in report.overview["scenes"]) else None
 
     def _is_overdue(self) -> bool:
         """Every worker is frozen. That is a fault only if some wait has run out."""

@@ -12,6 +12,7 @@ from typing import Mapping, Sequence
 
 from .._diagnose.nodes import name_signal
 from .._diagnose.snapshot import DEAD, LIVE, SILENT, Snapshot
+from .._postmortem.boxes import DAMAGE, Box, last_moments
 from .._watch import processes
 from .._watch.link import poll
 from .._watch.mailbox import Mailbox, Note
@@ -62,6 +63,12 @@ class Workers:
                 if snapshot.presence == DEAD and not snapshot.signal and codes.get(rank, 0) < 0:
                     found[rank] = dataclasses.replace(snapshot, signal=name_signal(-codes[rank]))
         return found
+
+    def last_moments(self) -> dict[int, Snapshot]:
+        """Their states just before they were killed."""
+        with contextlib.suppress(*DAMAGE):
+            return last_moments([Box(f"{stem}.box") for stem, _ in self._boxes.values()])
+        return {}
 
     def kill_frozen(self) -> dict[int, Snapshot]:
         """Returns their states, with the stacks."""

@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import sys
+import time
 from typing import TYPE_CHECKING, Callable, Sequence
 
 from .._errors import ConfigError
@@ -27,7 +28,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         nargs="*",
         metavar="DIR",
         help="report folders or folders of black boxes, from any number of nodes; default: the "
-        "report folder and this host's black boxes",
+        "report folder, or else any black boxes on this host",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--full", action="store_true", help="add each rank's calls and stacks")
@@ -48,10 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
     from .._report.text import render_full
 
     given, page = list(arguments.paths), arguments.html
-    if page and not page.lower().endswith((".html", ".htm")) and not given:
-        given, page = [page], "safedist-report.html"  # as in `report --html DIR`
+    if page and not page.lower().endswith((".html", ".htm")) and (os.path.isdir(page) or not given):
+        given, page = [page, *given], "safedist-report.html"  # as in `report --html DIR`
     paths = [os.path.abspath(os.path.expanduser(path)) for path in given]
-    attempts = find_attempts(paths or [report_root(os.environ)], with_any_local_box=not paths)
+    attempts = find_attempts(paths or [report_root(os.environ)])
+    if not attempts and not paths:
+        attempts = find_attempts([])
     ended = [a for a in attempts if a.reports or not a.is_running]
     if not ended:
         raise ConfigError(_nothing(given, is_running=bool(attempts)))
@@ -61,12 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
     for line in _at_most([*missing, *attempt.damage]):
         _say(line)
     if report is None:
-        if not attempt.block or attempt.is_newer or arguments.json or page:
-            raise ConfigError(f"no verdict can be read from {', '.join(attempt.places)}.")
-        print(printable(f"safedist: {attempt.block}"))
-        return 0
+        raise ConfigError(f"no verdict can be read from {', '.join(attempt.places)}.")
     if note:
-        _say(note)
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.modified))
+        _say(f"job {attempt.name} ({when}, {attempt.places[0]}): {note}")
     report.path = _where_it_is(attempt)
     if arguments.json:
         print(json.dumps(report.to_dict()))

@@ -14,7 +14,7 @@ from .._errors import ConfigError
 from .._settings import DEFAULT_ROOT, report_root
 from .._text import printable
 
-_REFRESH = 2.0
+_REFRESH, _GIVE_UP = 2.0, 15.0
 _CLEAR = "\x1b[H\x1b[2J"
 
 
@@ -38,30 +38,36 @@ def run(arguments: argparse.Namespace) -> int:
     from .._status.view import SCHEMA, View
 
     roots, default = _roots(arguments.folder), report_root(os.environ)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the request is removed
-    has_seen = False
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))  # removes the request
+    answered_at = None
     while True:
         views = [View(reply) for reply in ask(roots, default)]
         if arguments.json:
             print(json.dumps({"schema": SCHEMA, "jobs": [v.as_dict() for v in views]}), flush=True)
         elif views:
-            clear = _CLEAR if arguments.watch and sys.stdout.isatty() else "\n" * has_seen
+            clear = _CLEAR if arguments.watch and sys.stdout.isatty() else "\n" * bool(answered_at)
             print(clear + "\n\n".join(view.as_text() for view in views), flush=True)
-        if not views:
-            where = roots[0] if roots else f"this host or {default}"
-            nothing = (
-                f"no running job answers at {where}. Run this on one of its hosts, or give its "
-                "SAFEDIST_DIR on a shared file system. For a job that has ended: safedist report"
+        if views:
+            answered_at = time.monotonic()
+        elif answered_at is None:
+            _say(
+                f"no running job answers at {roots[0] if roots else f'this host or {default}'}. Run "
+                "this on one of its hosts, or give its SAFEDIST_DIR on a shared file system. A job "
+                "that is still in init says in its log what it waits for. For one that has ended: "
+                "safedist report"
             )
-            print(
-                printable(f"safedist: {'the job has ended' if has_seen else nothing}"),
-                file=sys.stderr,
-            )
-            return 0 if has_seen else 1
+            return 1
+        elif time.monotonic() - answered_at > _GIVE_UP:
+            _say("the job no longer answers: it has ended, or all of its ranks are frozen")
+            return 0
         if not arguments.watch:
             return 0
-        has_seen = True
         time.sleep(_REFRESH)
+
+
+def _say(text: str) -> None:
+    print(printable(f"safedist: {text}"), file=sys.stderr)
 
 
 def _roots(folder: str | None) -> list[str]:

@@ -133,7 +133,9 @@ def killed(
     if waits:
         summary += f", after {name_ranks(waits)} had waited {_longest(waits)}"
         summary += f" for {name_ranks(late)}" if late else ""
-        start = f"the line of rank {late[0]}" if late else "the lines above"
+        unseen = set(range(world_size)) - {snapshot.rank for snapshot in ranks}
+        start = f"{name_ranks(unseen)}: those seen only waited" if unseen else "the lines above"
+        start = f"the line of rank {late[0]}" if late else start
         advice = f"If it was killed because it hung, start at {start}. {advice}"
     return Finding("terminated", [], summary, advice, late)
 

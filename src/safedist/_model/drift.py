@@ -55,7 +55,8 @@ def _advice(bypassing: Sequence[int], has_ddp: bool) -> str:
         return (
             f"DDP's forward has not run on {name_ranks(bypassing)} since the weights last agreed, "
             "so the loss probably came from model.module and no gradient was averaged. Call "
-            "model(...) to train, and outside no_sync() before each optimizer step."
+            "model(...) to train, and outside no_sync() before each optimizer step. If nothing "
+            "was trained, look for a checkpoint that only some ranks load after wrapping."
         )
     if has_ddp:
         return (
@@ -64,6 +65,6 @@ def _advice(bypassing: Sequence[int], has_ddp: bool) -> str:
             "another learning rate, or a parameter that is used outside the forward pass."
         )
     return (
-        "This model is not wrapped in DDP, so nothing keeps it equal. Use one seed or one "
-        "checkpoint on every rank, or pass the DDP model."
+        "If a DDP model wraps this one, pass that, and the cause may show. Otherwise nothing keeps "
+        "it equal: use one seed or one checkpoint on every rank."
     )

@@ -39,10 +39,16 @@ def cast_of(report: Report) -> Cast:
         graph = Graph(states)
         overview = overview_of(graph, find_scenes(graph, report.culprits), blames=True)
     groups = {at.members for state in states.values() for at in state.positions.values()}
-    known = {*report.culprits, *(rank for members in groups for rank in unpack_ranks(members))}
+    known = {
+        *states,
+        *report.culprits,
+        *(rank for members in groups for rank in unpack_ranks(members)),
+    }
     cast = Cast(states, overview.get("scenes", []))
     cast.roles = dict.fromkeys(sorted({*known, *range(overview.get("world_size", 0))}), "unseen")
     for scene in cast.scenes:
+        if scene["role"] == "running" and not report.overview:
+            scene["role"] = "waiting"  # in init, or in the comparison of the models
         scene["role"] = scene["role"] if scene["role"] in ROLES else "unseen"
         for rank in unpack_ranks(scene["ranks"]):
             cast.roles[rank], cast.scene_of[rank] = scene["role"], scene

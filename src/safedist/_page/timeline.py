@@ -12,6 +12,7 @@ from .cast import Cast
 from .markup import Content, tag
 
 _MOST_GROUPS, _MOST_ROWS, _MOST_COLUMNS = 3, 12, 5
+_OPEN = ("issuing", "waiting", "raised")
 
 #: What is counted, and the count: the same on every member for the same call.
 _Key = Tuple[str, int]
@@ -42,7 +43,9 @@ def _timeline(cast: Cast, group: str, states: Sequence[Snapshot]) -> Content:
     columns = _merge(rows)
     if not columns:
         return None
-    parted = _parting(columns, rows)
+    # Where nobody waited, a rank that lacks a call was only a moment behind.
+    was_hung = any(scene["waits_for"] or scene["role"] == "culprit" for scene in cast.scenes)
+    parted = _parting(columns, rows) if was_hung else None
     start = max(len(columns) - _MOST_COLUMNS, 0)
     if parted is not None:
         start = min(start, max(columns.index(parted) - 2, 0))
@@ -58,9 +61,8 @@ def _timeline(cast: Cast, group: str, states: Sequence[Snapshot]) -> Content:
     ]
     members = name_ranks(unpack_ranks(states[0].positions[group].members))
     name = "the world group" if group == WORLD else group.rpartition("-")[0]
-    agreed = " These ranks have issued the same." * (parted is None and len(rows) > 1)
     return (
-        tag("p.note", f"On {name} ({members}), oldest first.{agreed}"),
+        tag("p.note", f"On {name} ({members}), oldest first."),
         tag("div.scroll", tag("table.timeline", tag("tr", tag("th"), head), lines)),
     )
 
@@ -97,6 +99,8 @@ def _parting(columns: Sequence[_Key], rows: Sequence[_Row]) -> _Key | None:
         calls = [row.get(key) for row in rows]
         if key[0] and len({call and (call.signature or call.op) for call in calls}) > 1:
             return key
+        if not key[0] and any(call and call.state in _OPEN for call in calls):
+            return key  # a send or recv that nobody answers
     return None
 
 
@@ -109,7 +113,7 @@ def _cell(call: Call | None, is_parting: bool) -> Content:
     )
     what = call.op if call.meeting else what
     what += "" if call.peer is None or call.meeting else f", rank {call.peer}"
-    is_open = call.state in ("issuing", "waiting", "raised")
+    is_open = call.state in _OPEN
     when = f"{format_duration(call.seconds_ago)} ago" + f", {call.state}" * is_open
     detail = call.signature[len(call.op) :].strip() if call.signature.startswith(call.op) else ""
     place = f"{call.site.file.rpartition('/')[2]}:{call.site.line}" if call.site else ""

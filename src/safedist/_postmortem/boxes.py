@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from typing import Sequence
+from typing import Collection, Sequence
 
 from .._diagnose.snapshot import DEAD, LIVE, RUNNING, SILENT, Snapshot
 from .._ranks import unpack_ranks
@@ -56,6 +56,14 @@ class Box:
         elif snapshot.signal:
             snapshot = dataclasses.replace(snapshot, presence=DEAD)
         return read_state(snapshot.to_dict())
+
+
+def last_moments(boxes: Collection[Box]) -> dict[int, Snapshot]:
+    """Hosts' clocks cannot be compared, so each host's last heartbeat is its end."""
+    ends: dict[str, float] = {}
+    for box in boxes:
+        ends[box.host] = max(box.heartbeat, ends.get(box.host, box.heartbeat))
+    return {box.rank: box.before_the_end(ends[box.host]) for box in boxes}
 
 
 def local_boxes(roots: Sequence[str]) -> list[Box]:

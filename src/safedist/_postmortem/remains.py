@@ -40,7 +40,7 @@ class Attempt:
         return any(box.is_in_use for box in self.boxes.values())
 
 
-def find_attempts(paths: Sequence[str], with_any_local_box: bool) -> list[Attempt]:
+def find_attempts(paths: Sequence[str]) -> list[Attempt]:
     """The attempts with files at `paths`, or with boxes here that name them. Latest first."""
     attempts: dict[str, Attempt] = {}
 
@@ -53,7 +53,7 @@ def find_attempts(paths: Sequence[str], with_any_local_box: bool) -> list[Attemp
     found: dict[str, list[str]] = {}
     for path in dict.fromkeys(file for given in paths for file in _files_at(given)):
         found.setdefault(os.path.dirname(path), []).append(path)
-    boxes = local_boxes([] if with_any_local_box else paths)
+    boxes = local_boxes(paths)
     for folder, files in found.items():
         part = Attempt("")
         readable: list[Box] = []
@@ -61,6 +61,7 @@ def find_attempts(paths: Sequence[str], with_any_local_box: bool) -> list[Attemp
             _read(path, part, readable)
         # Folders get renamed as they are copied, but a report and a box know their attempt.
         named = [os.path.dirname(r.path) for r in part.reports if r.path]
+        named += re.findall(r"^  Full report: (.*)/report.txt$", part.block, re.MULTILINE)
         named += [box.report_folder for box in readable]
         _merge(attempt_at(next(iter(named), folder), folder), part)
         boxes += readable

@@ -13,6 +13,7 @@ from .._report.report import SCHEMA, Report
 MOST_RANKS = 1 << 20
 _PLAIN: dict[str, Any] = {"int": int, "float": (int, float), "str": str, "bool": bool}
 _RUNS = re.compile(r"(\d{1,7}(-\d{1,7})?(, (?=\d)|$))*")
+_HISTORY = re.compile(r"(\d{1,18} -?\d{1,18} [^|]*(\||$))*")
 
 
 class NewerFormatError(ValueError):
@@ -43,6 +44,8 @@ _CLASSES = {**vars(snapshot), "Report": Report, "_Scene": _Scene, "_Overview": _
 def read_state(data: object) -> snapshot.Snapshot:
     state = snapshot.Snapshot.from_dict(_checked(data, "Snapshot", "the state"))
     _check_ranks(str(state.rank), *(position.members for position in state.positions.values()))
+    if not all(_HISTORY.fullmatch(position.recent) for position in state.positions.values()):
+        raise ValueError("the list of its calls is garbled")
     return state
 
 

@@ -9,6 +9,7 @@ from .._diagnose import inquest
 from .._diagnose.snapshot import DEAD, RUNNING, Snapshot
 from .._ranks import unpack_ranks
 from .._report.report import Report
+from .boxes import last_moments
 from .remains import Attempt
 
 #: What a node concludes that has seen only the echo of a fault, the least telling last.
@@ -17,9 +18,14 @@ _ECHOES = ("terminated", "unknown")
 
 def conclude(attempt: Attempt) -> tuple[Report | None, str]:
     """The report, and how it came about unless it is simply the saved one."""
-    boxed = _boxed(attempt)
+    boxed = last_moments(attempt.boxes.values())
     if not attempt.reports:
-        return _rebuild(attempt, boxed)
+        report, note = _rebuild(attempt, boxed)
+        if report is None and attempt.block and not attempt.is_newer:
+            return _from_text(
+                attempt
+            ), "only the text of the report is whole, so its kind is unknown"
+        return report, note
     votes = Counter((report.kind, tuple(report.culprits)) for report in attempt.reports)
     best = min(
         attempt.reports,
@@ -66,11 +72,15 @@ def _rebuild(attempt: Attempt, boxed: dict[int, Snapshot]) -> tuple[Report | Non
     return None, ""
 
 
-def _boxed(attempt: Attempt) -> dict[int, Snapshot]:
-    ends: dict[str, float] = {}
-    for box in attempt.boxes.values():
-        ends[box.host] = max(box.heartbeat, ends.get(box.host, box.heartbeat))
-    return {rank: box.before_the_end(ends[box.host]) for rank, box in attempt.boxes.items()}
+def _from_text(attempt: Attempt) -> Report:
+    summary, _, rest = attempt.block.partition("\n")
+    middle, _, end = rest.partition("\n  Next: ")
+    advice, *warnings = (
+        " ".join(t.split()) for t in end.partition("\n  Full report: ")[0].split("\n  Also: ")
+    )
+    evidence = [line[2:] for line in middle.strip("\n").splitlines()]
+    states = [state.to_dict() for _, state in sorted(attempt.states.items())]
+    return Report("unknown", [], summary, advice, evidence, ranks=states, warnings=warnings)
 
 
 def _saved_states(attempt: Attempt, best: Report) -> dict[int, Snapshot]:

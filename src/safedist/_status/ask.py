@@ -6,6 +6,7 @@ import contextlib
 import glob
 import json
 import os
+import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ from .._diagnose.inquest import fill_in
 from .._diagnose.snapshot import DEAD, LIVE, Snapshot
 from .._errors import ConfigError
 from .._postmortem.boxes import Box, local_boxes
+from .._settings import DEFAULT_ROOT
 from .._watch.desk import ANSWER_SCHEMA, REQUESTS
 
 #: How long jobs have to notice a request, and then to answer it.
 _NOTICE, _ANSWER = 3.0, 30.0
 _STALE = 600.0
+_OURS = re.compile(r"[0-9a-f]{16}\.(ask|\w+\.(wait|json))")
 
 
 @dataclass
@@ -67,9 +70,12 @@ def _left(place: str, request: str) -> Iterator[str]:
     finally:
         for path in glob.glob(os.path.join(glob.escape(folder), "*")):
             with contextlib.suppress(OSError):
-                if request in path or time.time() - os.stat(path).st_mtime > _STALE:
+                is_over = request in path or time.time() - os.stat(path).st_mtime > _STALE
+                if is_over and _OURS.fullmatch(os.path.basename(path)):
                     os.unlink(path)
-        for path in (folder, *reversed(made)):
+        # Another asker may have made the report folder, and have found it in use.
+        spare = [place] * (os.path.basename(place) == DEFAULT_ROOT)
+        for path in (folder, *spare, *reversed(made)):
             with contextlib.suppress(OSError):
                 os.rmdir(path)
 

@@ -71,9 +71,10 @@ class _Turn:
     def await_first(self) -> None:
         if self.is_first:
             return
+        signs = f"{self._key}/{self._circle}", f"{self._key}/failure?"
         try:
             with self._place.waiting(MAIN_FIRST, self._timeout, self._first) as wait_until:
-                wait_until(lambda: self._link.count(f"{self._key}/{self._circle}"))
+                wait_until(lambda: any(map(self._link.count, signs)))
             failure = self._link.fetch(f"{self._key}/failure")
             if failure:
                 self._leave(stays=False)

@@ -19,7 +19,7 @@ from .link import StoreLostError
 if TYPE_CHECKING:
     from .census import Census
 
-REQUESTS = ".status"
+REQUESTS = ".safedist-status"
 ANSWER_SCHEMA = 1
 _PERIOD = 0.5
 _REMEMBERED = 16

@@ -88,6 +88,8 @@ class Link:
         with self._lock:
             if self.lost is not None:
                 raise StoreLostError(str(self.lost))
+            if self._store is None:
+                raise StoreLostError("this backend has no store")
             self.busy_since = time.monotonic()
             try:
                 return getattr(self._store, method)(*args)

@@ -45,6 +45,7 @@ class Observer:
         self._progress_at_error = 0
         self._last_waits: list[Sighting] = []
         self._written: object = None
+        self._place: tuple[object, float] = None, 0.0
         self._quiet, self._next_portrait = (-1, 0.0), _FIRST_PORTRAIT
 
     def waits(self) -> list[Wait]:
@@ -173,10 +174,14 @@ class Observer:
         )
 
     def _write(self, snapshot: Snapshot) -> None:
-        self._written = self._mark()
+        self._written, now = self._mark(), time.monotonic()
+        place = self._recorder.latest, self._recorder.progress, snapshot.frames
+        if place != self._place[0]:
+            self._place = place, now
+        stands_still = bool(snapshot.frames) and now - self._place[1] >= _FIRST_PORTRAIT / 2
         for threads in (snapshot.threads, {}):
             kept = dataclasses.replace(snapshot, facts={}, threads=threads)
-            state = {"at": time.monotonic(), "snapshot": kept}
+            state = {"at": time.monotonic(), "snapshot": kept, "stands_still": stands_still}
             if self._recorder.box.write_state(state):
                 break
 

@@ -57,7 +57,8 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
             wait.seconds += now - contents.state["at"]
         return snapshot
     # The state is as old as the watchdog's last look, while the ring is exact.
-    snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
+    if not (contents.state.get("stands_still") and _is_after_last_call(contents)):
+        snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
     calls = [call for call in calls if call.group in snapshot.positions]
     _catch_up(snapshot, calls)
     latest = {call.group: call for call in calls if call.number and not call.meeting}
@@ -66,6 +67,11 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
     snapshot.waits = [_wait(snapshot, call, BLOCKED) for call in inside]
     snapshot.waits += [_wait(snapshot, call, _evidence(snapshot, call)) for call in behind_it]
     return snapshot
+
+
+def _is_after_last_call(contents: Contents) -> bool:
+    last_call = max((entry.at for entry in contents.entries), default=0.0)
+    return bool(contents.state) and contents.state["at"] >= last_call + _STILL
 
 
 def _catch_up(snapshot: Snapshot, calls: Sequence[Call]) -> None:
@@ -146,8 +152,7 @@ def last_moment(contents: Contents, now: float) -> Snapshot:
     ringed = replay(contents, SILENT, now)
     if ringed.phase != RUNNING:
         return ringed
-    stored, last_call = contents.state, max((e.at for e in contents.entries), default=0.0)
-    if stored and stored["at"] >= last_call + _STILL and stored["snapshot"]["threads"]:
+    if _is_after_last_call(contents) and contents.state["snapshot"]["threads"]:
         portrait = replay(contents, LIVE, now)
         blocked = [sum(w.evidence == BLOCKED for w in s.waits) for s in (portrait, ringed)]
         if blocked[0] <= blocked[1]:  # otherwise a wait has ended since
