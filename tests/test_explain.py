@@ -60,7 +60,7 @@ FORMS = {
 def test_every_rule_has_a_log_and_anchors_that_can_be_found():
     assert {rule.name for rule in RULES} <= {path.name.partition(".")[0] for path in LOGS}
     for anchor in (anchor for rule in RULES for anchor in rule.anchors):
-        assert not re.search(r"[A-Z\d\[|]", anchor)
+        assert anchor == anchor.lower()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -107,6 +107,47 @@ def test_of_equal_causes_the_earliest_by_the_clock_is_first(explain):
 def test_an_exception_that_the_job_survived_is_not_the_cause(explain):
     caught = 'Traceback (most recent call last):\n  File "a.py", line 3, in f\nOSError: retry\n'
     assert explain(caught + STEP * 2000 + log("killed.1.12"))["cause"]["rule"] == "killed"
+
+
+def raised(error, function="<module>"):
+    frame = f'  File "a.py", line 3, in {function}\n    f()'
+    return f"Traceback (most recent call last):\n{frame}\n{error}\n"
+
+
+HANDLING = "\nDuring handling of the above exception, another exception occurred:\n\n"
+RETRIED = raised("OSError: retry", "fetch") + STEP * 30
+LABELLED = zip(
+    raised("RuntimeError: Connection closed by peer").splitlines(),
+    raised("KeyError: 1").splitlines(),
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (RETRIED + log("nccl-timeout.written"), "timed out on NCCL"),
+        (RETRIED * 700 + raised("ValueError: last"), "ValueError: last"),
+        (raised("KeyError: 1") + "NCCL INFO\n" * 9000 + log("nccl-timeout.written"), "KeyError"),
+        ("--- Logging error ---\n" + raised("TypeError: %d") + log("killed.2.13"), "killed"),
+        (
+            log("peer-lost.2.13") * 300 + raised("KeyError: 1") + log("peer-lost.2.13") * 9,
+            "KeyError",
+        ),
+        (raised("StopIteration") + log("peer-lost.1.12"), "StopIteration"),
+        (raised("hydra.errors.MissingValue: lr"), "MissingValue: lr"),
+        (raised("KeyError: 1") + HANDLING + raised("ValueError: 2"), "ValueError"),
+        (raised("KeyError: 1") + HANDLING + log("peer-lost.1.12"), "KeyError"),
+        (raised("OSError: Caught OSError.") + "Original " + raised("OSError: cut"), "OSError: cut"),
+        (raised("ConnectionResetError: [Errno 104] Connection reset by peer"), "ResetError"),
+        ("".join(f"0: {a}\n1: {b}\n" for a, b in LABELLED), "KeyError"),
+        ("[W socket.cpp:401] (errno: 98 - Address already in use).\n" + raised("KeyError"), "Key"),
+        ("srun: error: n1: task 1: Killed\n", "killed outright"),
+        ("  traceback : Signal 11 (SIGSEGV) received by PID 77\n", "native code"),
+    ],
+    ids=lambda value: value[:20].strip() if len(value) < 20 else "log",
+)
+def test_the_cause_is_told_from_what_only_looks_like_one(explain, text, cause):
+    assert cause in explain(text)["cause"]["summary"]
 
 
 def test_tracebacks_that_ranks_wrote_into_each_other(explain):

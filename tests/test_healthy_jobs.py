@@ -362,3 +362,12 @@ def test_the_scripts_objects_are_freed_without_a_garbage_collection(job):
         assert main()() is None
 
     job.run(script).assert_healthy()
+
+
+def test_minus_one_and_port_zero_stand_for_a_job_that_is_not_distributed(job):
+    def script():
+        assert safedist.init("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1).local_rank == 0
+
+    job.write(script)
+    job.start_script(env=dict.fromkeys(["RANK", "LOCAL_RANK", "WORLD_SIZE"], -1))
+    job.wait().assert_healthy()

@@ -95,6 +95,7 @@ def test_children_of_spawn_are_protected(job):
         (["protect"], "no command was given"),
         (["protect", "train.py"], "Use: safedist protect python train.py"),
         (["protect", "--timeout=soon", "python"], "--timeout='soon' is not a timeout"),
+        (["run", "--nproc-per-node", "x", "train.py", "--t", "5"], "nproc_per_node value: x"),
         (["run", "--timeout=10:00", "train.py"], "--timeout='10:00' is not a timeout"),
     ],
 )

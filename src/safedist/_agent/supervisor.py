@@ -45,7 +45,7 @@ class Supervisor:
         self._peers: Peers | None = None
         self._attempt: Attempt | None = None
         self._lost: list[Peer] = []
-        self._is_regrouping = False
+        self._is_regrouping = self.has_started_workers = False
         self._looked_at = 0.0
 
     @property
@@ -80,7 +80,7 @@ class Supervisor:
 
     def workers_started(self, pids: Sequence[int]) -> None:
         assert self._attempt is not None
-        self._attempt.workers.pids = list(pids)
+        self._attempt.workers.pids, self.has_started_workers = list(pids), True
 
     def while_healthy(self) -> str:
         attempt, peers, rendezvous = self._attempt, self._peers, self.rendezvous
@@ -98,7 +98,9 @@ class Supervisor:
             return CARRY_ON
         is_idle = attempt.workers.idle_for >= _IDLE
         if peers.store_is_gone:
-            return GIVE_UP if is_idle and self._note_lost_host() else CARRY_ON
+            if not peers.others:
+                log.warn_once("rendezvous", "the rendezvous is gone: no node can join any more")
+            return GIVE_UP if peers.others and is_idle and self._note_lost_host() else CARRY_ON
         if self._is_told_to_regroup():
             return self._regroup([p for p in peers.others if p.name in self._named_as_lost()])
         lost = [p for p in peers.others if p.is_lost(rendezvous.patience)]
@@ -219,8 +221,9 @@ class Supervisor:
                     self._peers = Peers(link, self.rendezvous.name)
 
     def _regroup(self, lost: list[Peer]) -> str:
-        assert self._peers is not None
+        assert self._peers is not None and self._attempt is not None
         self._lost, self._is_regrouping = lost, True
+        self._attempt.workers.mailbox.announce_regrouping()
         letter = {"regroup": self.rendezvous.round, "lost": [peer.name for peer in lost]}
         self._peers.send(letter, once=f"regroup/{self.rendezvous.round}")
         cause = "the nodes have changed"

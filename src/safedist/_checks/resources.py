@@ -54,6 +54,14 @@ def make_room_for(files: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def can_serve(world_size: int) -> bool:
+    """Whether the store's sockets fit. Old torch aborts when they do not."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with contextlib.suppress(OSError):
+        return limit < 0 or limit >= 2 * world_size + len(os.listdir("/proc/self/fd"))
+    return True
+
+
 def short_of_files(world_size: int, connects_to_all: bool, hosts_store: bool) -> Problem | None:
     """gloo holds a socket for every other rank, and the store's host two for each rank."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -62,7 +70,7 @@ def short_of_files(world_size: int, connects_to_all: bool, hosts_store: bool) ->
         return None
     return Problem(
         "files",
-        limit < needed,
+        limit < needed or (hosts_store and not can_serve(world_size)),
         f"the limit on open files is {limit}, and {world_size} ranks take {needed} sockets",
         "Connections fail with 'Too many open files'.",
         f"Run `ulimit -n {max(4 * needed, 65536)}` before the launcher.",

@@ -24,7 +24,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from .._explain import reading, reason, render, scan
 
-    if not arguments.logs and sys.stdin.isatty():
+    if not arguments.logs and (sys.stdin is None or sys.stdin.isatty()):
         raise ConfigError("no log was given. Use: safedist explain job.log")
     logs, unread = [], []
     for path in arguments.logs or ["-"]:

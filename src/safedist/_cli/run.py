@@ -9,10 +9,15 @@ from typing import Callable
 
 from .. import _auto
 from .._durations import parse_duration
+from .._errors import ConfigError
 from .._log import log
 from .._settings import is_disabled, read_settings, variable
 
 _ABOUT = "torchrun, with its flags: protect a script without editing it, and survive a lost node"
+_ON_TIMEOUT = (
+    "--timeout TIME: the job's timeout, such as 90s or 10m. It overrides the script's, and also "
+    "holds for the rendezvous, the agents' store and their exit barrier."
+)
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -28,15 +33,11 @@ def main(argv: list[str]) -> int:
 
     parser = agent.make_parser()
     parser.prog, parser.description = "safedist run", _ABOUT
-    parser.add_argument(
-        "--timeout",
-        help="the job's timeout, such as 90s or 10m. It overrides the script's, and also holds "
-        "for the rendezvous, the agents' store and their exit barrier",
-    )
-    arguments = parser.parse_args(argv)
-    if arguments.timeout is not None:
-        parse_duration(arguments.timeout, "--timeout")
-        os.environ["SAFEDIST_TIMEOUT"] = arguments.timeout
+    parser.epilog = _ON_TIMEOUT
+    arguments, given = agent.read_command_line(parser, argv)
+    if given is not None:
+        parse_duration(given, "--timeout")
+        os.environ["SAFEDIST_TIMEOUT"] = given
     if is_disabled(os.environ):
         agent.launch_plainly(arguments)
         return 0
@@ -45,15 +46,20 @@ def main(argv: list[str]) -> int:
     timeout = None
     if variable(os.environ, "SAFEDIST_TIMEOUT"):
         timeout = settings.timeout + margin_for(settings.timeout)
-        agent.apply_timeout(arguments, timeout)
     _auto.protect_children(os.environ)
     if arguments.run_path:
         standins.install(for_good=True)  # its workers may be forks of this process
     supervisor = Supervisor(settings, getattr(arguments, "exit_barrier_timeout", None) or timeout)
     try:
+        if timeout is not None:
+            agent.apply_timeout(arguments, timeout)
         report = agent.launch(arguments, supervisor)
         if report is not None:
             supervisor.conclude(report, arguments.rdzv_id)
+    except (ValueError, AssertionError, FileNotFoundError, PermissionError) as error:
+        if supervisor.has_started_workers:
+            raise
+        raise ConfigError(f"torchrun cannot start with this command line: {error}") from None
     finally:
         supervisor.close()
     if supervisor.store_hangs:

@@ -51,11 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
         if views:
             answered_at = time.monotonic()
         elif answered_at is None:
+            where = roots[0] if roots else f"this host or {default}"
             _say(
-                f"no running job answers at {roots[0] if roots else f'this host or {default}'}. Run "
-                "this on one of its hosts, or give its SAFEDIST_DIR on a shared file system. A job "
-                "that is still in init says in its log what it waits for. For one that has ended: "
-                "safedist report"
+                f"no running job answers at {where}. Run this on one of its hosts, or give its "
+                "SAFEDIST_DIR on a shared file system. A job that is still in init says in its log "
+                "what it waits for. For one that has ended: safedist report"
             )
             return 1
         elif time.monotonic() - answered_at > _GIVE_UP:

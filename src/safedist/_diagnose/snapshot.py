@@ -35,6 +35,8 @@ TIMED_BARRIER = "barrier(timeout)"
 MAIN_FIRST = "main_first"
 END_OF_MAIN_FIRST = "the end of main_first"
 POINT_TO_POINT = ("send", "recv")
+#: In place of a signal's name.
+REGROUPING = "the agent, for a change of nodes"
 LOADING = "waiting for a DataLoader batch"
 
 # On whose behalf a call was made, where that explains a mistake.

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from .._auto import standins
 from .._job.plan import Venue
 from .._torch import stores
+from .trial import SERIES
 
 _MIB = 1 << 20
 
@@ -80,7 +81,7 @@ def _communicate(order: Order, parent: Connection) -> dict[str, float]:
     if not order.measures or size == 1:
         return {}
 
-    parent.send({"stage": "a series of all_reduce"})
+    parent.send({"stage": SERIES})
     latency = statistics.median(_all_reduce(1, device) for _ in range(21))
     # All ranks must agree whether the link is fast enough for a large message.
     slowest = torch.tensor([_all_reduce(_MIB // 4, device)], device=device)

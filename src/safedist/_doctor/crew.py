@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
+import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from .trial import Member, Outcome, Trial
 #: Once one member has failed, the time for the others to say what they saw.
 _AFTERMATH = 1.0
 _ECHO = ("Connection closed by peer", "Connection reset by peer")
+#: The fork server's socket is below it, and a socket's path has at most 107 bytes.
+_LONGEST_TEMP = 70
 
 
 @dataclass
@@ -53,7 +56,9 @@ class Crew:
         self._numbers = itertools.count()
         # A fork of this process would inherit its store, and perhaps CUDA. A fresh interpreter
         # for each trial would spend seconds on importing torch.
-        self._context = multiprocessing.get_context("forkserver")
+        has_room = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+        context: Any = multiprocessing.get_context("forkserver" if has_room else "spawn")
+        self._context = context
         self._context.set_forkserver_preload([child.__name__])
         warm_up = self._context.Process(target=os.getpid)
         warm_up.start()

@@ -120,12 +120,18 @@ class Findings:
         return f"{before}{members[0].host}, {which}"
 
     def _cure(self, fault: Fault) -> str:
+        if fault.is_intermittent:
+            return "It worked the second time, so the fault comes and goes, or --timeout is short."
         if fault.cure:
             reach = "makes it work" if fault.cures_all else "helps there, but not on all ranks"
             return f"{fault.cure} {reach}. {_ABOUT_CURES.get(fault.cure[:8], '')}"
         tried = f"No cure among {', '.join(fault.cures_tried)}. " if fault.cures_tried else ""
         hosts = [{self.members[number].host for number in numbers} for numbers in fault.failing]
-        if hosts and all(len(names) > 1 for names in hosts):
+        failure = self.outcome or Outcome()
+        never_connected = (
+            failure.stage in ("connecting", "all_reduce") and "wrong" not in failure.error
+        )
+        if never_connected and hosts and all(len(names) > 1 for names in hosts):
             return (
                 f"{tried}The hosts reach the master's port but not each other's other ports, which "
                 "points to a firewall. The backend listens on random ports: allow all TCP between "

@@ -25,6 +25,8 @@ class Fault:
     cure: str = ""
     #: False if the cure helped a failing pair, but not the whole job.
     cures_all: bool = False
+    #: The same trial worked the second time.
+    is_intermittent: bool = False
 
 
 def narrow(members: Sequence[Member], backend: str, run: Runner) -> Fault:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+#: The stage in which latency and bandwidth are measured.
+SERIES = "a series of all_reduce"
+
 
 @dataclass
 class Member:

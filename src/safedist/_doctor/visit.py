@@ -25,8 +25,8 @@ from .._settings import read_settings, variable
 from .._torch import cuda, stores
 from .crew import Crew
 from .findings import Findings
-from .narrow import narrow
-from .trial import Member, Outcome, Trial
+from .narrow import Fault, Runner, narrow
+from .trial import SERIES, Member, Outcome, Trial
 
 _TIME_TO_MEET = 120
 #: init warns only of what is likely to fail. doctor is asked, so it says more.
@@ -73,12 +73,26 @@ def visit(
             whole = Trial(list(range(len(members))), measures=True)
             (findings.outcome,) = run(f"{backend.name} on all ranks", [whole])
             if findings.outcome.error:
-                findings.fault = narrow(members, backend.name, run)
+                findings.fault = _find_fault(findings.outcome, whole, members, backend.name, run)
         if plan.rank == answer.on_host[0]:
             present(findings, plan.rank == 0)
         crew.gather(None)  # the first exit with an error makes a launcher end the others
         crew.part()
     return findings
+
+
+def _find_fault(
+    failure: Outcome, whole: Trial, members: list[Member], backend: str, run: Runner
+) -> Fault:
+    """A trial would pass for a cure if it did less, or if the fault comes and goes."""
+    measures = failure.stage == SERIES
+
+    def run_alike(what: str, trials: Sequence[Trial]) -> list[Outcome]:
+        return run(what, [dataclasses.replace(trial, measures=measures) for trial in trials])
+
+    if not run_alike("the same again", [whole])[0].error:
+        return Fault(is_intermittent=True)
+    return narrow(members, backend, run_alike)
 
 
 def _examine(plan: Plan, backend: Backend, hosts_store: bool) -> Setup:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Sequence
 
 from .._text import redact, shorten
-from .rule import Rule
+from .rule import CAUSE, Rule
 from .rules import EXCEPTION, RULES
 
 #: Bytes on either side of an anchor. A traceback has to fit.
@@ -22,6 +22,18 @@ _RAISED = re.compile(
     r"(?<![\w.(/])(?<!raise )(?<!except )((?:[a-z_]\w*\.)*\w*(?:Error|Exception|Interrupt))"
     r"(?:: ?([^\r\n]*)|[ \t]*(?=[\r\n]|\Z))"
 )
+#: Exceptions with other names, which only their place at the start of a line gives away.
+_RAISED_OTHERWISE = re.compile(
+    r"^(?:: )?((?:[a-z_]\w*\.)+[A-Z]\w+|[A-Z][a-z]+[A-Z]\w+)(?:: ([^\r\n]*)|[ \t]*\r?$)", re.M
+)
+_TASK = re.compile(r" *\d+: ")  # from `srun --label`
+_HANDLED = re.compile(r"[\s:]*During handling of the above exception")
+_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_worker_loop")
+_PROGRESS = re.compile(r"\b(?:step|epoch|iter\w*|loss)\b\W{0,3}\d|\d(?:it/s|s/it)", re.I)
+_ENDED = re.compile(r"Traceback \(most|failed \(exitcode|srun: error|terminate called")
+_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID )?(?:ID )?(\w+)")
+#: The other ranks may log a step or two after one has failed.
+_STEPS_AFTER = 12
 _WORK = re.compile(
     r"collective operation timeout: WorkNCCL\(SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?"
 )
@@ -42,6 +54,8 @@ class Match:
     time: str = ""
     #: Lines from the anchor to the message, for a traceback.
     lines_on: int = 0
+    #: True if training went on after it, False if it ended a process, and None if nothing tells.
+    was_survived: bool | None = None
 
 
 class Excerpt:
@@ -59,6 +73,7 @@ class Excerpt:
             if fields is not None and _holds(rule, fields):
                 if work := _WORK.match(flat, len(before)):
                     fields.update(zip(("number", "op", "elements"), work.groups("?")))
+                    fields["group"] = "".join(_GROUP.findall(before[-100:])[-1:]) or "0"
                 return self._describe(rule, fields)
         return None
 
@@ -68,29 +83,37 @@ class Excerpt:
         text = ("..." + start[-140:] if len(start) > 140 else start) + shorten(rest, 160)
         match = Match(rule, redact(text.strip(), {}), fields, _last_rank(start[-400:]))
         match.time = _time(start[-400:])
+        if rule.role == CAUSE and _trains_on(self._around(0, AFTER)[1]):
+            match.was_survived = True
         if re.search(r"(Error|Exception)\b", start[-400:] + rest[:40]):
             _, found, traceback = self._around(BEFORE, 0)[0].rpartition("Traceback (most")
             # Only if no exception has ended that traceback before this one.
             if found and len(_RAISED.findall(_of_rank(traceback, match.rank))) <= 1:
                 match.place = _place(_of_rank(traceback, match.rank))
+                match.was_survived = _was_survived(start, traceback, match.was_survived)
         return match
 
     def _exception(self) -> Match | None:
         start = re.split(r"[\r\n]", self._before)[-1][-100:]
         rank, whole = _last_rank(start), self._around(0, AFTER)[1]
-        traceback = _of_rank(whole, rank if re.search(_PREFIX, start) else None)
-        raised = _RAISED.search(traceback)
-        if raised is None or "Exception ignored" in self._before[-300:]:
+        traceback = _of_rank(_of_task(whole, start), rank if re.search(_PREFIX, start) else None)
+        raised = _raised_in(traceback)
+        if raised is None or re.search("Exception ignored|--- Logging error", self._before[-300:]):
+            return None
+        after = traceback[raised.end() :]
+        if _is_explained(traceback, raised) or "Original Traceback" in after[:40]:
+            return None
+        # What a handler raises is the cause, unless it is an echo, as in a `finally`.
+        final = _HANDLED.match(after) and _raised_in(after)
+        if final and not _is_explained(after, final):
             return None
         message = re.split(r"\[rank\d+\]|Traceback \(most", raised.group(2) or "")[0].strip()
-        # NCCL's errors go on for a few lines.
-        said = traceback[raised.start() :][:1200] if "NCCL" in message else raised.group()[:500]
-        if _is_known(said.partition("Traceback (most")[0]):
-            return None
         error = redact(shorten(f"{raised.group(1)}: {message}".rstrip(": "), 200), {})
-        lines_on = whole.count("\n", 0, max(whole.find(raised.group()), 0))
-        place = _place(traceback[: raised.start()])
-        return Match(EXCEPTION, error, {"error": error}, rank, place, _time(start), lines_on)
+        above = whole[: max(whole.find(raised.group()), 0)]
+        match = Match(EXCEPTION, error, {"error": error}, rank, _place(traceback[: raised.start()]))
+        match.time, match.lines_on = _time(start), above.count("\n") or above.count("\r")
+        match.was_survived = _was_survived(start, traceback, _trains_on(after) or None)
+        return match
 
     def _around(self, before: int, after: int) -> tuple[str, str]:
         pieces = (
@@ -99,6 +122,41 @@ class Excerpt:
         )
         start, rest = (_CODES.sub("", piece.decode(errors="replace")) for piece in pieces)
         return _plain(start), _plain(rest)
+
+
+def _raised_in(traceback: str) -> re.Match[str] | None:
+    first_frame = _FRAME.search(traceback)
+    otherwise = first_frame and _RAISED_OTHERWISE.search(traceback, first_frame.end())
+    found = filter(None, (_RAISED.search(traceback), otherwise))
+    return min(found, key=lambda raised: raised.start(1), default=None)
+
+
+def _is_explained(traceback: str, raised: re.Match[str]) -> bool:
+    # NCCL's errors go on for a few lines.
+    said = traceback[raised.start() :][:1200] if "NCCL" in raised.group() else raised.group()[:500]
+    return _is_known(said.partition("Traceback (most")[0])
+
+
+def _trains_on(after: str) -> bool:
+    return len(_PROGRESS.findall(_ENDED.split(after, maxsplit=1)[0][:6000])) >= _STEPS_AFTER
+
+
+def _was_survived(line_start: str, traceback: str, trains_on: bool | None) -> bool | None:
+    """Only torch's excepthook writes the prefix, and a caught exception's frames begin lower."""
+    if re.search(_PREFIX, line_start):
+        return False
+    first_frame = _FRAME.search(traceback)
+    return trains_on or (False if first_frame and first_frame.group(3) in _OUTERMOST else None)
+
+
+def _of_task(text: str, line_start: str) -> str:
+    """Drop the lines that SLURM's other tasks have written in between."""
+    label = _TASK.match(line_start)
+    if label is None:
+        return text
+    first, *lines = text.splitlines(keepends=True)
+    own = (line[label.end() :] for line in lines if line.startswith(label.group()))
+    return "".join([first, *own])
 
 
 def _is_known(message: str) -> bool:

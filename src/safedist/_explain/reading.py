@@ -10,7 +10,8 @@ import lzma
 from typing import IO, Iterator
 
 BLOCK = 1 << 20
-_PACKED = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_PACKED = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_HARD_SPACE = "\u00a0".encode()
 _NOT_IN_TEXT = bytes(set(range(1, 32)) - set(b"\a\b\t\n\f\r\x1b"))
 
 
@@ -31,7 +32,8 @@ def blocks(file: io.BufferedReader) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
 
     def recode(block: bytes) -> bytes:
-        return decoder.decode(block).encode(errors="replace") if decoder else block
+        text = decoder.decode(block).encode(errors="replace") if decoder else block
+        return text.replace(_HARD_SPACE, b" ") if _HARD_SPACE[:1] in text else text
 
     first = recode(first)
     # A file system that lost writes leaves runs of zeros in a log, so those prove nothing.

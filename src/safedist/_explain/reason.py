@@ -84,7 +84,8 @@ def _place(log: Log) -> Iterator[Sighting]:
     fatal, reach = set(), log.size
     for hit in reversed(failures):
         is_an_end = "exitcode" in hit.match.text or hit.match.rule.role != CAUSE
-        if is_an_end or reach - hit.offset < _SURVIVED_AFTER:
+        is_near = reach - hit.offset < _SURVIVED_AFTER
+        if is_an_end or hit.match.was_survived is False or (is_near and not hit.match.was_survived):
             fatal.add(id(hit))
             reach = hit.offset
     attempt, has_ended = 0, False
@@ -128,7 +129,8 @@ def _earliest(failures: list[Sighting]) -> Sighting:
 
 def _is_same(one: Sighting, other: Sighting) -> bool:
     same_text = one.rule is not EXCEPTION or one.hit.match.text == other.hit.match.text
-    return one.rule is other.rule and one.attempt == other.attempt and same_text
+    same_fate = (one.attempt, one.was_survived) == (other.attempt, other.was_survived)
+    return one.rule is other.rule and same_fate and same_text
 
 
 def _different_paths(cause: Finding, failures: list[Sighting]) -> Finding | None:
@@ -138,7 +140,8 @@ def _different_paths(cause: Finding, failures: list[Sighting]) -> Finding | None
     camps: dict[str, list[Sighting]] = defaultdict(list)
     for s in failures:
         own = s.hit.match.fields
-        if s.attempt == cause.sightings[0].attempt and own.get("number") == fields["number"]:
+        is_same_call = all(own.get(name) == fields[name] for name in ("number", "group"))
+        if s.attempt == cause.sightings[0].attempt and is_same_call:
             # The sizes of other collectives may differ by right.
             size = f" of {own['elements']}" if own.get("op") in ("ALLREDUCE", "BROADCAST") else ""
             camps[own.get("op", "?") + size].append(s)
@@ -166,7 +169,9 @@ def _confidence(cause: Finding, logs: int) -> tuple[str, str]:
         return POSSIBLE, "The job went on for a while after this, but nothing else explains it."
     if rule.role == SYMPTOM:
         return rule.confidence, f"This is the first sign; what led to it logged nothing.{more}"
-    is_traced = rule is EXCEPTION and first.hit.match.place
+    is_traced = (
+        rule is EXCEPTION and first.hit.match.place and first.hit.match.was_survived is False
+    )
     return CERTAIN if is_traced else rule.confidence, ""
 
 

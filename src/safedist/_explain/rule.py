@@ -22,7 +22,7 @@ CERTAIN, LIKELY, POSSIBLE = "certain", "likely", "possible"
 class Rule:
     name: str
     role: str
-    #: Pieces of the message, in lower case and without digits; a log must have one of them.
+    #: Pieces of the message, in lower case; a log must have one of them.
     anchors: tuple[str, ...]
     summary: str
     advice: str = ""

@@ -41,7 +41,9 @@ _LAUNCH = (
         ("address already in use",),
         "the master port is taken",
         "Another job has it, or two processes are rank 0. Choose another --master_port.",
-        confidence=CERTAIN,
+        # Of two agents on one host, the second warns of this and goes on.
+        r"(?:RuntimeError|NetworkError): .{0,400}?address already in use",
+        CERTAIN,
     ),
     Rule(
         "no-launcher",
@@ -157,6 +159,13 @@ _DEVICES = (
         "Use a smaller batch. If the script catches this on one rank and skips the step, the "
         "others hang.",
         confidence=CERTAIN,
+    ),
+    Rule(
+        "kernel-failed",
+        CAUSE,
+        ("device-side assert triggered", "an illegal memory access was"),
+        "a CUDA kernel failed, which NCCL often is only the first to notice",
+        "Rerun with CUDA_LAUNCH_BLOCKING=1 for the line. An index or label out of range is common.",
     ),
     Rule(
         "nccl-shared-memory",
@@ -324,6 +333,13 @@ _TIMEOUTS = (
     ),
 )
 
+_ENDED_BY_SIGNAL = (
+    "failed (exitcode",
+    "terminated with signal sig",
+    ") received by pid",
+    "srun: error: ",
+    "exits with return code = -",
+)
 _ENDINGS = (
     Rule(
         "out-of-memory",
@@ -345,19 +361,23 @@ _ENDINGS = (
     Rule(
         "killed",
         CAUSE,
-        ("failed (exitcode", "terminated with signal sig"),
+        _ENDED_BY_SIGNAL,
         "a worker was killed outright (exit code -9), usually by the out-of-memory killer",
         "Look at `dmesg` or the scheduler's log. Ask for more memory, or use fewer loader workers.",
-        r"failed \(exitcode: -9\)(?: local_rank: (?P<local>\d+))?|terminated with signal SIGKILL",
+        r"failed \(exitcode: -9\)(?: local_rank: (?P<local>\d+))?|terminated with signal SIGKILL"
+        r"|\(SIGKILL\) received by PID|srun: error: \S+ tasks? \S+ Killed"
+        r"|exits with return code = -9\b",
     ),
     Rule(
         "native-crash",
         CAUSE,
-        ("failed (exitcode", "terminated with signal sig"),
+        _ENDED_BY_SIGNAL,
         "a worker crashed in native code",
         "Set PYTHONFAULTHANDLER=1 for its stack. SIGBUS (-7) often means a full /dev/shm.",
         r"failed \(exitcode: -(?:4|7|8|11)\)(?: local_rank: (?P<local>\d+))?"
-        r"|terminated with signal SIG(?:SEGV|BUS|FPE|ILL)",
+        r"|terminated with signal SIG(?:SEGV|BUS|FPE|ILL)|\(SIG(?:SEGV|BUS|FPE|ILL)\) received by"
+        r"|srun: error: \S+ tasks? \S+ (?:Segmentation fault|Bus error|Illegal instruction)"
+        r"|exits with return code = -(?:4|7|8|11)\b",
     ),
     Rule(
         "hang-up",
@@ -401,6 +421,9 @@ _ECHOES = (
         "Read the other ranks' logs. If they show no error, a rank finished early or its node was "
         "lost. torchrun spends a restart on a lost node and --max-restarts is 0 by default; "
         "`safedist run` goes on without spending one.",
+        # With an errno, it is Python's own error, from a download or a logger.
+        r"(?<!104\] )(?<!104, ')Connection (?:closed|reset) by peer|closed by remote peer"
+        r"|remote process exit",
     ),
     Rule(
         "communicator-aborted",

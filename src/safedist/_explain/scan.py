@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import string
+import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Iterable, Iterator
@@ -12,13 +12,18 @@ from .rule import Rule
 from .rules import RULES
 
 #: Of each anchor: a log that repeats one message for a gigabyte must not take longer.
-_MOST_MATCHES, _MOST_TRIES_IN_A_BLOCK, _MOST_TRIES = 600, 200, 5000
-_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_MOST_MATCHES, _MOST_TRIES, _LAST_FEW = 600, 5000, 2
+_WORD = 8
 
 _RULES_OF: dict[bytes, list[Rule]] = defaultdict(list)
 for _rule in RULES:
     for _anchor in _rule.anchors:
         _RULES_OF[_anchor.encode()].append(_rule)
+_ANCHORS_WITH: dict[int, list[bytes]] = defaultdict(list)
+for _long in (anchor for anchor in _RULES_OF if len(anchor) >= 2 * _WORD - 1):
+    for _at in range(_WORD):
+        _ANCHORS_WITH[int.from_bytes(_long[_at : _at + _WORD], sys.byteorder)].append(_long)
+_WORDS = frozenset(_ANCHORS_WITH)
 
 
 @dataclass
@@ -71,28 +76,32 @@ class _Scanner:
         return end
 
     def _find(self, text: bytes, start: int, end: int) -> Iterator[tuple[int, Match]]:
-        lowered = b""
-        outline = _outline(text[start : end + 100])
-        for anchor, rules in _RULES_OF.items():
-            is_spent = self._matches[anchor] >= _MOST_MATCHES or self._tries[anchor] >= _MOST_TRIES
-            if is_spent or anchor not in outline:
-                continue
-            lowered, at = lowered or text.lower(), start - 1
-            for _ in range(_MOST_TRIES_IN_A_BLOCK):
-                at = lowered.find(anchor, at + 1, end + len(anchor) - 1)
-                if at < 0:
-                    break
+        lowered = text.lower()
+        for anchor in _candidates(lowered):
+            for at in self._places(anchor, lowered, start, end + len(anchor) - 1):
                 self._tries[anchor] += 1
-                match = Excerpt(text, at).first_match(rules)
+                match = Excerpt(text, at).first_match(_RULES_OF[anchor])
                 if match is not None:
                     self._matches[anchor] += 1
                     yield at, match
 
+    def _places(self, anchor: bytes, lowered: bytes, start: int, end: int) -> Iterator[int]:
+        """All of them until the anchor is spent. Then the last few: a log ends with its fault."""
+        while self._matches[anchor] < _MOST_MATCHES and self._tries[anchor] < _MOST_TRIES:
+            at = lowered.find(anchor, start, end)
+            if at < 0:
+                return
+            yield at
+            start = at + 1
+        for _ in range(_LAST_FEW):
+            end = lowered.rfind(anchor, start, end)
+            if end < 0:
+                return
+            yield end
 
-def _outline(block: bytes) -> bytes:
-    """Without their digits, the lines of a training log are a handful that repeat."""
-    plain = block.translate(_LOWER, b"0123456789")
-    for separator in (b"\n", b"\r", b"[", b"|"):
-        if plain.count(separator, 0, 1 << 15) >= 16:
-            return b"\n".join(set(plain.split(separator)))
-    return plain
+
+def _candidates(lowered: bytes) -> list[bytes]:
+    """One pass for all long anchors: wherever one is, it covers an aligned word of eight bytes."""
+    words = memoryview(lowered)[: len(lowered) // _WORD * _WORD].cast("Q")
+    found = {anchor for word in _WORDS.intersection(words) for anchor in _ANCHORS_WITH[word]}
+    return [anchor for anchor in _RULES_OF if anchor in found or len(anchor) < 2 * _WORD - 1]

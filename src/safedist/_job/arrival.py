@@ -13,6 +13,7 @@ import tenacity
 
 from .._checks.compare import find_problems, refusal
 from .._checks.network import impossible_master, unresolved_master
+from .._checks.resources import can_serve
 from .._diagnose import startup
 from .._diagnose.startup import CheckIn
 from .._durations import format_duration
@@ -65,6 +66,8 @@ class Arrival:
             self._fail(
                 startup.refused(self._me, problem.found, f"{problem.why} {problem.fix}"), None
             )
+        if self._own_refusal and self._connector.serves and not can_serve(self._me.world_size):
+            self._fail(self._own_refusal, None)
         thread.start()
         try:
             self._watch(thread)

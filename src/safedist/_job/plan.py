@@ -102,6 +102,8 @@ def make_plan(
     elif scheme == "env":
         # A job of one needs no port, whatever MASTER_PORT a batch script has left around.
         venue = Venue("memory") if alone else _from_variables(environ, placement, size, query)
+    elif scheme == "tcp" and size == 1 and url.partition("?")[0].endswith(":0"):
+        venue = Venue("memory")  # any port will do
     else:
         venue = _from_url(url, query)
     # Children of mp.spawn inherit a launcher's variables, which describe their parent.

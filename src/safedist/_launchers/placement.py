@@ -32,7 +32,8 @@ class Placement:
 
 def number(environ: Mapping[str, str], name: str) -> int | None:
     text = variable(environ, name)
-    if not text:
+    # Hugging Face's and YOLO's scripts write -1 for a job that is not distributed.
+    if not text or (text == "-1" and name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
         return None
     if not (text.isascii() and text.isdigit()):
         raise ConfigError(

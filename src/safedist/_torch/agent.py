@@ -19,6 +19,7 @@ from torch.distributed.elastic.utils import store as store_util
 from torch.distributed.launcher import api as launcher_api
 
 from .._agent.supervisor import CARRY_ON, GIVE_UP, REGROUP, RETRY, Supervisor
+from .._checks.resources import make_room_for
 from .._diagnose import nodes
 from .._errors import SafedistError
 from .._log import log
@@ -44,6 +45,31 @@ _SIGNALS: Any = (_torchs_signal_error or _SignalError, KeyboardInterrupt)
 def make_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = torchrun.get_args_parser()
     return parser
+
+
+def read_command_line(
+    parser: argparse.ArgumentParser, argv: list[str]
+) -> tuple[argparse.Namespace, str | None]:
+    """torchrun's arguments, and --timeout.
+
+    torch's parser never sees that flag, which would make a script's own `--t` ambiguous. Old torch
+    also knows its flags only with underscores.
+    """
+    actions, words, rest, timeout = parser._option_string_actions, [], list(argv), None
+    while rest and rest[0].startswith("-") and rest[0] != "--":
+        flag, equals, value = rest.pop(0).partition("=")
+        if flag == "--timeout":
+            timeout = value if equals or not rest else rest.pop(0)
+            continue
+        underscored = flag[:2] + flag[2:].replace("-", "_")
+        flag = underscored if flag not in actions and underscored in actions else flag
+        meant = actions.get(flag) or next(
+            (a for n, a in actions.items() if n.startswith(flag)), None
+        )
+        words.append(flag + equals + value)
+        if meant is not None and meant.nargs != 0 and not equals and rest:
+            words.append(rest.pop(0))
+    return parser.parse_args(words + rest), timeout
 
 
 def apply_timeout(arguments: argparse.Namespace, seconds: float) -> None:
@@ -114,6 +140,8 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisor
             super().__init__(spec, *args, **kwargs)
             handler, given = spec.rdzv_handler, _configuration(arguments)
             self._action = CARRY_ON
+            most_nodes = torchrun.parse_min_max_nnodes(arguments.nnodes)[1]
+            make_room_for(most_nodes * (spec.local_world_size + 1))
             supervisor.rendezvous = rendezvous = Rendezvous(
                 handler, _endpoint(arguments), "last_call_timeout" not in given
             )

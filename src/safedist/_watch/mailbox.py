@@ -46,6 +46,13 @@ class Mailbox:
         self.retract_report()
         self._write(f"seat-{note.rank}", note)
 
+    def announce_regrouping(self) -> None:
+        """From the agent, before it stops its workers only to start them again."""
+        self._write("regrouping", {})
+
+    def is_regrouping(self) -> bool:
+        return bool(self.folder) and bool(self._read("regrouping"))
+
     def put_report(self, report: Report) -> None:
         self._write("report", report)
 

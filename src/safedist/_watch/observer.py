@@ -14,6 +14,7 @@ from .._diagnose.snapshot import (
     CRASHED,
     FAILED,
     LEFT,
+    REGROUPING,
     RUNNING,
     TERMINATED,
     Error,
@@ -25,6 +26,7 @@ from . import processes, stacks
 from .blackbox import SLOTS
 from .calls import OpenCall
 from .clues import find_clues
+from .mailbox import Mailbox
 from .recorder import Recorder
 from .replay import add_calls
 from .signals import Signals
@@ -146,7 +148,8 @@ class Observer:
                 status.frames = []
             if status.phase != RUNNING:
                 self._last_waits = []
-            status.phase, status.signal = TERMINATED, "SIGTERM"
+            status.phase = TERMINATED
+            status.signal = REGROUPING if Mailbox.of_this_process().is_regrouping() else "SIGTERM"
         return self._last_waits
 
     def _outline(self, waits: list[Wait]) -> Snapshot:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Sequence
 
-from .._diagnose.snapshot import DEAD, ISSUED, RUNNING, Wait
+from .._diagnose.snapshot import DEAD, ISSUED, REGROUPING, RUNNING, Wait
 from .._log import log
 from .._ranks import unpack_ranks
 from .._report.report import Report
@@ -87,8 +87,10 @@ class Watchdog:
         with self._publishing:
             if self.report is None or _supersedes(report, self.report):
                 self._notices.forget()
-                report = watch.publisher.publish(watch.with_own_knowledge(report), occasion)
-                watch.dump_states(report, result.snapshot if result else watch.observer.snapshot())
+                if not _is_regrouping(report):
+                    report = watch.publisher.publish(watch.with_own_knowledge(report), occasion)
+                    own = result.snapshot if result else watch.observer.snapshot()
+                    watch.dump_states(report, own)
                 self._progress_at_report, self._last_round = watch.recorder.progress, result
                 self.report = report
             return self.report
@@ -215,6 +217,11 @@ class Watchdog:
         running = self._watch.observer.status.phase == RUNNING
         if now - self._cut_off_at > 5.0 and running and self.report is None:
             self._alone.warn()
+
+
+def _is_regrouping(report: Report) -> bool:
+    """The job goes on, and the agent has said why its workers stop."""
+    return report.kind == "terminated" and any(s["signal"] == REGROUPING for s in report.ranks)
 
 
 def _supersedes(new: Report, standing: Report) -> bool:
