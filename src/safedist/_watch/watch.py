@@ -156,8 +156,8 @@ class Watch:
             self.watchdog.stop()  # it may be the one that is closing
             return
         self.recorder.active = False
-        self._desk.close()
         self.exchange.stop()
+        self._desk.close()
         self.watchdog.stop()
         if self.signals.got_sigterm():
             self.ender.terminate(self.watchdog.report)
