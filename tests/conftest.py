@@ -26,6 +26,11 @@ def zygote():
     server.close()
 
 
+@pytest.fixture(autouse=True)
+def reports_of_this_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAFEDIST_DIR", str(tmp_path / "own-reports"))
+
+
 @pytest.fixture
 def job(zygote):
     # pytest's own folders are too deep for the sockets that DataLoader makes in TMPDIR.
