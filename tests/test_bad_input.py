@@ -14,8 +14,8 @@ MASTER = {"MASTER_ADDR": "127.0.0.1", "RANK": "0", "WORLD_SIZE": "2"}
 
 
 @pytest.fixture(autouse=True)
-def no_launcher(monkeypatch):
-    monkeypatch.setattr(os, "environ", base_environment())
+def no_launcher(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {**base_environment(), "SAFEDIST_DIR": str(tmp_path)})
 
 
 @pytest.mark.parametrize(
