@@ -1,5 +1,6 @@
 """The checks in init: on real hosts where the fault can be made, and on described ones."""
 
+import gc
 import os
 import resource
 import socket
@@ -122,6 +123,7 @@ def test_a_suspect_gets_one_warning_and_comes_back_in_the_report(job):
 
 def test_init_runs_a_collective_only_when_asked(job):
     def script():
+        gc.disable()  # on torch 1.9, garbage that holds the first store also holds its port
         for probe in (False, True):
             calls = []
             dist.all_reduce = lambda tensor, calls=calls: calls.append(tensor.add_(1))

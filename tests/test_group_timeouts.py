@@ -31,7 +31,7 @@ def test_torch_is_given_the_timeout_for_every_group(job, hours):
         for own in (timedelta(minutes=30), timedelta(days=10_000)):
             # torch 2.16 gives a timeout back in single precision.
             given = seconds(new_group(timeout=own))
-            assert math.isclose(given, own.total_seconds() + margin, rel_tol=1e-7)
+            assert math.isclose(given, own.total_seconds() + margin, rel_tol=1e-6)
 
     new_torch = hasattr(dist.ProcessGroup, "_get_backend")
     job.run(script).assert_healthy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import os
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch.distributed as torch_distributed
 
 dist: Any = torch_distributed
 _servers: dict[tuple[int, int], Any] = {}
+_served: set[tuple[int, int]] = set()
 
 
 def agent_hosts(port: int, environ: Mapping[str, str]) -> bool:
@@ -32,7 +34,11 @@ def tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool
     options = {name: value for name, value in wanted.items() if name in accepted}
     if serve and (os.getpid(), port) in _servers:
         return _servers[os.getpid(), port]
-    return dist.TCPStore(host, port, is_master=serve, timeout=timeout, **options)
+    if serve and (os.getpid(), port) in _served and "multi_tenant" not in options:
+        gc.collect()  # garbage may still hold the last job's server, and with it the port
+    store = dist.TCPStore(host, port, is_master=serve, timeout=timeout, **options)
+    _served.update([(os.getpid(), port)] * serve)
+    return store
 
 
 def keep_serving(store: Any) -> None:
