@@ -32,7 +32,9 @@ def frameworks(session):
     """The releases that docs/frameworks.md names."""
     packages = ("accelerate==1.16.0", "lightning==2.6.6", "transformers==5.27.1")
     session.install("torch==2.13.0", *packages, "--editable", ".[test]")
-    session.run("pytest", "--quiet", "--numprocesses=3", "tests/test_frameworks.py")
+    session.run(
+        "pytest", "--quiet", "--numprocesses=3", "tests/test_frameworks.py", *session.posargs
+    )
 
 
 nox.options.error_on_missing_interpreters = True

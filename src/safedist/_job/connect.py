@@ -15,6 +15,10 @@ from .._torch import stores
 from .._watch.link import Link
 from .plan import Plan, Venue
 
+#: Other threads keep the deadlines, and a call that times out while Python shuts down aborts the
+#: process. It still fits the milliseconds of poll().
+_NEVER = timedelta(days=20)
+
 
 class UnreachableError(Exception):
     """The store cannot be reached yet."""
@@ -106,7 +110,9 @@ class Connector:
             # A plain socket says at once what is wrong; torch's client would retry in silence.
             socket.create_connection((venue.address, venue.port), timeout=5).close()
             self.is_unresolved = False
-            link = _link(stores.tcp_store(venue.address, venue.port, False, self._timeout))
+            client = stores.tcp_store(venue.address, venue.port, False, self._timeout)
+            client.set_timeout(_NEVER)
+            link = _link(client)
             if self._store is not None:
                 self._store.set_timeout(self._timeout)
                 if self._plan.world_size > 1:
