@@ -15,7 +15,7 @@ from .._log import log
 from .._watch.blackbox import ISSUED, RETURNED, SLOT_STARTS, SLOTS, WAITING
 from .._watch.descriptions import Method
 from . import arguments, groups
-from .patching import AnyFunction, Patches, hide_from_compiler
+from .patching import AnyFunction, Patches, hide_from_compiler, hide_package_from_compiler
 
 if TYPE_CHECKING:
     from .._watch.recorder import Recorder
@@ -26,6 +26,7 @@ _IN_EVERY_RELEASE = ("allreduce", "allgather", "broadcast", "barrier", "send", "
 def record_collectives(patches: Patches, recorder: Recorder) -> None:
     for part in (recorder, recorder.steps):
         hide_from_compiler(*(f for f in vars(type(part)).values() if hasattr(f, "__code__")))
+    hide_package_from_compiler()
     for name, method in arguments.COLLECTIVES.items():
         feature = f"watching {name}" if name in _IN_EVERY_RELEASE else ""
         make = functools.partial(_issuing_collective, recorder, method)

@@ -95,7 +95,9 @@ def set_timeout(group: Any, seconds: float) -> bool:
     """Change a live group's timeout. Returns False where this torch cannot."""
     try:
         for backend in _backend_objects(group):
-            setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout
+            # gloo's older method changes what it reports, and not what it does.
+            is_old_nccl = "NCCL" in type(backend).__name__ and not hasattr(backend, "set_timeout")
+            setter = backend._set_default_timeout if is_old_nccl else backend.set_timeout
             setter(timedelta(seconds=seconds))
     except (AttributeError, RuntimeError, TypeError):
         return False

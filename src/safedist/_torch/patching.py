@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from types import FunctionType
+import os
+import sys
+from types import CodeType, FunctionType
 from typing import Any, Callable
 
 import torch
@@ -12,6 +14,7 @@ import torch
 from .._log import log
 
 AnyFunction = Callable[..., Any]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Patches:
@@ -68,3 +71,21 @@ def hide_from_compiler(*functions: Any) -> None:
                 )
             else:
                 frames.skip_code(function.__code__)
+
+
+def hide_package_from_compiler() -> None:
+    """Before torch could skip a function with all that it calls, each has to be named."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if not hasattr(frames, "skip_code") or hasattr(frames, "set_code_exec_strategy"):
+        return
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("safedist.")]
+    owners = [*modules, *(v for m in modules for v in vars(m).values() if isinstance(v, type))]
+    members = (
+        v.fget if isinstance(v, property) else v for owner in owners for v in vars(owner).values()
+    )
+    codes = [member.__code__ for member in members if isinstance(member, FunctionType)]
+    while codes:
+        code = codes.pop()
+        if code.co_filename.startswith(_PACKAGE):
+            frames.skip_code(code)  # type: ignore[union-attr]
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
