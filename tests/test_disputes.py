@@ -364,6 +364,7 @@ def test_on_nccl_a_mismatch_with_no_evidence_of_blocking_ends_nothing(job):
 def test_on_nccl_a_mismatch_ends_a_host_that_ran_ahead_if_the_counters_show_it_blocks(job):
     def script(rank):
         gpus = fakes.Gpus(3, counts_completions=True)
+        gpus.never_finishes = True
         safedist.init(timeout=600)
         if rank == 1:
             gpus.enqueue(dist.broadcast(torch.ones(1), 0, async_op=True))  # shown

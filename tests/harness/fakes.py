@@ -22,6 +22,8 @@ class Gpus:
         self.current, self.calls, self.barrier_devices = None, [], []
         self.init_arguments, self.init_variables = {}, {}
         self._count, self._queued = count, []
+        #: Set where the work must stay unfinished, as on NCCL, when gloo fails it for a lost peer.
+        self.never_finishes = False
         self._fake_cuda()
         self._fake_nccl(collectives_return_work)
         if counts_completions:
@@ -30,15 +32,18 @@ class Gpus:
     def enqueue(self, work):
         self._queued.append(work)
 
+    def _is_finished(self, work):
+        return not self.never_finishes and _is_completed(work)
+
     def _status(self, includeCollectives):
         assert not includeCollectives, "the list of collectives queries CUDA events"
-        done = len(list(itertools.takewhile(_is_completed, self._queued)))
+        done = len(list(itertools.takewhile(self._is_finished, self._queued)))
         counts = {"last_enqueued_collective": len(self._queued), "last_completed_collective": done}
         return json.dumps({"pg_status": {"0": counts}})
 
     def finish_queued_work(self):
         """Block as `.item()` does: in no collective, and out of safedist's sight."""
-        while not all(map(_is_completed, self._queued)):
+        while not all(map(self._is_finished, self._queued)):
             time.sleep(0.05)
 
     def _touch(self, name, result=None):
