@@ -40,6 +40,22 @@ def test_a_master_that_comes_late(job):
     job.wait().assert_healthy(quiet=False)
 
 
+def test_a_master_held_up_past_its_timeout_does_not_blame_those_who_waited(job):
+    def script(rank):
+        connect = socket.create_connection
+
+        def after_a_lost_dns_query(*args, **kwargs):
+            time.sleep(6.2)
+            return connect(*args, **kwargs)
+
+        if rank == 0:
+            socket.create_connection = after_a_lost_dns_query
+        safedist.init(timeout=600 if rank else 6)
+        dist.barrier()
+
+    job.run(script).assert_healthy(quiet=False)
+
+
 @pytest.mark.parametrize(
     ("places", "culprits", "says"),
     [

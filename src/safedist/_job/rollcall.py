@@ -30,6 +30,8 @@ from .._watch.link import Link, pause_after, poll
 
 #: After a contradiction, the time for the remaining ranks to come and hear of it.
 _STRAGGLERS = 6.0
+#: The time to check in that ranks get even after the timeout, since rank 0 may be the late one.
+_SHORTEST_CALL = 2.0
 #: After its own timeout, how long a rank waits to hear from rank 0 who is missing.
 LAST_WORD = 3.0
 _own_jobs: set[str] = set()
@@ -109,7 +111,9 @@ class RollCall:
                 everyone = len(current) >= max(c.world_size for c in current)
                 if report is None and any(map(_cannot_work, current)):
                     report = refusal(_problems(current), self._me.line)
-                late = now >= self._deadline or link.count(f"{epoch}/gave-up") > 0
+                late = now - opened_at > _SHORTEST_CALL and (
+                    now >= self._deadline or link.count(f"{epoch}/gave-up") > 0
+                )
                 if everyone or late or (report and now - opened_at > _STRAGGLERS):
                     if not report and not everyone:
                         report = startup.incomplete(current, self._me.world_size, self.waited)
