@@ -1,3 +1,5 @@
+import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -17,6 +19,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# torch's store looks up the name of every connection, and one lost query stalls a rank for 5 s.
+# So no query is sent, unless this host's own name, which torchrun needs, takes one.
+if socket.gethostname() in Path("/etc/hosts").read_text().split():
+    os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 @pytest.fixture(scope="session")
