@@ -10,7 +10,6 @@ from typing import Any
 import torch.distributed as dist
 
 from .._auto import standins
-from .._diagnose.snapshot import Snapshot
 from .._durations import format_duration, parse_duration
 from .._launchers import detect
 from .._log import log
@@ -21,9 +20,9 @@ from .._watch.watch import Watch
 from . import session
 from .arrival import Arrival
 from .connect import Connector
-from .facts import check_in, facts_of
-from .init import announce, seat_of
+from .facts import check_in
 from .job import Job, margin_for, timeouts_for
+from .opening import announce, local_rank_of, open_watch
 from .plan import make_plan
 
 
@@ -81,10 +80,8 @@ def _watch_existing(settings: Settings, in_force: float, store: Any) -> Job:
     # The group works, so the checks of the host could only refuse a job wrongly.
     me = check_in(plan, settings.host, on_first_gpu=False, setup=None)
     connection, answer = Arrival(plan, me, connector, settings).join()
-    local_rank = answer.on_host.index(rank) if plan.local_rank is None else plan.local_rank
-    job = Job(rank, size, local_rank, str(dist.get_backend()), timeouts, uses_gpu)
-    identity = Snapshot(rank, me.host, me.pid, facts=facts_of(job, plan.placement.launcher))
-    watch = Watch(identity, seat_of(plan, settings, connection, answer, False), settings)
+    job = Job(rank, size, local_rank_of(plan, answer), str(dist.get_backend()), timeouts, uses_gpu)
+    watch = open_watch(job, plan, settings, connection, answer, agent_hosts=False)
     started = session.Session(job, watch, connection, cuda.chosen_gpu() if uses_gpu else None)
     with log.guard("watch the groups that exist"):
         _adopt_groups(watch, in_force, size)

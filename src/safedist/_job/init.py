@@ -13,24 +13,21 @@ import torch.distributed as dist
 
 from .._auto import standins
 from .._checks.resources import make_room_for
-from .._diagnose.snapshot import Snapshot
-from .._durations import format_duration
 from .._errors import ConfigError, SafedistError
 from .._launchers import detect
 from .._log import log
 from .._ranks import unpack_ranks
 from .._settings import Settings, is_disabled, read_settings
 from .._torch import creation, cuda, stores
-from .._watch.watch import Seat, Watch
 from . import session
 from .arrival import Arrival
 from .backend import Backend, choose_backend, is_known
-from .connect import Connection, Connector, job_prefix
-from .facts import check_in, facts_of
+from .connect import Connector, job_prefix
+from .facts import check_in
 from .job import Job, margin_for, timeouts_for
+from .opening import announce, local_rank_of, open_watch
 from .plan import Plan, make_plan
 from .preflight import examine
-from .rollcall import Answer
 from .unwatched import init_unwatched
 
 
@@ -189,13 +186,12 @@ def _init_watched(
         if plan.rank == min(unpack_ranks(problem.ranks)):
             log.warning("suspect", str(problem), check=problem.check)
 
-    local_rank = answer.on_host.index(plan.rank) if plan.local_rank is None else plan.local_rank
+    local_rank = local_rank_of(plan, answer)
     gpu = backend.take_gpu(local_rank, answer.crowded)
     os.environ.update(nccl.variables)
     job = Job(plan.rank, plan.world_size, local_rank, backend.name, timeouts, gpu is not None)
-    identity = Snapshot(job.rank, me.host, me.pid, facts=facts_of(job, plan.placement.launcher))
-    seat = seat_of(plan, settings, connection, answer, connector.agent_hosts)
-    started = session.Session(job, Watch(identity, seat, settings), connection, gpu)
+    watch = open_watch(job, plan, settings, connection, answer, connector.agent_hosts)
+    started = session.Session(job, watch, connection, gpu)
     binds = backend.device_id is None and cuda.binds_device_itself()
     try:
         dist.init_process_group(
@@ -216,54 +212,3 @@ def _init_watched(
     if job.rank == 0:
         announce(job, plan, settings, nccl.note if backend.uses_gpu else "")
     return job
-
-
-def seat_of(
-    plan: Plan, settings: Settings, connection: Connection, answer: Answer, agent_hosts: bool
-) -> Seat:
-    link = connection.link
-    if not connection.is_private:
-        link.close()
-    if plan.venue.kind == "tcp":
-        store_hosts = unpack_ranks(answer.with_rank_0 if agent_hosts else "0")
-    else:
-        store_hosts = frozenset()
-    return Seat(
-        token=answer.token,
-        world_size=plan.world_size,
-        link=link,
-        neighbours=[rank for rank in answer.on_host if rank != plan.rank],
-        report_folder=os.path.join(settings.report_root, answer.folder),
-        agent=plan.placement.agent,
-        several_agents=plan.placement.agents > 1,
-        # A store that the script made is, by custom, served by rank 0.
-        hosts_store=connection.serves or (plan.rank == 0 and plan.venue.kind in ("store", "url")),
-        store_hosts=store_hosts,
-        first_host=answer.first_host,
-        suspects=[str(problem) for problem in answer.suspects],
-    )
-
-
-def announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
-    seconds = {k: v.total_seconds() for k, v in vars(job.timeouts).items() if v is not None}
-    ours, group, store = (format_duration(seconds[k]) for k in ("job", "process_group", "store"))
-    torchs = f"and store {store}" if group == store else f"{group}, store {store}"
-    launcher = plan.placement.launcher
-    if not launcher and job.world_size == 1:
-        launcher = "no launcher"
-        if os.environ.get("SLURM_NTASKS", "1") != "1":
-            launcher += "; only srun starts SLURM's tasks"
-    parts = [
-        f"{job.world_size} rank{'s' * (job.world_size > 1)} on {job.backend}"
-        + (f" ({launcher})" if launcher else ""),
-        f"timeout {ours} (process group {torchs}, exit barrier {ours})",
-        nccl_note,
-        f"SAFEDIST_ABORT={settings.abort}",
-    ]
-    log.info(
-        "started",
-        "; ".join(filter(None, parts)),
-        world_size=job.world_size,
-        backend=job.backend,
-        timeouts=seconds,
-    )
