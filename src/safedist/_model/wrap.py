@@ -103,13 +103,7 @@ def _compare(
         """With no backend to raise, this does so when the watchdog may not end the job."""
         timeout = group.timeout or watch.settings.timeout
         if waited > timeout + margin_for(timeout):
-            watch.ender.yield_to_abort()
-            report = watch.watchdog.report
-            raise SafedistError(
-                report.summary
-                if report
-                else f"not every rank reached wrap_ddp in {format_duration(timeout)}"
-            )
+            watch.give_up(f"not every rank reached wrap_ddp in {format_duration(timeout)}")
 
     report = None
     with watch.recorder.meeting(group, "wrap_ddp") as number:

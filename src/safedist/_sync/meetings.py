@@ -93,7 +93,10 @@ class Place:
             def check() -> Any:
                 result = condition()
                 if not result and time.monotonic() - began > limit:
-                    raise _gave_up(running, op, timeout)
+                    reason = f"{op} was not through in {format_duration(timeout)}"
+                    if running:
+                        running.watch.give_up(reason)
+                    raise SafedistError(reason)
                 return result
 
             return poll(check, math.inf, len(self.members))
@@ -107,13 +110,3 @@ class Place:
     def _watched(self) -> Group | None:
         running = session.watching()
         return running.watch.recorder.roster.group_of(self._process_group()) if running else None
-
-
-def _gave_up(running: session.Session | None, op: str, timeout: float) -> SafedistError:
-    report = None
-    if running is not None:
-        running.watch.ender.yield_to_abort()
-        report = running.watch.watchdog.report
-    return SafedistError(
-        report.summary if report else f"{op} was not through in {format_duration(timeout)}"
-    )

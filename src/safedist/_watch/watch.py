@@ -7,10 +7,11 @@ import os
 import threading
 import time
 from dataclasses import dataclass
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, NoReturn, Sequence
 
 from .._diagnose import nodes
 from .._diagnose.snapshot import DEAD, RUNNING, SILENT, Snapshot
+from .._errors import SafedistError
 from .._log import log
 from .._report.report import Report
 from .._settings import Settings
@@ -104,6 +105,12 @@ class Watch:
         self.observer.note_backend_error(stacks.describe_error(error, echo_of(error)), call)
         self.watchdog.await_verdict()
         self.ender.yield_to_abort()
+
+    def give_up(self, reason: str) -> NoReturn:
+        """End a wait on the store that has outlasted the watchdog, with its verdict if any."""
+        self.ender.yield_to_abort()
+        report = self.watchdog.report
+        raise SafedistError(report.summary if report else reason)
 
     def warnings(self) -> list[str]:
         said = [f"NCCL has warned on rank {self._rank}: {text}" for text in self._nccl.warnings()]
