@@ -184,6 +184,10 @@ class Snapshot:
         """Whether it will never issue another collective."""
         return self.presence == DEAD or self.phase != RUNNING
 
+    @property
+    def main_stack(self) -> list[Frame]:
+        return next((s for name, s in self.threads.items() if name.startswith("MainThread")), [])
+
     def outline(self) -> Snapshot:
         """Enough to reach a verdict. The rest is asked of the few ranks that a report shows."""
         return replace(self, threads={}, calls=[], facts={})

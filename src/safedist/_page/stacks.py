@@ -14,7 +14,9 @@ _MOST_BRANCHES = 12
 
 
 def draw_stacks(cast: Cast) -> Content:
-    stacks = {rank: stack for rank, state in cast.states.items() if (stack := _main_stack(state))}
+    stacks = {
+        rank: stack for rank, state in cast.states.items() if (stack := _stack_to_show(state))
+    }
     if not stacks:
         return None
     own = {frame.file for state in cast.states.values() for frame in _own_frames(state)}
@@ -24,13 +26,12 @@ def draw_stacks(cast: Cast) -> Content:
     return tag("p.note", f"{some}Innermost call last."), _branches(cast, stacks, 0, own)
 
 
-def _main_stack(state: Snapshot) -> list[Frame]:
+def _stack_to_show(state: Snapshot) -> list[Frame]:
     """The stack of a rank that raised has unwound, so its traceback's lines stand in."""
-    main = next((s for name, s in state.threads.items() if name.startswith("MainThread")), [])
     if state.error and state.error.frames:
         return state.error.frames[::-1]
     last_seen = [call.site for call in state.calls[-1:] if call.site]
-    return (main if not state.gone else []) or state.frames[::-1] or last_seen
+    return ([] if state.gone else state.main_stack) or state.frames[::-1] or last_seen
 
 
 def _own_frames(state: Snapshot) -> list[Frame]:

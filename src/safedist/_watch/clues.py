@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from .._diagnose.scenes import name_place
-from .._diagnose.snapshot import BLOCKED, BROKEN, DDP_STEP, LOADING, Frame, Snapshot
+from .._diagnose.snapshot import BLOCKED, BROKEN, DDP_STEP, LOADING, Snapshot
 from .._log import log
 from .._settings import STARTED_IN
 from .._torch import ddp, threads
@@ -55,10 +55,6 @@ def _on_workers(pids: list[int], signals: Signals) -> dict[str, Any]:
     return {"loader_workers": fetching + others, "loader_line": bool(fetching)}
 
 
-def _main_stack(snapshot: Snapshot) -> list[Frame]:
-    return next((s for name, s in snapshot.threads.items() if name.startswith("MainThread")), [])
-
-
 def _is_in_step_loop(snapshot: Snapshot) -> bool:
     """Whether the script is inside the innermost loop around its latest DDP forward."""
     site = next((c.site for c in reversed(snapshot.calls) if c.op == DDP_STEP), None)
@@ -71,12 +67,12 @@ def _is_in_step_loop(snapshot: Snapshot) -> bool:
     loops = (node for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While)))
     spans = [range(loop.lineno, (loop.body[-1].end_lineno or 0) + 1) for loop in loops]
     body = min((span for span in spans if site.line in span), key=len, default=range(0))
-    return any(frame.file == site.file and frame.line in body for frame in _main_stack(snapshot))
+    return any(frame.file == site.file and frame.line in body for frame in snapshot.main_stack)
 
 
 def _is_past_backward(snapshot: Snapshot) -> bool:
     """DDP holds a lock in backward, and has not seen every gradient until that is over."""
-    main = _main_stack(snapshot)
+    main = snapshot.main_stack
     in_torch_step = any("/autograd/" in f.file or "/nn/parallel/" in f.file for f in main)
     waits = any(w.number and w.evidence in (BLOCKED, BROKEN) for w in snapshot.waits)
     return waits and not in_torch_step
