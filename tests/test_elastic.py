@@ -130,3 +130,24 @@ def test_a_crash_still_ends_an_elastic_job(job):
         job.elastic_agent(node, "1:2")
     assert job.wait().codes == [1, 1]
     assert all("crashed with ValueError" in node.last_word for node in job.nodes.values())
+
+
+def test_a_crash_is_not_put_down_to_a_rendezvous_host_that_ends_after_it(job):
+    def script():
+        dist.init_process_group("gloo")
+        cues.give(os.environ["NODE"])
+        cues.wait_for("crash")
+        if os.environ["NODE"] == "1":
+            raise ValueError("bad label")
+        dist.barrier()
+
+    job.write(script)
+    host, other = (job.elastic_agent(node, "2:2") for node in range(2))
+    job.wait_for("0", "1")
+    other.send_signal(signal.SIGSTOP)
+    job.give("crash")
+    wait_until(lambda: "crashed with ValueError" in job.node(1).log, "the verdict")
+    host.kill()
+    other.send_signal(signal.SIGCONT)
+    assert job.wait().codes[1] == 1
+    assert "crashed with ValueError" in job.node(1).last_word.splitlines()[0]

@@ -125,7 +125,10 @@ class Supervisor:
                 if lost and is_echo:
                     self.report = nodes.not_elastic(report, [peer.as_lost() for peer in lost])
             elif peers.store_is_gone or peers.store_hangs(self.rendezvous.patience):
-                self._note_lost_host()
+                if is_echo and not self._host_outlived_failure():
+                    self._note_lost_host()
+                elif restarts_left:
+                    log.warning("rendezvous", "no restart is possible: the rendezvous is gone")
                 action = GIVE_UP
             elif lost and (restarts_left or self._has_enough_without(lost)):
                 return self._regroup(lost)
@@ -265,6 +268,16 @@ class Supervisor:
                 if not others_go_on and self._attempt.workers.mailbox.is_in_roll_call():
                     return dataclasses.replace(report, path="")
         return None
+
+    def _host_outlived_failure(self) -> bool:
+        """Whether the rendezvous still carried the news, from a host that was not on its way out.
+
+        Its agent may then have given up before this one could see it do so.
+        """
+        assert self._peers is not None and self._attempt is not None
+        is_leaving = any(peer.has(LEAVING) for peer in self._peers.others)
+        was_stopped = self.report is not None and self.report.kind == "terminated"
+        return self._attempt.has_failed_elsewhere and not (is_leaving or was_stopped)
 
     def _note_lost_host(self) -> bool:
         """Returns False if the rendezvous went with an agent that ended in order."""
