@@ -93,6 +93,21 @@ def test_a_node_whose_workers_are_all_frozen_ends_with_the_verdict(job):
         assert "ctypes.PyDLL(None).sleep(600)" in node.last_word
 
 
+def test_a_frozen_worker_that_wakes_when_asked_for_its_stack_is_shown_where_it_froze(job):
+    def script(rank):
+        safedist.init(timeout=15)
+        dist.barrier()
+        if rank == 1:
+            ctypes.PyDLL(None).sleep(600)
+            os._exit(5)
+        dist.barrier()
+
+    job.write(script)
+    assert job.static_agents(2).wait().codes == [1, 1]
+    assert (job.node(1).report["kind"], job.node(1).report["culprits"]) == ("rank-frozen", [1])
+    assert "ctypes.PyDLL(None).sleep(600)" in job.node(1).last_word
+
+
 def test_frozen_workers_for_which_nobody_waits_are_left_alone(job):
     def script():
         safedist.init(timeout=2)

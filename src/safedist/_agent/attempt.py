@@ -60,7 +60,7 @@ class Attempt:
         workers = self.workers
         workers.look()
         if workers.frozen_for and self._settings.abort != "never" and self._is_overdue():
-            self._mute = {**workers.mute({}), **self._mute, **workers.kill_frozen()}
+            self._mute = {**workers.mute({}), **workers.kill_frozen(), **self._mute}
             self._answer(None)
         elif self.has_failed_elsewhere and not self._has_answered:
             self._answer(None)

@@ -18,7 +18,6 @@ from .._watch.link import poll
 from .._watch.mailbox import Mailbox, Note
 from .._watch.neighbours import Neighbour
 from .._watch.node import make_own_folder, remove_files
-from .._watch.signals import STACK_SIGNAL
 
 #: torchrun's own time from SIGTERM to SIGKILL. torch 1.9 neither waits nor kills.
 _GRACE = 30.0
@@ -75,10 +74,7 @@ class Workers:
         found = {}
         for rank, box in self._present().items():
             if box.presence() == SILENT:
-                for number in filter(None, (STACK_SIGNAL, signal.SIGCONT)):
-                    box.send(number)
-                time.sleep(0.05)
-                found[rank] = box.snapshot(SILENT)  # the signal may have woken it
+                found[rank] = box.ask_for_stack(0.5, resume=True)
                 box.send(signal.SIGKILL)
         return found
 

@@ -58,9 +58,9 @@ class LocalJudge:
 
     def _judge(self, waits: Sequence[Wait]) -> Verdict:
         watch = self._watch
-        if watch.watchdog.is_overdue(waits):
-            watch.neighbours.ask_for_stacks()
         seen = {rank: n.snapshot() for rank, n in watch.neighbours.all().items()}
+        if watch.watchdog.is_overdue(waits):
+            seen.update(watch.neighbours.ask_for_stacks())
         seen[watch.exchange.rank] = watch.observer.snapshot()
         everyone = range(watch.exchange.world_size)
         hosts = watch.store_hosts if watch.exchange.link.lost is not None else ()

@@ -199,11 +199,12 @@ class Exchange:
         if own.rank in request["ranks"]:
             self.link.post(f"details/{number}/{own.rank}", self._observer.with_clues(own))
         if self._neighbours.with_presence(SILENT) and self._speaks_for_node():
+            mute = {snapshot.rank: snapshot for snapshot in self.mute_neighbours()}
             if request["stacks"]:
-                self._neighbours.ask_for_stacks()
-            for snapshot in self.mute_neighbours():
-                if snapshot.rank in request["ranks"]:
-                    self.link.post(f"details/{number}/{snapshot.rank}", snapshot)
+                mute.update(self._neighbours.ask_for_stacks())
+            for rank, snapshot in mute.items():
+                if rank in request["ranks"]:
+                    self.link.post(f"details/{number}/{rank}", snapshot)
 
     def mute_neighbours(self, if_speaker: bool = False) -> list[Snapshot]:
         mute = self._neighbours.with_presence(DEAD, SILENT).values()

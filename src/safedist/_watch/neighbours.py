@@ -62,6 +62,28 @@ class Neighbour:
             self.add_dumps(snapshot)
         return snapshot
 
+    def ask_for_stack(self, patience: float, resume: bool = False) -> Snapshot:
+        """The state of a frozen rank, with its stack. `resume` is for one that may be stopped.
+
+        The signal can crash it, or end its wait: it may run on, and even remove its files.
+        """
+        snapshot, dump = self.snapshot(SILENT), ""
+        if STACK_SIGNAL is None or snapshot.presence != SILENT:
+            return snapshot
+        with contextlib.suppress(OSError), open(f"{self._stem}.fault", errors="replace") as file:
+            file.seek(0, os.SEEK_END)
+            self.send(STACK_SIGNAL)
+            if resume:
+                self.send(signal.SIGCONT)
+            deadline = time.monotonic() + patience
+            while time.monotonic() < deadline:
+                time.sleep(0.025)
+                if not (more := file.read()) and dump:
+                    break
+                dump += more
+        self._add_stacks(snapshot, dump)
+        return snapshot
+
     def calls_begun(self) -> int:
         return blackbox.read_latest_index(self._box.fileno())
 
@@ -82,11 +104,7 @@ class Neighbour:
 
     def add_dumps(self, snapshot: Snapshot) -> None:
         term, fault = self._dump("term"), self._dump("fault")
-        threads = stacks.parse_dump(term + fault)
-        main = threads.get(self._identity["main_thread"], [])
-        if threads:
-            snapshot.threads = stacks.name_dumped(threads, self._identity["main_thread"])
-            snapshot.frames, snapshot.activity = stacks.own_frames(main), stacks.activity_of(main)
+        self._add_stacks(snapshot, term + fault)
         fatal = [name for text, name in _FATAL.items() if f"Fatal Python error: {text}" in fault]
         snapshot.signal = fatal[0] if fatal else self._signal
         if snapshot.presence == DEAD and self._identity["oom"]:
@@ -95,6 +113,12 @@ class Neighbour:
                 snapshot.clues = {"oom_kills": count - before}
         if term:
             snapshot.phase, snapshot.signal = TERMINATED, "SIGTERM"
+
+    def _add_stacks(self, snapshot: Snapshot, dump: str) -> None:
+        if threads := stacks.parse_dump(dump):
+            main = threads.get(self._identity["main_thread"], [])
+            snapshot.threads = stacks.name_dumped(threads, self._identity["main_thread"])
+            snapshot.frames, snapshot.activity = stacks.own_frames(main), stacks.activity_of(main)
 
     def _dump(self, suffix: str) -> str:
         try:
@@ -125,12 +149,9 @@ class Neighbours:
     def with_presence(self, *wanted: str) -> dict[int, Neighbour]:
         return {rank: n for rank, n in self.all().items() if n.presence() in wanted}
 
-    def ask_for_stacks(self) -> None:
-        """Make the frozen ones dump their stacks. That can crash them: only for a failed job."""
-        if STACK_SIGNAL is not None:
-            for neighbour in self.with_presence(SILENT).values():
-                neighbour.send(STACK_SIGNAL)
-                time.sleep(0.05)
+    def ask_for_stacks(self) -> dict[int, Snapshot]:
+        """The frozen ones' states, with their stacks. It can crash them: only for a failed job."""
+        return {rank: n.ask_for_stack(0.05) for rank, n in self.with_presence(SILENT).items()}
 
     def kill_frozen(self, everyone: bool) -> None:
         """End those that cannot end themselves: all of them, or those that were sent SIGTERM."""
