@@ -120,7 +120,10 @@ def test_silent_ranks_that_are_ahead_are_waiters(job):
         if rank == 1:
             time.sleep(600)  # shown
         dist.all_reduce(torch.ones(1))  # shown
-        ctypes.PyDLL(None).sleep(600)
+        # Locked twice, with the GIL held. Unlike a sleep, this outlasts the signal for the stack.
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
     job.run(script, ranks=3).assert_verdict("rank-stuck", [1])
     assert job.codes[1] == ABORTED and set(job.codes) <= {ABORTED, -signal.SIGKILL}
