@@ -16,10 +16,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # One for each torch in noxfile.py. The last is the default.
+          # One for each torch that .ci/run tests. The last is the default.
           python-version: |
             3.8
-            3.9
             3.12
             3.11
       - name: Make room for several builds of torch
