@@ -125,9 +125,7 @@ class Supervisor:
                 if lost and is_echo:
                     self.report = nodes.not_elastic(report, [peer.as_lost() for peer in lost])
             elif peers.store_is_gone or peers.store_hangs(self.rendezvous.patience):
-                if is_echo and not self._host_outlived_failure():
-                    self._note_lost_host()
-                elif restarts_left:
+                if not self._note_lost_host() and restarts_left:
                     log.warning("rendezvous", "no restart is possible: the rendezvous is gone")
                 action = GIVE_UP
             elif lost and (restarts_left or self._has_enough_without(lost)):
@@ -269,22 +267,17 @@ class Supervisor:
                     return dataclasses.replace(report, path="")
         return None
 
-    def _host_outlived_failure(self) -> bool:
-        """Whether the rendezvous still carried the news, from a host that was not on its way out.
-
-        Its agent may then have given up before this one could see it do so.
-        """
-        assert self._peers is not None and self._attempt is not None
-        is_leaving = any(peer.has(LEAVING) for peer in self._peers.others)
-        was_stopped = self.report is not None and self.report.kind == "terminated"
-        return self._attempt.has_failed_elsewhere and not (is_leaving or was_stopped)
-
     def _note_lost_host(self) -> bool:
-        """Returns False if the rendezvous went with an agent that ended in order."""
+        """The rendezvous is gone. Returns False if that is not why the job ends."""
         assert self._peers is not None and self._attempt is not None
-        if any(peer.has(FINISHED | FAILED) for peer in self._peers.others):
+        others, seen = self._peers.others, self.report or self._attempt.workers.mailbox.report()
+        kind = seen.kind if seen else "unknown"
+        if kind not in _ECHOES or any(peer.has(FINISHED | FAILED) for peer in others):
             return False
-        seen = self.report or self._attempt.workers.mailbox.report()
+        # If it still carried the news of a failure, its agent may have given up unseen since.
+        was_stopped = kind == "terminated" or any(peer.has(LEAVING) for peer in others)
+        if self._attempt.has_failed_elsewhere and not was_stopped:
+            return False
         self.report = nodes.rendezvous_host_lost(seen, self.rendezvous.endpoint)
         return True
 
