@@ -32,6 +32,8 @@ def base_environment():
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(path),
+        # Or torch 2.5 starts a pool of compilers that can outlive the job.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
 
 
@@ -76,6 +78,7 @@ class Zygote:
             return Forked(int(self._process.stdout.readline()), request["status"])
 
     def close(self):
+        self._process.kill()  # it may still be importing torch
         self._process.communicate(timeout=60)
 
 
