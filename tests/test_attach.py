@@ -51,6 +51,35 @@ def test_a_healthy_job_that_is_under_way_goes_on(job, method):
     job.run(script, 3).assert_healthy()
 
 
+def a_call_ahead(rank, stalls):
+    dist.init_process_group("gloo")
+    tensor = torch.ones(1)
+    early = dist.broadcast(tensor, 0, async_op=True) if rank == 0 else None
+    safedist.attach(timeout=8)
+    (early or dist.broadcast(tensor, 0, async_op=True)).wait()
+    time.sleep(600 * (stalls and rank == 1))  # shown
+    dist.all_reduce(tensor)  # shown
+
+
+def test_a_stuck_rank_is_named_though_the_counts_began_at_different_calls(job):
+    job.run(a_call_ahead, stalls=True).assert_verdict("rank-stuck", [1])
+
+
+def test_counts_that_began_at_different_calls_do_not_show_a_finished_rank_as_missing(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        tensor = torch.ones(1)
+        early = dist.all_reduce(tensor, async_op=True) if rank == 0 else None
+        safedist.attach(timeout=60)
+        (early or dist.all_reduce(tensor, async_op=True)).wait()
+        if rank == 2:
+            time.sleep(6)
+        # Rank 0 has done its part and finishes, while rank 1 still waits for rank 2's.
+        dist.gather(tensor, [torch.ones(1) for _ in range(3)] if rank == 1 else None, dst=1)
+
+    job.run(script, 3).assert_healthy()
+
+
 def test_a_stuck_rank_of_an_earlier_model_is_named(job):
     def script(rank):
         dist.init_process_group("gloo")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Hashable, Iterable, Mapping
@@ -231,6 +232,10 @@ def _is_absent(other: Snapshot, waiter: Snapshot, wait: Wait) -> bool:
     mine = waiter.positions[wait.group]
     if theirs is None:
         return True
+    if mine.skewed:
+        # The counts tell nothing, and the other one may have done its part and moved on.
+        is_over = wait.evidence == BROKEN or wait.seconds >= (wait.timeout or math.inf)
+        return is_over and wait.evidence != ISSUED and not inside
     # A rank that has issued more since waits only for those that lack what it waits on.
     if wait.last and theirs.counter is not None and theirs.counter >= wait.last and wait.counted:
         return False

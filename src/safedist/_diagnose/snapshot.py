@@ -73,6 +73,8 @@ class Position:
     owes_backward: bool = False
     #: Whether the members may rightly make different calls, as under DDP's join().
     irregular: bool = False
+    #: Whether the members may have begun to count at different calls.
+    skewed: bool = False
     #: Sends and receives issued, by "op peer tag"; None where counting cannot pair them.
     transfers: dict[str, int] | None = None
     #: The latest collectives, as `history.pack` writes them.

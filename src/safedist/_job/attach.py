@@ -112,4 +112,4 @@ def _adopt_groups(watch: Watch, worlds_timeout: float, world_size: int) -> None:
     for group, process_group, key in adopted:
         if link.count(key) == len(group.members):
             watch.recorder.roster.attach(group, process_group)
-            group.irregular = False
+            group.irregular = group.skewed = False

@@ -43,6 +43,8 @@ class Group:
         self.comparable = False
         #: Whether the members may rightly make different calls, as under DDP's join().
         self.irregular = False
+        #: Whether the members may have begun to count at different calls.
+        self.skewed = False
         #: Sends and receives issued, by channel; None where they cannot be paired by counting.
         self.transfers: dict[str, int] | None = {}
         #: A digest of all signatures so far, and earlier ones, ever sparser with their age.
@@ -144,5 +146,6 @@ class Group:
             skipped=self.skipped,
             owes_backward=self.unseen_after_forward == counter - self.calls,
             irregular=self.irregular,
+            skewed=self.skewed,
             transfers=None if (transfers := self.transfers) is None else dict(transfers),
         )

@@ -45,7 +45,7 @@ class Roster:
         """Take in a group that existed before the watch, with the timeout that is to hold."""
         group = self.group_of(process_group)
         if group is not None:
-            group.timeout = timeout
+            group.timeout, group.skewed = timeout, True
         return group
 
     def note_call(self, name: str, members: Sequence[int]) -> None:
