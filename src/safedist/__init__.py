@@ -27,6 +27,7 @@ __all__ = [
     "on_any_rank",
     "on_notice",
     "shutdown",
+    "stats",
     "wrap_ddp",
 ]
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from ._auto.attach import attach
     from ._job.init import init, shutdown
     from ._job.job import Job, Timeouts
+    from ._job.stats import stats
     from ._model.weights import check_in_sync
     from ._model.wrap import wrap_ddp
     from ._report.notice import Notice
@@ -58,6 +60,7 @@ else:
         "on_any_rank": "._sync.collectives",
         "on_notice": "._sinks.hooks",
         "shutdown": "._job.init",
+        "stats": "._job.stats",
         "wrap_ddp": "._model.wrap",
     }
 

@@ -22,6 +22,13 @@ def threads_of_script() -> list[threading.Thread]:
     return [thread for thread in all_threads() if not thread.name.startswith(THREAD_PREFIX)]
 
 
+def native_id_of(thread: int) -> int:
+    """The kernel's number for a thread. Python's note of it is wrong after a fork."""
+    if thread == threading.main_thread().ident:
+        return os.getpid()
+    return next((t.native_id or 0 for t in all_threads() if t.ident == thread), 0)
+
+
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=target, name=f"{THREAD_PREFIX}-{name}", daemon=True)
     thread.start()

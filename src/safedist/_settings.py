@@ -38,10 +38,14 @@ class Settings:
     detect_scheduler: bool
     #: A secret. Empty if there is none.
     webhook: str = field(default="", repr=False)
+    #: Idleness that lasts this long ends the job.
+    stall_timeout: float | None = None
 
 
-def read_settings(environ: Mapping[str, str], timeout: object = None) -> Settings:
-    """Combine the variables with init's `timeout` argument, which SAFEDIST_TIMEOUT overrides."""
+def read_settings(
+    environ: Mapping[str, str], timeout: object = None, stall_timeout: object = None
+) -> Settings:
+    """Combine the variables with init's arguments, which they override."""
     seconds = DEFAULT_TIMEOUT if timeout is None else parse_duration(timeout, "timeout")
     host = variable(environ, "SAFEDIST_HOST") or socket.gethostname()
     # NCCL treats processes with different host ids as different machines, so we do too.
@@ -56,6 +60,7 @@ def read_settings(environ: Mapping[str, str], timeout: object = None) -> Setting
         log_format=_choice(environ, "SAFEDIST_LOG", ("console", "json")),
         detect_scheduler=_choice(environ, "SAFEDIST_DETECT", _YES + _NO) in _YES,
         webhook=_webhook(environ),
+        stall_timeout=_stall_timeout(environ, stall_timeout),
     )
 
 
@@ -109,6 +114,13 @@ def _webhook(environ: Mapping[str, str]) -> str:
             "a URL such as https://host/path, with no spaces and no user:password@."
         )
     return url
+
+
+def _stall_timeout(environ: Mapping[str, str], given: object) -> float | None:
+    seconds = 0.0 if given is None else parse_duration(given, "stall_timeout")
+    if variable(environ, "SAFEDIST_STALL_TIMEOUT").lower() == "off":
+        return None
+    return _duration(environ, "SAFEDIST_STALL_TIMEOUT", seconds) or None
 
 
 def _duration(environ: Mapping[str, str], name: str, default: float) -> float:

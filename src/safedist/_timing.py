@@ -26,6 +26,12 @@ SETTLED = 1.5
 #: A collective that a GPU has not finished may only be behind a long kernel.
 #: After this long, it is worth a word.
 LIKELY_AFTER = 5.0
+#: A rank for which others wait is named once it has been idle for this long.
+IDLE_NOTICE = 15.0
+#: The longest time between two looks at whether a rank is still idle.
+IDLE_PERIOD = IDLE_NOTICE / 4
+#: However short the timeout, the ranks' pace is compared over at least this long.
+SHORTEST_WINDOW = 6.0
 SHORTEST_PAUSE = 0.002
 
 

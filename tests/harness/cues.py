@@ -29,9 +29,13 @@ def lose_this_node():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def was_logged(text):
+    """Whether some process of the job has printed `text`."""
+    return any(text in line for line in _log_lines() if "cues." not in line)
+
+
 def wait_for_log(text):
-    """Wait until some process of the job has printed `text`."""
-    while not any(text in line for line in _log_lines() if "wait_for_log" not in line):
+    while not was_logged(text):
         time.sleep(0.05)
 
 

@@ -12,6 +12,8 @@ from .processes import base_environment, end_all_in, reserved_port, running_in, 
 from .scripts import as_script
 
 ABORTED = 86
+#: A job may sleep on all ranks, or be slowed down by the tests beside it. Neither accuses a rank.
+_HARMLESS = re.compile("SAFEDIST_ABORT=|^every rank .*has been idle .*; |^the job has become")
 
 
 class Node:
@@ -210,14 +212,14 @@ class Job:
         return next(node.report for node in self.nodes.values() if node.report_folders)
 
     def assert_healthy(self, quiet=True):
-        """Every process succeeded and left nothing. If `quiet`, safedist only said hello."""
+        """Every process succeeded and left nothing. If `quiet`, safedist accused nobody."""
         assert self.codes == [0] * len(self.processes)
         for node in self.nodes.values():
             assert not node.report_root.exists()
             assert not list(node.temp.glob("safedist*"))
         assert not [message for message in self.messages if "could not" in message]
         if quiet:
-            assert not [message for message in self.messages if "SAFEDIST_ABORT=" not in message]
+            assert not [message for message in self.messages if not _HARMLESS.search(message)]
 
     def assert_verdict(self, kind, culprits, nodes=None):
         """Each node printed and stored this verdict once, with the lines marked `# shown`."""

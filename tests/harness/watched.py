@@ -54,6 +54,9 @@ class Script:
         at.recent = history.pack(self._calls)
         return replace(self.status, positions={WORLD: at}, waits=self.waits())
 
+    def seconds_idle(self):
+        return 0.0
+
     def with_clues(self, snapshot):
         return snapshot
 

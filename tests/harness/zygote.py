@@ -1,4 +1,4 @@
-"""Imports torch once and forks a process for each request, which saves seconds for every rank.
+"""Imports torch and safedist once, and forks a process for each request. That saves seconds.
 
 A child runs its script as `__main__` at the top of the stack, so that the excepthook, atexit and
 the interpreter's shutdown all behave as under `python train.py`. Started with `python -c`,
@@ -23,7 +23,7 @@ def _preload():
         for name in compiler:
             sys.modules.pop(name, None)
 
-    for name in ("torch.distributed", "structlog", "tenacity"):
+    for name in ("torch.distributed", "safedist._job.init"):
         importlib.import_module(name)
     before = set(sys.modules)
     # DDP's constructor imports the compiler on new torch.
@@ -69,6 +69,10 @@ def _serve():
         os.environ.clear()
         os.environ.update(request["env"])
         sys.modules["tempfile"].tempdir = None
+        # safedist notes the working folder on import, which was before this rank had its own.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("safedist.") and hasattr(module, "STARTED_IN"):
+                module.STARTED_IN = request["cwd"]
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for descriptor, path in ((1, request["stdout"]), (2, request["stderr"])):
             os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 import safedist
 from harness import cues
 from harness.job import ABORTED
+from safedist._host.folder import STACK_SIGNAL
 
 
 def test_a_stuck_rank_is_named_on_every_node(job):
@@ -105,6 +106,23 @@ def test_a_frozen_rank_is_named_and_ended(job, how, culprit):
     job.run(script).assert_verdict("rank-frozen", [culprit])
     assert (job.codes[culprit], job.codes[1 - culprit]) == (-signal.SIGKILL, ABORTED)
     assert ("itertools.repeat" in job.log) == (how == "gil")
+
+
+def test_a_frozen_rank_on_a_busy_host_has_time_to_give_its_line(job):
+    def script(rank):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_SIGNAL])
+        safedist.init(timeout=4)
+        dist.barrier()
+        if rank == 1:
+            sys.setswitchinterval(600)
+            while STACK_SIGNAL not in signal.sigpending():
+                pass
+            ctypes.PyDLL(None).usleep(150_000)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])  # shown
+            sum(itertools.repeat(0))
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-frozen", [1])
 
 
 @pytest.mark.parametrize("culprit", [0, 1])

@@ -41,7 +41,8 @@ def test_a_leak_is_announced_before_the_kill(job):
 
     with cgroups.limited_memory(job, LIMIT) as cgroup, servers.chat() as chat:
         job.run(script, env=chat.variables, cgroup=cgroup, limit=LIMIT)
-    warning, verdict = job.messages[1:]
+    # Either rank may print either, and each has a log of its own. The posts show the order.
+    warning, verdict = sorted(job.messages[1:])
     said = "node-0 will run out of memory in about .*; rank 1's loader workers grow by (.*) MB a"
     assert 160 < float(re.match(said, warning).group(1)) < 320
     assert verdict.startswith("rank 1 crashed")

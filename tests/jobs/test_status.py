@@ -1,10 +1,9 @@
 """`safedist status` on running jobs."""
 
-import json
+import ctypes
+import glob
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import torch
@@ -13,26 +12,8 @@ from torch import nn
 
 import safedist
 from harness import cues
-
-STATUS = [sys.executable, "-m", "safedist", "status"]
-
-
-def status(job, *words, node=0, code=0):
-    result = subprocess.run(
-        [*STATUS, *map(str, words)],
-        cwd=job.folder,
-        env=job.environment(node, {"SAFEDIST_DIR": None}),
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert result.returncode == code, result.stderr
-    return json.loads(result.stdout)["jobs"] if "--json" in words else result.stdout + result.stderr
-
-
-def line_of(job, text):
-    lines = job.script.read_text().splitlines()
-    return next(number for number, line in enumerate(lines, 1) if text in line)
+from harness.status import STATUS, line_of, status
+from safedist._host.folder import REQUESTS
 
 
 def test_the_rank_that_is_habitually_last_is_named_though_clocks_differ(job):
@@ -83,6 +64,22 @@ def test_a_hang_is_shown_from_another_host_and_goes_on_undisturbed(job):
         process.send_signal(signal.SIGCONT)
     job.give("go")
     job.wait().assert_healthy(quiet=False)
+
+
+def test_a_rank_that_holds_the_gil_for_seconds_is_waited_for(job):
+    def script(rank, requests):
+        safedist.init("gloo", timeout=120)
+        cues.give(rank)
+        if rank == 1:
+            while not glob.glob(requests):
+                time.sleep(0.01)
+            ctypes.PyDLL(None).sleep(4)
+        cues.wait_for("stop")
+
+    requests = f"{job.node(0).temp}/safedist*/{REQUESTS}/*.ask"
+    job.start(script, nodes=[0, 1], requests=requests).wait_for(0, 1)
+    (seen,) = status(job, "--json")
+    assert [rank["presence"] for rank in seen["ranks"]] == ["live", "live"]
 
 
 def test_watch_refreshes_until_the_job_ends(job):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safedist
+from harness import cues
 from harness.job import ABORTED
 
 
@@ -138,3 +139,95 @@ def test_the_scripts_own_error_is_no_echo_whatever_its_words(job):
         dist.barrier()
 
     job.run(script).assert_verdict("rank-crashed", [1])
+
+
+def racing_calls(rank, first_on_rank_0, first_elsewhere):
+    def barrier(issued):
+        work = dist.barrier(async_op=True)
+        issued.set()
+        work.wait()
+
+    def allgather(issued):
+        parts = [torch.ones(1) for _ in range(dist.get_world_size())]
+        work = dist.all_gather(parts, torch.ones(1), async_op=True)
+        issued.set()
+        work.wait()
+
+    def call(name):
+        if name != first:
+            first_has_begun.wait()
+        {"barrier": barrier, "allgather": allgather}[name](
+            first_has_begun if name == first else second_is_issued
+        )
+
+    def lose_the_core_on_the_way_into_torch(*args, **kwargs):
+        first_has_begun.set()
+        second_is_issued.wait()
+        return original(*args, **kwargs)
+
+    first = first_on_rank_0 if rank == 0 else first_elsewhere
+    first_has_begun, second_is_issued = threading.Event(), threading.Event()
+    if rank == 0:
+        original = getattr(dist.ProcessGroup, first)
+        setattr(dist.ProcessGroup, first, lose_the_core_on_the_way_into_torch)
+    safedist.init(timeout=600)
+    time.sleep(14 if rank == 2 else 0)
+    saver = threading.Thread(target=call, args=["allgather"])
+    saver.start()
+    call("barrier")
+    saver.join()
+
+
+@pytest.mark.parametrize("first", ["barrier", "allgather"])
+def test_a_call_that_another_thread_overtakes_makes_a_mismatch(job, first):
+    job.run(racing_calls, first_on_rank_0=first, first_elsewhere=first)
+    job.assert_verdict("collective-mismatch", [0, 1])
+
+
+def test_a_call_that_another_thread_overtakes_may_restore_the_order(job):
+    job.run(racing_calls, 3, first_on_rank_0="barrier", first_elsewhere="allgather")
+    job.assert_healthy()
+
+
+def test_a_call_may_be_overtaken_twice(job):
+    def script(rank):
+        def lose_the_core_on_the_way_into_torch(*args):
+            if threading.current_thread() is slow:
+                has_begun.set()
+                is_overtaken.wait()
+            return original(*args)
+
+        slow = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)])
+        has_begun, is_overtaken = threading.Event(), threading.Event()
+        original = dist.ProcessGroup.allreduce
+        if rank == 0:
+            dist.ProcessGroup.allreduce = lose_the_core_on_the_way_into_torch
+        safedist.init(timeout=600)
+        time.sleep(14 if rank == 2 else 0)
+        if rank == 0:
+            slow.start()
+            has_begun.wait()
+        works = [dist.all_reduce(torch.ones(1), async_op=True), dist.barrier(async_op=True)]
+        is_overtaken.set()
+        if rank != 0:
+            slow.start()
+        works[1].wait()
+        slow.join()
+
+    job.run(script, 3).assert_healthy()
+
+
+def test_a_refused_call_does_not_stop_the_search_for_wrong_results(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        with pytest.raises((RuntimeError, ValueError)):
+            dist.all_gather([torch.ones(1)], torch.ones(1))
+        thread = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)])
+        thread.start()
+        thread.join()
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
+        cues.wait_for("said")
+
+    job.start(script).wait_for_log("the results are probably wrong")
+    job.give("said")
+    job.wait().assert_healthy(quiet=False)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from harness import cues
 from harness.processes import wait_until
+from harness.releases import from_torch
 
 
 def endless():
@@ -97,6 +98,28 @@ def test_a_stalled_agent_whose_workers_train_is_not_a_lost_node(job):
     time.sleep(14)
     agents[1].send_signal(signal.SIGCONT)
     job.give("finish")
+    job.wait().assert_healthy()
+
+
+@from_torch(2, 5)
+def test_no_other_program_can_take_the_port_before_rank_0_opens_it(job):
+    def script():
+        import errno
+        import socket
+
+        import pytest
+
+        if os.environ["RANK"] == "0":
+            with socket.socket() as other, pytest.raises(OSError) as refusal:
+                other.bind(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+            assert refusal.value.errno == errno.EADDRINUSE
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+
+    job.write(script)
+    for node in range(2):
+        job.elastic_agent(node, "2:2")
     job.wait().assert_healthy()
 
 

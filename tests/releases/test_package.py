@@ -73,6 +73,7 @@ def test_without_what_windows_lacks_the_job_is_left_to_torch(job, ranks):
         safedist.barrier()
         safedist.shutdown()
 
-    job.run(script, ranks, env={"RANK": None} if ranks == 1 else {}).assert_healthy(quiet=False)
+    env = {"RANK": None} if ranks == 1 else {}
+    job.run(script, ranks, env=env, fresh=True).assert_healthy(quiet=False)
     assert len(job.messages) == ranks
     assert "has no resource, fcntl, os.register_at_fork" in job.messages[0]

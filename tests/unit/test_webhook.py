@@ -1,11 +1,14 @@
 """Posting to a server on loopback, and the settings for alerts."""
 
+import sys
 import time
+import types
 
 import pytest
 
 import safedist
 from harness import servers
+from harness.processes import wait_until
 from safedist._background import Background
 from safedist._report.notice import Notice
 from safedist._report.report import Report
@@ -38,6 +41,18 @@ def test_a_post_is_repeated_only_if_that_can_help(monkeypatch, statuses, tries, 
     assert len(chat.posts) == tries
     assert [warning.lower() in text.lower() for text in said] == [True] * bool(warning)
     assert "hush" not in str(said)
+
+
+def test_a_post_that_cannot_be_made_costs_a_warning(monkeypatch):
+    said, background = [], Background()
+    # As when a script has an html.py of its own.
+    monkeypatch.setitem(sys.modules, "html", types.ModuleType("html"))
+    monkeypatch.setattr(webhook.log, "trouble", lambda task, error: said.append(task))
+    with servers.chat() as chat:
+        webhook.Webhook(chat.url, background).post_notice(Notice("stall", "idle"), "/7/attempt-0")
+        wait_until(lambda: said, "the warning")
+        background.stop()
+    assert (said, chat.posts) == (["send the alerts"], [])
 
 
 def test_text_from_the_job_stays_text_in_a_chat():

@@ -56,9 +56,13 @@ class Attempt:
         self._spare_folder, self._retry_code = spare_folder, retry_code
         self._unresponsive: dict[int, Snapshot] = {}
         self._has_answered = False
+        #: Set where the agents have reached a verdict of their own.
+        self.agreed_folder = ""
 
     @property
     def folder(self) -> str:
+        if self.agreed_folder:
+            return self.agreed_folder
         report, info = self.workers.files.report(), self.workers.info
         if report is not None:
             return os.path.dirname(report.path)

@@ -6,6 +6,7 @@ Each agent counts up one number, so a node's life is judged without comparing cl
 from __future__ import annotations
 
 import enum
+import threading
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
@@ -81,6 +82,9 @@ class Peers:
         self._newest_number = 0
         #: The numbers that agents have drawn for messages which have not been read yet.
         self._unread: list[int] = []
+        #: What the others have posted, by topic and name, and the post or the reading under way.
+        self._posts: dict[str, dict[str, Any]] = {}
+        self._errand: threading.Event | None = None
         self._worker = StoreWorker(
             "peers", "exchange news with the other agents", self._cycle, self._pause, self._clock
         )
@@ -116,6 +120,21 @@ class Peers:
                 self._client.publish(f"letter/{self._client.add('letters')}", message)
 
         self._run(task)
+
+    def post(self, topic: str, value: object) -> None:
+        """Replace what this agent says on `topic`. It does not wait, and may be skipped."""
+        self._run_unless_busy(lambda: self._client.publish(f"{topic}/of/{self._name}", value))
+
+    def posts(self, topic: str) -> dict[str, Any]:
+        """What the others had posted at the last reading, by name. It begins the next reading."""
+
+        def task() -> None:
+            get = self._client.get_if_published
+            read = {peer.name: get(f"{topic}/of/{peer.name}") for peer in self.others}
+            self._posts = {topic: {name: value for name, value in read.items() if value}}
+
+        self._run_unless_busy(task)
+        return self._posts.get(topic, {})
 
     def add(self, key: str, amount: int) -> int:
         """Add to a number that all agents share. Returns the total, or 0 if the store is cut off.
@@ -153,6 +172,10 @@ class Peers:
         """Run it on the worker, and wait for it unless the store is lost or hangs."""
         done = self._worker.submit(task)
         self._clock.wait_until(lambda: self._clock.wait(done, 0.02) or self.is_cut_off(2.0), 3.0)
+
+    def _run_unless_busy(self, task: Callable[[], object]) -> None:
+        if self._errand is None or self._errand.is_set():
+            self._errand = self._worker.submit(task)
 
     def _begin(self) -> None:
         # A container that is started again can have the name of its predecessor.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from .._background import Background
+from .._report.notice import Notice
 from .._report.report import Report
 from .._sinks.webhook import Webhook
 from .peers import Peers
@@ -34,6 +35,11 @@ class FailurePosts:
         # The count is 0 without the store, and then each node speaks for itself.
         if peers is None or peers.add(key, 1) <= 1:
             self._webhook.post_report(report, os.path.dirname(report.path))
+
+    def tell_of_notice(self, notice: Notice, folder: str) -> None:
+        """For one that only this agent gives."""
+        if self._webhook is not None:
+            self._webhook.post_notice(notice, folder)
 
     def wait(self) -> None:
         if self._webhook is not None:

@@ -20,6 +20,7 @@ from .._timing import CLOCK
 from .._torch.rendezvous import Rendezvous
 from .._torch.torchrun import Action
 from .attempt import Attempt, report_folder
+from .idle_start import IdleStart, stall_timeout_in
 from .nodes import Nodes
 from .peers import AgentFlag, Peer, Peers
 from .posts import FailurePosts
@@ -50,6 +51,9 @@ class Supervisor:
         #: None for a job of one node, and until the agents' store has been reached.
         self._nodes: Nodes | None = None
         self._attempt: Attempt | None = None
+        self._idle_start: IdleStart | None = None
+        #: What all agents call the attempt. Only in a static job do they count restarts alike.
+        self._attempt_name = ""
         #: The nodes whose loss has made the agents regroup.
         self._lost: list[Peer] = []
         self._looked_at = 0.0
@@ -68,6 +72,7 @@ class Supervisor:
         self.rendezvous = rendezvous
 
     def before_rendezvous(self) -> None:
+        self._stop_idle_start()
         if self._attempt is not None:
             self._attempt.workers.wait_until_ended()
             if self._nodes is not None and self._lost:
@@ -76,7 +81,7 @@ class Supervisor:
         self._connect()
         self.rendezvous.prepare([peer.name for peer in self._lost])
 
-    def begin_attempt(self, ranks: Sequence[int], restarts: int) -> None:
+    def begin_attempt(self, ranks: Sequence[int], world_size: int, restarts: int) -> None:
         self._connect()
         if self._attempt is not None:
             self._attempt.workers.clean_up()
@@ -84,8 +89,11 @@ class Supervisor:
         ring, peers = self.rendezvous.others(), self._nodes.peers if self._nodes else None
         if peers is not None:
             peers.meet(ring, self._settings.host, ranks)
-        workers = Workers(ranks)
+        workers = Workers(ranks, world_size)
         workers.files.hand_to_workers()
+        if stall_timeout_in(self._settings) is not None:
+            workers.files.offer_stacks_file()
+        self._attempt_name = str(restarts if self.rendezvous.is_static else self.rendezvous.round)
         if self._settings.webhook:
             workers.files.announce_webhook()
         self._posts.begin_attempt(f"{self.rendezvous.round}/{restarts}")
@@ -98,13 +106,25 @@ class Supervisor:
         assert self._attempt is not None
         self._attempt.workers.pids, self.has_started_workers = list(pids), True
         self._attempt.workers.gpu_faults.start()
-        return self._attempt.workers
+        attempt, peers = self._attempt, self._nodes.peers if self._nodes else None
+        with log.guard("follow the workers before they join the job"):
+            self._idle_start = IdleStart(
+                attempt.workers,
+                peers,
+                self._settings,
+                self._attempt_name,
+                os.path.relpath(attempt.folder, self._settings.report_root),
+                lambda notice: self._posts.tell_of_notice(notice, attempt.folder),
+            )
+        return attempt.workers
 
     def while_healthy(self) -> Action:
         attempt, nodes = self._attempt, self._nodes
         if attempt is None or CLOCK.now() - self._looked_at < _BETWEEN_LOOKS:
             return Action.CARRY_ON
         self._looked_at = CLOCK.now()
+        if self._ends_for_idleness(attempt):
+            return Action.CARRY_ON  # until torch sees that the workers have ended
         if (report := attempt.workers.files.report()) is not None:
             self._post(report)
         else:
@@ -127,7 +147,7 @@ class Supervisor:
         attempt, nodes = self._attempt, self._nodes
         assert attempt is not None
         attempt.workers.wait_until_ended()
-        self.report = attempt.find_report(codes)
+        self.report = self._stop_idle_start() or attempt.find_report(codes)
         action = Action.RETRY if restarts_left else Action.GIVE_UP
         if self.report is not None and self.report.kind in kinds.NOT_WORTH_A_RESTART:
             action = Action.GIVE_UP
@@ -142,6 +162,7 @@ class Supervisor:
 
     def wait_for_other_nodes(self) -> float | None:
         """torch's exit barrier would wait for a lost node too, and be deaf to signals meanwhile."""
+        self._stop_idle_start()
         attempt, nodes = self._attempt, self._nodes
         info = attempt.workers.info if attempt else None
         timeout = self._exit_timeout or max(_TORCHS_EXIT_BARRIER, info.timeout if info else 0.0)
@@ -163,7 +184,7 @@ class Supervisor:
         report = None
         if self._attempt is not None:
             self._attempt.workers.wait_until_ended()
-            report = self._attempt.find_report({})
+            report = self._stop_idle_start() or self._attempt.find_report({})
         self._set_flag(AgentFlag.GONE)
         if hasattr(self, "rendezvous") and not self.store_hangs:
             self.rendezvous.withdraw()
@@ -181,17 +202,42 @@ class Supervisor:
             if self._attempt is not None and self._attempt.workers.info is None:
                 CLOCK.sleep(1.0)  # the store may end with this process, and nobody has heard yet
         self.close()
-        names = ("kind", "culprits", "cause", "culprit_hosts", "path")
-        fields = {name: getattr(report, name) for name in names}
-        log.error("verdict", str(report), summary=report.summary, advice=report.advice, **fields)
+        _print(report)
         return report
 
     def close(self) -> None:
+        self._stop_idle_start()
         self._posts.wait()
         if self._nodes is not None:
             self._nodes.peers.stop()
         if self._attempt is not None:
             self._attempt.workers.clean_up()
+
+    def _ends_for_idleness(self, attempt: Attempt) -> bool:
+        if self._idle_start is None:
+            return False
+        with log.guard("follow the workers before they join the job"):
+            self._idle_start.look()
+        if self._idle_start.report is None:
+            return False
+        if self.report is None:
+            # Now, since a worker on a dead mount may never end, and torch waits for it.
+            root = self._settings.report_root
+            attempt.agreed_folder = os.path.join(root, self._idle_start.folder)
+            self.report = completion.with_cause_and_exclusion(self._idle_start.report)
+            _print(self.report)
+            self._save(self.report)
+        attempt.workers.kill()
+        return True
+
+    def _stop_idle_start(self) -> Report | None:
+        """Returns the report, if idleness has ended the attempt."""
+        idle_start, self._idle_start = self._idle_start, None
+        if idle_start is None:
+            return None
+        idle_start.listen()
+        idle_start.stop()
+        return idle_start.report
 
     def _why_roll_call_cannot_complete(self, nodes: Nodes, attempt: Attempt) -> Report | None:
         """The final report of another node's agent, if this node's workers wait for its ranks."""
@@ -298,3 +344,9 @@ class Supervisor:
         info = next(iter(self._attempt.workers.files.workers()), None) if self._attempt else None
         with log.guard("send the alerts"):
             self._posts.tell(report, peers, info.token if info else "")
+
+
+def _print(report: Report) -> None:
+    names = ("kind", "culprits", "cause", "culprit_hosts", "path")
+    fields = {name: getattr(report, name) for name in names}
+    log.error("verdict", str(report), summary=report.summary, advice=report.advice, **fields)

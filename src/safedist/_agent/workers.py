@@ -9,7 +9,7 @@ import shutil
 import signal
 from typing import Mapping, Sequence
 
-from .._host import procfs
+from .._host import family, procfs
 from .._host.folder import make_own_folder, remove_files
 from .._host.neighbours import Neighbour
 from .._inspect.boxes import DAMAGE, Box, last_moments
@@ -31,8 +31,9 @@ class Workers:
     It runs on the agent's main thread.
     """
 
-    def __init__(self, ranks: Sequence[int]) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: Sequence[int], world_size: int) -> None:
+        #: As the launcher counts. A worker may start several ranks of the script's job.
+        self.ranks, self.world_size = ranks, world_size
         self.pids: list[int] = []
         self.files = AgentFiles(make_own_folder())
         self.gpu_faults = GpuFaults()
@@ -86,6 +87,12 @@ class Workers:
                 found[rank] = self.gpu_faults.add_to(box.ask_for_stack(0.5, resume=True))
                 box.send(signal.SIGKILL)
         return found
+
+    def kill(self) -> None:
+        """With all that they have started, since a worker may be a shell script."""
+        for pid in self.pids:
+            if (process := family.process(pid)) and process.parent == os.getpid():
+                family.kill_tree(pid)
 
     def grace(self) -> float:
         """How long they may take to end."""

@@ -19,7 +19,7 @@ _OURS = tuple(
     for name in (
         *("ABORT", "DETECT", "DIR", "DISABLE", "HOOK_TIMEOUT"),
         *("HOST", "LOG", "MAILBOX", "RANK_PID", "TIMEOUT", "VERIFY"),
-        *("TERMINATION_LOG", "UMASK", "WEBHOOK"),
+        *("STALL_TIMEOUT", "TERMINATION_LOG", "UMASK", "WEBHOOK"),
     )
 )
 _IGNORED = "It is ignored."

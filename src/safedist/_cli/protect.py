@@ -17,8 +17,15 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     example = "example: srun safedist protect python train.py"
     parser = add_parser("protect", help=about, description=about, epilog=example)
     parser.add_argument("--timeout", help="the job's timeout, such as 90s or 10m")
+    parser.add_argument("--stall-timeout", help="end the job when ranks are idle for this long")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     parser.set_defaults(run=run)
+
+
+def set_stall_timeout(given: str) -> None:
+    if given.lower() != "off":
+        parse_duration(given, "--stall-timeout")
+    os.environ["SAFEDIST_STALL_TIMEOUT"] = given
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -28,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.timeout is not None:
         parse_duration(arguments.timeout, "--timeout")
         os.environ["SAFEDIST_TIMEOUT"] = arguments.timeout
+    if arguments.stall_timeout is not None:
+        set_stall_timeout(arguments.stall_timeout)
     _auto.protect_children(os.environ)
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -14,16 +14,22 @@ from .._log import log
 from .._settings import is_disabled, read_settings, variable
 from .._state.causes import WORTH_A_RETRY
 from .._timing import margin_for
+from .protect import set_stall_timeout
 
 _ABOUT = "torchrun, with its flags: protect a script without editing it, and survive a lost node"
 _ON_TIMEOUT = (
     "--timeout TIME: the job's timeout, such as 90s or 10m. It overrides the script's, and also "
     "holds for the rendezvous, the agents' store and their exit barrier."
 )
+_ON_STALL = (
+    "--stall-timeout TIME: end the job when ranks have been idle for this long, also before they "
+    "have joined it. Off by default."
+)
 _ON_RETRY = (
     "--retry-exit-code N: exit with N in place of 1 if a machine or something outside the job has "
     "caused the failure."
 )
+_OWN_FLAGS = ("--timeout", "--stall-timeout", "--retry-exit-code")
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -39,12 +45,14 @@ def main(argv: list[str]) -> int:
 
     parser = torchrun.make_parser()
     parser.prog, parser.description = "safedist run", _ABOUT
-    parser.epilog = f"{_ON_TIMEOUT} {_ON_RETRY}"
-    arguments, own = torchrun.read_command_line(parser, argv, ("--timeout", "--retry-exit-code"))
+    parser.epilog = f"{_ON_TIMEOUT} {_ON_STALL} {_ON_RETRY}"
+    arguments, own = torchrun.read_command_line(parser, argv, _OWN_FLAGS)
     retry_code = _exit_code(own.get("--retry-exit-code", "1"))
     if (given := own.get("--timeout")) is not None:
         parse_duration(given, "--timeout")
         os.environ["SAFEDIST_TIMEOUT"] = given
+    if (given := own.get("--stall-timeout")) is not None:
+        set_stall_timeout(given)
     if is_disabled(os.environ):
         torchrun.launch_plainly(arguments)
         return 0

@@ -19,6 +19,7 @@ from .deadlock import find_deadlock, is_certain, is_tied
 from .findings import Finding
 from .graph import Graph, WaitSet
 from .mismatch import find_mismatches
+from .stalls import expired_stall
 
 _Evidence = TypeVar("_Evidence")
 
@@ -49,6 +50,8 @@ class Case:
         self.terminated = [s for s in snapshots if s.phase == TERMINATED]
         self.silent = [s for s in self.ranks.values() if s.presence == SILENT and not s.gone]
         self.overdue = [wait_set for wait_set in graph.wait_sets if _is_overdue(wait_set)]
+        #: Idleness that has outlasted the stall timeout.
+        self.stall = expired_stall(graph)
         self.mismatches = list(find_mismatches(graph))
         deadlock = find_deadlock(graph, is_certain)
         self.has_tied_deadlock = deadlock is not None and is_tied(deadlock, graph)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from .._state import causes, kinds, known_errors, obstacle, signs
 from .._state.known_errors import KnownError, find_known_error
@@ -63,6 +63,20 @@ def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
             cause = replace(cause, name=causes.CODE, deciding=leaks) if leaks else cause
     others = [entry for entry in seen if entry not in cause.deciding]
     return replace(cause, others=others, is_in_handler=isinstance(finding, BlockedInHandler))
+
+
+def slowing_signs(slow: Collection[int], ranks: Mapping[int, Snapshot]) -> list[HostSign]:
+    """Those of the hosts and the GPUs of the `slow` ranks. Any rank of a host may have seen one."""
+    places = {(ranks[rank].host, ranks[rank].gpu) for rank in slow if rank in ranks}
+    return [
+        seen
+        for seen in _signs_of_job(ranks)
+        if seen.sign.kind in signs.SLOWING
+        if any(
+            host == seen.host and (not seen.sign.is_about_gpu or seen.sign.is_about(gpu))
+            for host, gpu in places
+        )
+    ]
 
 
 def _from_errors(

@@ -13,12 +13,13 @@ from .disputes import likely_dispute, proven_dispute
 from .ending import Ending, decide_ending
 from .findings import Finding
 from .graph import Graph
-from .hangs import backend_error, timeout
+from .hangs import backend_error, stall_timeout, timeout
 from .long_waits import LongWait, find_long_wait, next_timeout
+from .stalls import Stall, stall_to_announce
 from .unreachable import name_unreachable
 
 #: The first rule that finds something decides, so causes come before their echoes.
-_RULES = (departure, proven_dispute, termination, timeout, backend_error)
+_RULES = (departure, proven_dispute, termination, timeout, backend_error, stall_timeout)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Diagnosis:
     #: A mismatch or a deadlock that is likely but not proven.
     suspicion: Finding | None = None
     long_wait: LongWait | None = None
+    #: Every rank is idle.
+    stall: Stall | None = None
 
 
 def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) -> Diagnosis:
@@ -42,8 +45,14 @@ def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None)
 def diagnose_case(case: Case) -> Diagnosis:
     finding, recheck = name_unreachable(first_finding(_RULES, case), case), next_timeout(case)
     if finding is None:
-        suspicion, long_wait = likely_dispute(case), find_long_wait(case)
-        return Diagnosis(case.graph, recheck, suspicion=suspicion, long_wait=long_wait)
+        stall = stall_to_announce(case.graph)
+        return Diagnosis(
+            case.graph,
+            recheck,
+            suspicion=likely_dispute(case),
+            long_wait=find_long_wait(case, stall),
+            stall=stall if stall and not stall.wait_sets else None,
+        )
     ending = decide_ending(case)
     if ending.recheck is not None:
         recheck = min(recheck or ending.recheck, ending.recheck)

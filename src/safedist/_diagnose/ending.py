@@ -17,7 +17,7 @@ _RECHECK = 5.0
 class Ending:
     """What the ranks of a failed job should do."""
 
-    #: A wait has outlasted its timeout: every rank ends.
+    #: A wait has outlasted its timeout, or idleness the stall timeout: every rank ends.
     is_overdue: bool
     #: The ranks that end now, each with its wait that can never finish.
     unfinishable: Mapping[int, Wait]
@@ -36,6 +36,7 @@ def decide_ending(case: Case) -> Ending:
         wait.is_left_to_script for wait in (*expired, *unfinishable.values(), *broken)
     )
     is_overdue = any(not is_left_to_script or _torch_is_late(wait) for wait in expired)
+    is_overdue |= case.stall is not None
     is_put_off = is_left_to_script or any(s.has_work and not s.gone for s in ranks)
     if is_put_off:
         recheck = _RECHECK if expired or unfinishable else None

@@ -99,6 +99,27 @@ class Stuck(Fault):
 
 
 @dataclass(frozen=True)
+class IdleTooLong(Stuck):
+    """The timeout has not come, but they have been idle for the stall timeout."""
+
+
+@dataclass(frozen=True)
+class NoProgress(Finding):
+    """All `ranks` that are left have been idle for the stall timeout."""
+
+    kind = kinds.NO_PROGRESS
+    ranks: Sequence[Snapshot]
+    world_size: int
+    #: What the first of them is stuck on.
+    loader: StalledLoader | None
+    holdup: Holdup | None
+
+    @property
+    def suspects(self) -> list[int]:
+        return numbers(self.ranks)
+
+
+@dataclass(frozen=True)
 class StuckGpu(Fault):
     """The first of them has issued `call`, and its GPU has not begun it."""
 

@@ -32,6 +32,19 @@ def timeout(case: Case) -> Finding | None:
     return _explain(_Hang(case, case.overdue)) if case.overdue else None
 
 
+def stall_timeout(case: Case) -> Finding | None:
+    if (stall := case.stall) is None:
+        return None
+    if not stall.wait_sets:
+        holdup = next(iter(holdups_of(stall.ranks[:1], case.graph, {})), None)
+        return findings.NoProgress(
+            stall.ranks, len(case.ranks), stalled_loader(stall.ranks[0]), holdup
+        )
+    finding = _explain(_Hang(case, stall.wait_sets))
+    is_stuck = isinstance(finding, findings.Stuck) and not finding.cycle
+    return findings.IdleTooLong(**vars(finding)) if is_stuck else finding
+
+
 def backend_error(case: Case) -> Finding | None:
     """The backend raised or aborted, and no rank is known to have gone."""
     if not case.victims:

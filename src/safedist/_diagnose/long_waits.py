@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Mapping
+from typing import Mapping, Sequence
 
-from .._state.snapshot import BROKEN, ISSUED, Wait
+from .._state.snapshot import BROKEN, ISSUED, Snapshot, Wait
 from .._timing import SETTLED, notice_after
 from .case import Case, waits_in
 from .mismatch import TIE_PATIENCE
+from .stalls import Stall
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class LongWait:
     late: list[int]
     #: Whether it is the job's first collective, with nobody late: the transport has never worked.
     has_never_worked: bool
+    #: The late ranks whose idleness has made it worth a word before its time.
+    idle: Sequence[Snapshot] = ()
 
     @property
     def is_certain(self) -> bool:
@@ -28,8 +31,11 @@ class LongWait:
         return is_unfinished and not any(wait.is_left_to_script for wait in waits)
 
 
-def find_long_wait(case: Case) -> LongWait | None:
+def find_long_wait(case: Case, stall: Stall | None) -> LongWait | None:
     slow = [wait_set for wait_set in case.graph.wait_sets if _is_slow(wait_set.longest)]
+    if not slow and stall is not None and stall.wait_sets:
+        late = sorted(case.graph.roots(stall.wait_sets))
+        return LongWait(waits_in(stall.wait_sets), late, False, stall.ranks)
     if not slow:
         return None
     late = sorted(case.graph.roots(slow))

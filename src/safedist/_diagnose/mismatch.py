@@ -61,7 +61,7 @@ def find_mismatches(graph: Graph) -> Iterator[Mismatch]:
         for rank, wait in wait_set.waits.items():
             # Behind a rank's oldest collective, its other waits on the group say nothing.
             known = waits[wait.group].setdefault(rank, wait)
-            if (_is_collective(wait), wait.seconds) > (_is_collective(known), known.seconds):
+            if _comes_before(wait, known):
                 waits[wait.group][rank] = wait
     for group, waiting in waits.items():
         found = _in_new_group(graph, group, waiting) or _in_collective(graph, group, waiting)
@@ -72,6 +72,15 @@ def find_mismatches(graph: Graph) -> Iterator[Mismatch]:
 
 def _is_collective(wait: Wait) -> bool:
     return not wait.meeting and wait.op not in POINT_TO_POINT
+
+
+def _comes_before(wait: Wait, other: Wait) -> bool:
+    if _is_collective(wait) != _is_collective(other):
+        return _is_collective(wait)
+    # One thread's call can overtake another's on its way into torch.
+    if wait.first and other.first and wait.first != other.first:
+        return wait.first < other.first
+    return wait.seconds > other.seconds
 
 
 def _in_new_group(graph: Graph, group: str, waits: dict[int, Wait]) -> Mismatch | None:

@@ -1,92 +1,178 @@
-"""Which rank is habitually last, from the times at which the ranks came to the same calls."""
+"""The ranks that cost the job time: they are at work while their peers wait.
+
+Shares of time are estimated from samples, and steps differ by chance. So an excess counts only if
+it is large, far beyond its standard error, and there in nearly every part of the span.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from dataclasses import dataclass
-from statistics import median
-from typing import Mapping, Sequence, Tuple
+from statistics import NormalDist, fmean
+from typing import Callable, Iterator, Sequence
 
-#: Group, operation, line, number, and the time on that rank's host.
-CallTime = Tuple[str, str, str, int, float]
+from .._state import pace
+from .._state.pace import BLOCKS, RankPace, Share, Span
+from .excess import Excess, excess_of
+from .peer_sets import peer_sets
 
-_FEWEST = 4
-_HABIT = 0.75
-#: Less than this is noise. Between hosts it is also what their clocks may differ by unnoticed.
-_NOISE, _CLOCK_ERROR = 0.003, 0.02
+LEAST_COST = 0.10
+#: What is slow: the host, the GPU, or one of the two.
+HOST, GPU, HOST_OR_GPU = "host", "gpu", "unknown"
+#: The odds against chance at the first comparison. They grow, so that long jobs are safe too.
+_ODDS = 2000
+#: Ranks that are this close to the slowest are named with it, or not yet at all.
+_ALIKE = 0.7
+
+_Measure = Callable[[Span], "Share | None"]
 
 
-@dataclass
-class Straggler:
-    """A rank that is habitually the last to reach one call."""
+@dataclass(frozen=True)
+class Stragglers:
+    """Ranks that are slow, and what they spend the time on."""
 
-    rank: int
-    #: At which call, how often it came last, and of how many times.
-    op: str
-    line: str
-    times: int
-    of: int
-    #: The median of its distance from the middle of the other ranks.
+    ranks: Sequence[RankPace]
+    #: The share of the job's time, over the last `seconds`.
+    cost: float
+    seconds: float
+    #: True if their GPUs may have had work meanwhile, so that the cost may be less.
+    is_upper_bound: bool
+    part: str
+    excess: Excess
+    #: The hosts that have several ranks, all of them slow.
+    hosts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Slow:
+    ranks: Sequence[RankPace]
+    others: Sequence[RankPace]
+    cost: float
     seconds: float
 
 
-@dataclass
-class Pace:
-    """The result of comparing when the ranks reached their calls."""
-
-    straggler: Straggler | None
-    #: The most calls from one line that the ranks could be compared on.
-    compared: int
+def find_stragglers(ranks: Sequence[RankPace], comparisons: int = 1) -> Stragglers | None:
+    """`comparisons` counts how often the job has been looked at, each a chance to be fooled."""
+    errors = -NormalDist().inv_cdf(1 / (_ODDS * comparisons * max(len(ranks), 1)))
+    found = (_among(peers, ranks, errors) for peers in peer_sets(ranks))
+    return max(filter(None, found), key=lambda slow: slow.cost, default=None)
 
 
-def find_pace(
-    arrivals: Mapping[int, Sequence[CallTime]],
-    hosts: Mapping[int, str],
-    lags: Mapping[int, float | None],
-) -> Pace:
-    """`lags` hold the least by which each rank's clock is behind one common clock."""
-    shifts = _clock_shifts(hosts, lags)
-    by_call: dict[tuple[str, str, int], dict[int, float]] = defaultdict(dict)
-    lines: dict[tuple[str, str, int], str] = {}
-    ranks_in: dict[str, set[int]] = defaultdict(set)
-    for rank, marks in arrivals.items():
-        for group, op, line, number, at in marks:
-            by_call[group, op, number][rank] = at + shifts.get(hosts[rank], 0.0)
-            lines.setdefault((group, op, number), line)
-            ranks_in[group].add(rank)
-    by_line: dict[tuple[str, str, str], list[tuple[int, float]]] = defaultdict(list)
-    for (group, op, number), times in by_call.items():
-        if len(times) == len(ranks_in[group]) > 1:
-            last = max(times, key=times.__getitem__)
-            others = median(at for rank, at in times.items() if rank != last)
-            by_line[group, op, lines[group, op, number]].append((last, times[last] - others))
-    noise = _CLOCK_ERROR if len(set(hosts.values())) > 1 else _NOISE
-    habits = [_habit(op, line, lasts) for (_, op, line), lasts in by_line.items()]
-    late = [habit for habit in habits if habit and habit.seconds >= noise]
-    return Pace(
-        max(late, key=lambda habit: habit.seconds, default=None),
-        max(map(len, by_line.values()), default=0),
+def largest_excess(ranks: Sequence[RankPace]) -> float:
+    """In the latest window, whether or not it is more than chance."""
+    sets = ([r.spans[0] for r in peers if r.spans] for peers in peer_sets(ranks))
+    columns = (
+        [share.value for share in map(measure, spans) if share]
+        for spans in sets
+        for measure in (_own, _host)
+    )
+    return max((max(values) - _floor(values) for values in columns if values), default=0.0)
+
+
+def _among(peers: Sequence[RankPace], job: Sequence[RankPace], errors: float) -> Stragglers | None:
+    sight = peers[0].sight
+    for slow in _slow_in_any_span(peers, _own, errors):
+        excess, cost = excess_of(slow.ranks, slow.others), slow.cost
+        if sight == pace.GPU_COUNTED:
+            # torch notes completions late, and on each rank at another moment.
+            cost = min(cost, excess.total)
+        if cost >= LEAST_COST:
+            part = _slow_part(sight, cost, excess)
+            # The samples just after a completion are lost to the first measure.
+            most = excess.of_host if part == HOST and sight == pace.GPU_COUNTED else 0.0
+            return _describe(slow, job, max(cost, most), False, part, excess)
+    for slow in _slow_in_any_span(peers, _host, errors):
+        excess = excess_of(slow.ranks, slow.others)
+        # A host that never lets its GPU run dry costs nothing.
+        if sight == pace.GPU_UNSEEN or (sight == pace.GPU_COUNTED and excess.has_starved_gpu):
+            return _describe(slow, job, slow.cost, True, HOST, excess)
+    return None
+
+
+def _own(span: Span) -> Share:
+    return span.own
+
+
+def _host(span: Span) -> Share | None:
+    return span.host
+
+
+def _slow_in_any_span(
+    peers: Sequence[RankPace], measure: _Measure, errors: float
+) -> Iterator[_Slow]:
+    for number in range(min(len(rank.spans) for rank in peers)):
+        shares = [measure(rank.spans[number]) for rank in peers]
+        if all(shares) and (slow := _slow_in(peers, number, list(filter(None, shares)), errors)):
+            is_own = measure is _own
+            cost = min(slow.cost, _extra_waiting(slow, number)) if is_own else slow.cost
+            if cost >= LEAST_COST:
+                yield _Slow(slow.ranks, slow.others, cost, slow.seconds)
+
+
+def _slow_in(
+    peers: Sequence[RankPace], number: int, shares: Sequence[Share], errors: float
+) -> _Slow | None:
+    values = [share.value for share in shares]
+    floor, top = _floor(values), max(values)
+    if top - floor < LEAST_COST:
+        return None
+    others = [at for at, value in enumerate(values) if value < (floor + top) / 2]
+    usual = fmean(values[at] for at in others)
+    usual_blocks = [fmean(shares[at].blocks[b] or 0.0 for at in others) for b in range(BLOCKS)]
+    slow = [at for at, value in enumerate(values) if value - usual >= _ALIKE * (top - usual)]
+    # The quickest ranks may be so by chance, so the test is against all the rest.
+    rest = len(values) - len(slow)
+    of_rest = (sum(values) - sum(values[at] for at in slow)) / rest
+    # If no rank were slow, each would scatter as they all do.
+    error = math.sqrt(fmean(share.variance for share in shares) * (1 + 1 / max(len(slow), rest)))
+    # Few steps say little of that scatter: this approximates Student's t.
+    freedom = max(sum(rank.spans[number].steps - 1 for rank in peers), 1)
+    margin = error * errors * (1 + (errors**2 + 1) / (4 * freedom))
+
+    def is_slow(share: Share) -> bool:
+        excess = share.value - usual
+        holds = [(own or 0.0) - of > excess / 3 for own, of in zip(share.blocks, usual_blocks)]
+        return share.value - of_rest > margin and holds[-1] and sum(holds) >= BLOCKS - 1
+
+    if not all(is_slow(shares[at]) for at in slow):
+        return None
+    lesser = (at for at, value in enumerate(values) if value - usual >= LEAST_COST)
+    named = sorted({*slow, *(at for at in lesser if is_slow(shares[at]))})
+    return _Slow(
+        [peers[at] for at in named],
+        [peers[at] for at in others if at not in named],
+        fmean(values[at] for at in slow) - usual,
+        peers[named[0]].spans[number].seconds,
     )
 
 
-def is_telling(pace: Pace) -> bool:
-    return pace.compared >= _FEWEST
+def _floor(values: Sequence[float]) -> float:
+    """Most ranks may be slow. But of many, one that is quick makes no stragglers of the rest."""
+    return sorted(values)[(len(values) - 1) // 4]
 
 
-def _clock_shifts(hosts: Mapping[int, str], lags: Mapping[int, float | None]) -> dict[str, float]:
-    """A reading is always a little stale, so a clock that it does not contradict is trusted."""
-    least: dict[str, float] = {}
-    for rank, lag in lags.items():
-        if lag is not None:
-            least[hosts[rank]] = max(lag, least.get(hosts[rank], lag))
-    return {host: 0.0 if -_CLOCK_ERROR <= lag <= 0 else lag for host, lag in least.items()}
+def _extra_waiting(slow: _Slow, number: int) -> float:
+    """Work costs the job only as much as the others wait longer."""
+    least = min(rank.spans[number].waiting for rank in slow.ranks)
+    return fmean(rank.spans[number].waiting for rank in slow.others) - least
 
 
-def _habit(op: str, line: str, lasts: Sequence[tuple[int, float]]) -> Straggler | None:
-    delays = defaultdict(list)
-    for rank, seconds in lasts:
-        delays[rank].append(seconds)
-    rank = max(delays, key=lambda rank: len(delays[rank]))
-    if len(lasts) < _FEWEST or len(delays[rank]) < _HABIT * len(lasts):
-        return None
-    return Straggler(rank, op, line, len(delays[rank]), len(lasts), round(median(delays[rank]), 4))
+def _slow_part(sight: str, cost: float, excess: Excess) -> str:
+    if sight == pace.ON_HOST or excess.of_host >= cost / 2:
+        return HOST
+    # Where the hosts all spend their time alike, only the GPUs can differ.
+    return GPU if sight == pace.GPU_TIMED and excess.total < cost / 2 else HOST_OR_GPU
+
+
+def _describe(
+    slow: _Slow,
+    job: Sequence[RankPace],
+    cost: float,
+    is_upper_bound: bool,
+    part: str,
+    excess: Excess,
+) -> Stragglers:
+    named, on_hosts = {rank.rank for rank in slow.ranks}, [rank.host for rank in slow.ranks]
+    shared = {rank.host for rank in job if rank.rank not in named}
+    hosts = sorted(host for host in set(on_hosts) - shared if on_hosts.count(host) > 1)
+    return Stragglers(slow.ranks, cost, slow.seconds, is_upper_bound, part, excess, hosts)

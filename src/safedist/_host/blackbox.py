@@ -31,6 +31,7 @@ _HEADER = struct.Struct("<8sI4xd")  # magic, version, heartbeat
 _HEARTBEAT, _HEARTBEAT_AT = struct.Struct("<d"), 16
 # state, length of the JSON, count, index, number, position, time
 _CALL = struct.Struct("<BxHIQQqd")
+_POSITION, _POSITION_AT = struct.Struct("<q"), struct.calcsize("<BxHIQQ")
 _PAGE = struct.Struct("<QII")  # serial number, length of the JSON, its CRC-32
 _RING_AT = 64
 _PAGE_SIZE = 128 * 1024
@@ -127,6 +128,9 @@ class BlackBox:
         self.map[start : self._stacks_end] = data
         self.stack_lines.append(line)
         return len(self.stack_lines)
+
+    def revise_position(self, index: int, position: int) -> None:
+        _POSITION.pack_into(self.map, SLOT_STARTS[index % SLOTS] + _POSITION_AT, position)
 
     def entries(self) -> list[Entry]:
         return _entries(self.map[:_IDENTITY_AT])

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
+import signal
 from collections import defaultdict
 
 from .._state.obstacle import Process
 from .descriptors import numbers_in
-from .procfs import _stat, read
+from .procfs import _CLEANERS, _stat, read
 from .syscalls import syscall_of, wakeups
 
 _FORKED_WITHOUT_EXEC = 0x40
@@ -31,6 +35,31 @@ def trees(roots: list[int]) -> dict[int, list[int]]:
         for pid in tree:
             tree += children.pop(pid, [])
     return found
+
+
+def is_in_tree(pid: int, root: int) -> bool:
+    while pid != root and (found := process(pid)):
+        pid = found.parent
+    return pid == root
+
+
+def is_cleaner(pid: int) -> bool:
+    """Whether it removes shared memory once its parent is gone. This can hang on a dead mount."""
+    return any(name in read(f"/proc/{pid}/cmdline") for name in _CLEANERS)
+
+
+def catches(pid: int, number: int) -> bool:
+    caught = re.search(r"SigCgt:\s*(\w+)", read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+
+
+def kill_tree(root: int) -> None:
+    """Parents go first, so that none reacts. A child with a session of its own is meant to stay."""
+    session = _stat(root)[3:4]
+    for pid in [pid for pid in trees([root])[root] if _stat(pid)[3:4] == session]:
+        if pid == root or _stat(pid)[:1] == ["D"] or not is_cleaner(pid):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def threads_of(pid: int) -> list[int]:

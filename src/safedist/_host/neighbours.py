@@ -25,6 +25,8 @@ _FATAL = {
     "Floating": "SIGFPE",
     "Illegal instruction": "SIGILL",
 }
+#: For all frozen ranks of the host together, and within the time that the judge waits for details.
+_STACK_PATIENCE = 0.8
 
 
 class Neighbour:
@@ -86,9 +88,12 @@ class Neighbour:
             if resume:
                 self.send(signal.SIGCONT)
             deadline = time.monotonic() + patience
-            while time.monotonic() < deadline:
+            can_answer = self._same_pids and (resume or not procfs.is_stopped(self._pid))
+            while can_answer and time.monotonic() < deadline:
                 time.sleep(0.025)
-                if not (more := file.read()) and dump:
+                # The main thread comes last, and a busy host may pause the dump before it.
+                has_main_thread = self._identity["main_thread"] in stacks.parse_dump(dump)
+                if not (more := file.read()) and has_main_thread:
                     break
                 dump += more
         self._add_stacks(snapshot, dump)
@@ -182,7 +187,11 @@ class Neighbours:
 
     def ask_for_stacks(self) -> dict[int, Snapshot]:
         """The frozen ones' states, with their stacks. It can crash them: only for a failed job."""
-        return {rank: n.ask_for_stack(0.05) for rank, n in self.with_presence(SILENT).items()}
+        deadline = time.monotonic() + _STACK_PATIENCE
+        return {
+            rank: neighbour.ask_for_stack(max(deadline - time.monotonic(), 0.05))
+            for rank, neighbour in self.with_presence(SILENT).items()
+        }
 
     def kill_frozen(self, everyone: bool) -> None:
         """End those that cannot end themselves: all of them, or those that were sent SIGTERM."""

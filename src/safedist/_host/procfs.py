@@ -84,6 +84,10 @@ def is_asleep(pid: int, thread: int) -> bool:
     return read(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2][1:2] in ("S", "D")
 
 
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] in (["T"], ["t"])
+
+
 def is_running(pid: int) -> bool:
     return bool(read(f"/proc/{pid}/cmdline"))
 

@@ -26,7 +26,7 @@ from .._state.snapshot import (
     Wait,
 )
 from .blackbox import STATE_NAMES, Contents, Entry
-from .stacks import as_places, with_code
+from .stacks import as_places, with_codes
 from .trails import build_trail, stack_in, with_source
 
 _CALLS_SHOWN = 20
@@ -38,7 +38,7 @@ _LONGEST_STEP = 1 << 16
 
 def add_calls(snapshot: Snapshot, entries: Sequence[Entry], now: float) -> list[Call]:
     """Give a snapshot its recent calls, and each of its groups a history. Returns all the calls."""
-    calls = [_call(entry, now) for entry in entries]
+    calls = _calls(entries, now)
     if calls and (unused := _unused_parameters(calls)):
         snapshot.clues = {**snapshot.clues, "unused_parameters": unused}
     calls = [call for call in calls if call.op not in (BACKWARD, UNFINISHED_BACKWARD)]
@@ -158,6 +158,14 @@ def _wait(snapshot: Snapshot, call: Call, evidence: str) -> Wait:
     )
 
 
+def _calls(entries: Sequence[Entry], now: float) -> list[Call]:
+    calls = [_call(entry, now) for entry in entries]
+    sites = with_codes({call.site for call in calls if call.site})
+    for call in calls:
+        call.site = call.site and sites[call.site]
+    return calls
+
+
 def _call(entry: Entry, now: float) -> Call:
     fields = {
         "number": entry.number,
@@ -165,17 +173,14 @@ def _call(entry: Entry, now: float) -> Call:
         "state": STATE_NAMES[entry.state],
         "seconds_ago": now - entry.at,
     }
-    call = decode(Call, {**entry.description, **fields})
-    call.site = call.site and with_code(call.site)
-    return call
+    return decode(Call, {**entry.description, **fields})
 
 
 def arrivals_in(entries: Sequence[Entry]) -> list[tuple[str, str, str, int, float]]:
     """The calls that all members of a group make: group, operation, line, number and time."""
-    calls = [(_call(entry, 0.0), entry.at) for entry in entries]
     return [
-        (call.group, call.op, name_place(call.site) if call.site else "", call.number, at)
-        for call, at in calls
+        (call.group, call.op, name_place(call.site) if call.site else "", call.number, entry.at)
+        for call, entry in zip(_calls(entries, 0.0), entries)
         if call.number and (not call.meeting or call.op == TIMED_BARRIER)
     ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ import sysconfig
 import threading
 import traceback
 from types import CodeType, FrameType
-from typing import Collection, Dict, Iterable, Sequence
+from typing import Collection, Dict, Iterable, Sequence, TypeVar
 
 from .._background import THREAD_PREFIX, all_threads
 from .._frames import Frame
@@ -28,6 +29,8 @@ from .._torch_source.frames import (
 from .._torch_source.loader import error_of_worker
 from . import sources
 
+_AnyFrame = TypeVar("_AnyFrame", bound=Frame)
+
 _PLUMBING, _PACKAGE, _SCRIPT = range(3)
 _SAFEDIST = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SYSTEM = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
@@ -35,6 +38,7 @@ _SYSTEM = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "script
 _ANY_PYTHONS = re.compile(r"/lib(64)?/python3\.\d+t?/")
 _FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "transformers")
 _DEEPEST = 60
+_MOST_THREADS = 128
 #: Only some releases of Python give these a frame.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 #: faulthandler writes no more of a stack than its innermost frames.
@@ -167,6 +171,12 @@ def with_code(frame: Frame) -> Frame:
     return frame_at(frame.file, frame.line, frame.function)
 
 
+def with_codes(frames: Collection[_AnyFrame]) -> dict[_AnyFrame, Frame]:
+    """As `with_code` for each frame, but it searches the environment for secrets only once."""
+    places = [(frame.file, frame.line, frame.function) for frame in frames]
+    return dict(zip(frames, _frames_at(places))) if places else {}
+
+
 def _stack(steps: Iterable[tuple[FrameType, int]]) -> list[Frame]:
     return _frames_at(_places(steps))
 
@@ -191,15 +201,24 @@ def here() -> list[Frame]:
     return own_frames(stack_of(sys._getframe()))
 
 
+def current_frames() -> dict[int, FrameType]:
+    """Python 3.11 before 3.11.9 can deadlock if it collects garbage while it lists them."""
+    if (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled():
+        limit = gc.get_threshold()[0]
+        if limit and limit - gc.get_count()[0] < _MOST_THREADS:
+            gc.collect(0)
+    return sys._current_frames()
+
+
 def spots(threads: Collection[int]) -> dict[int, tuple[CodeType, int]]:
     """The code that each thread runs, and the offset in it."""
     # A local that held this call's own frame would keep its callers' objects until the next gc.
-    return {i: (f.f_code, f.f_lasti) for i, f in sys._current_frames().items() if i in threads}
+    return {i: (f.f_code, f.f_lasti) for i, f in current_frames().items() if i in threads}
 
 
 def all_stacks() -> dict[int, list[Frame]]:
     # The frames go before any file is read: whoever holds one last frees its tensors.
-    places = {i: _places(traceback.walk_stack(f)) for i, f in sys._current_frames().items()}
+    places = {i: _places(traceback.walk_stack(f)) for i, f in current_frames().items()}
     kept = {ident: _shortened(found) for ident, found in places.items()}
     frames = iter(_frames_at([place for found in kept.values() for place in found]))
     return {ident: [next(frames) for _ in found] for ident, found in kept.items()}

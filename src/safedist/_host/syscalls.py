@@ -14,6 +14,8 @@ from .procfs import read
 _NUMBERS = {
     "read": ((0, 17, 19, 45, 47, 78, 217, 295), (61, 63, 65, 67, 69, 207, 212)),
     "write": ((1, 18, 20, 44, 46, 74, 75, 296), (64, 66, 68, 70, 82, 83, 206, 211)),
+    # sendfile, splice, copy_file_range, msync, sync, syncfs, sync_file_range and fallocate
+    "transfer": ((40, 275, 326, 26, 162, 306, 277, 285), (71, 76, 285, 227, 81, 267, 84, 47)),
     "open": ((2,), ()),
     "openat": ((257,), (56,)),
     "stat": ((4, 6, 21), ()),
@@ -29,6 +31,7 @@ _NUMBERS = {
     "sleep": ((35, 230), (101, 115)),
 }
 _MACHINES = ("x86_64", "aarch64")
+_TRANSFERS = ("read", "write", "transfer", "open", "openat", "stat", "statat")
 _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAITS = 128, 127, (0, 9)
 _LONGEST_PATH = 4096
 
@@ -84,6 +87,13 @@ def syscall_of(pid: int, thread: int) -> Syscall | None:
     number, column = int(fields[0]), _MACHINES.index(machine)
     name = next((name for name, numbers in _NUMBERS.items() if number in numbers[column]), "")
     return Syscall(pid, name, tuple(int(field, 16) for field in fields[1:7])) if name else None
+
+
+def may_be_transferring(pid: int, thread: int) -> bool:
+    """Whether it sleeps until a file or a stream answers. True where /proc does not say."""
+    if call := syscall_of(pid, thread):
+        return call.name in _TRANSFERS
+    return os.uname().machine not in _MACHINES or not read(f"/proc/{pid}/task/{thread}/syscall")
 
 
 def wakeups(pid: int, thread: int) -> int:

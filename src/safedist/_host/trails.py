@@ -9,7 +9,7 @@ from .._state.trail import SCRIPT, Mark, Place, Stack, Trail
 from . import sources
 from .blackbox import STATE_NAMES, Entry, StackLine
 from .outline import function_around
-from .stacks import short_name, with_code
+from .stacks import short_name, with_codes
 
 
 def build_trail(entries: Iterable[Entry], lines: Sequence[StackLine], here: Stack | None) -> Trail:
@@ -53,6 +53,6 @@ def with_source(trail: Trail, started: float) -> Trail:
     """`started` is when the rank's process began: it runs the source as it was then."""
     own = [p for p in trail.places if p.owner == SCRIPT and sources.is_older(p.file, started)]
     functions = {id(found): found for found in map(function_around, own) if found}
-    coded = {place: dataclasses.replace(place, code=with_code(place).code) for place in own}
+    coded = {p: dataclasses.replace(p, code=frame.code) for p, frame in with_codes(own).items()}
     places = [coded.get(place, place) for place in trail.places]
     return dataclasses.replace(trail, places=places, functions=list(functions.values()))

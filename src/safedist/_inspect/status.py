@@ -16,6 +16,7 @@ from .._errors import ConfigError
 from .._host.folder import ANSWER_SCHEMA, REQUESTS
 from .._report.offline import fill_in
 from .._settings import DEFAULT_ROOT
+from .._state.pace import RankPace
 from .._state.snapshot import DEAD, LIVE, Snapshot
 from .boxes import DAMAGE, Box, local_boxes
 from .limits import ANSWER, check_groups, check_world_size, read_json
@@ -32,7 +33,7 @@ class Reply:
 
     #: Where the job would write its report, which names it.
     folder: str
-    #: As `StatusRound.take` gives them, with the snapshots parsed.
+    #: As `StatusRound.collect` gives them, with the snapshots and paces parsed.
     ranks: list[dict[str, Any]]
     #: False if the job did not answer, and this host's black boxes were read instead.
     answered: bool = True
@@ -112,6 +113,8 @@ def _read(path: str) -> Reply:
             raise ValueError(f"it has schema {answer['schema']}")
         check_world_size(len(answer["ranks"]))
         ranks = [{**e, "snapshot": decode(Snapshot, e["snapshot"])} for e in answer["ranks"]]
+        for entry in ranks:
+            entry["pace"] = entry.get("pace") and decode(RankPace, entry["pace"])
         check_world_size(max((entry["snapshot"].rank + 1 for entry in ranks), default=0))
         check_groups(entry["snapshot"] for entry in ranks)
         return Reply(str(answer["folder"]), ranks)

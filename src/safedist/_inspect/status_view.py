@@ -5,12 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from .._diagnose.graph import Graph
-from .._diagnose.stragglers import Straggler, find_pace, is_telling
+from .._diagnose.habits import Habit, compare_arrivals, is_telling
+from .._diagnose.stragglers import find_stragglers
 from .._durations import format_duration
 from .._ranks import name_ranks
+from .._report import wording_pace
 from .._report.rank_groups import describe, group_ranks, name_wait
+from .._report.step_table import step_table
 from .._report.text import paragraph
+from .._report.wording_idle import idle_ranks
 from .._report.wording_obstacles import name_activity
+from .._report.wording_pace import BLIND_TO_GPUS
+from .._state.pace import GPU_COUNTED, GPU_UNSEEN
 from .._state.snapshot import BLOCKED, DDP_STEP, END_OF_FORWARD, ISSUED, UNSEEN, Snapshot
 from .._text import plural, printable
 from .._timing import SETTLED
@@ -35,14 +41,17 @@ class View:
         ]
         self._late = sorted(self._graph.roots(self._wait_sets))
         timed = {rank: entry for rank, entry in entries.items() if entry.get("arrivals")}
-        self._pace = find_pace(
+        paces = [entry["pace"] for entry in entries.values() if entry.get("pace")]
+        self._stragglers = find_stragglers(paces)
+        self._sights = {pace.sight for pace in paces}
+        self._arrivals = compare_arrivals(
             {rank: entry["arrivals"] for rank, entry in timed.items()},
             {rank: entry["snapshot"].host for rank, entry in timed.items()},
             {rank: entry["lag"] for rank, entry in timed.items()},
         )
 
     def as_dict(self) -> dict[str, Any]:
-        straggler = self._pace.straggler
+        habit, slow = self._arrivals.habit, self._stragglers
         return {
             "job": self._name(),
             "answered": self._reply.answered,
@@ -50,7 +59,8 @@ class View:
             "ranks": [self._rank(snapshot) for snapshot in self._graph.ranks.values()],
             "waits": self._waits(),
             "waited_for": self._late,
-            "straggler": straggler and _as_dict(straggler),
+            "straggler": habit and _as_dict(habit),
+            "time_lost": slow and wording_pace.straggler_fields(slow),
         }
 
     def as_text(self) -> str:
@@ -63,6 +73,8 @@ class View:
             title += ". It does not answer, so this is from this host's black boxes"
         rank_groups = describe(group_ranks(self._graph, self._late), _MOST_GROUPS)
         lines = [title, "", *(f"  {line}" for line in rank_groups), ""]
+        if table := step_table(list(ranks), {*self._late, *self._slow_ranks()}):
+            lines += [*(f"  {line}" for line in table), ""]
         waits = self._waits()
         for wait in waits[:_MOST_WAITS]:
             lines += paragraph("Waiting", _say_wait(wait))
@@ -73,8 +85,9 @@ class View:
             lines += paragraph(
                 "Waiting", f"no rank is in a wait that has lasted {settled} or more."
             )
+        lines += paragraph("Idle", idle_ranks(list(ranks)))
         if self._reply.answered and len(ranks) > 1:
-            lines += paragraph("Pace", self._say_pace())
+            lines += self._pace_lines()
         return printable("\n".join(lines))
 
     def _name(self) -> str:
@@ -90,6 +103,8 @@ class View:
             },
             "doing": name_wait(snapshot, wait) if wait else name_activity(snapshot),
             "frames": [vars(frame) for frame in frames],
+            "idle_seconds": snapshot.idle,
+            "step_time": snapshot.step_time and vars(snapshot.step_time),
         }
 
     def _waits(self) -> list[dict[str, Any]]:
@@ -107,10 +122,21 @@ class View:
             )
         return sorted(found, key=lambda wait: -wait["seconds"])
 
-    def _say_pace(self) -> str:
-        late = self._pace.straggler
+    def _slow_ranks(self) -> list[int]:
+        return [rank.rank for rank in self._stragglers.ranks] if self._stragglers else []
+
+    def _pace_lines(self) -> list[str]:
+        if self._stragglers is not None:
+            said = wording_pace.stragglers(self._stragglers, "")
+            first, *rest = wording_pace.with_machines(said, self._graph.ranks).text.splitlines()
+            return [*paragraph("Pace", first), *rest]
+        is_blind = not self._sights.isdisjoint((GPU_COUNTED, GPU_UNSEEN))
+        return paragraph("Pace", f"{self._say_habit()} {BLIND_TO_GPUS if is_blind else ''}")
+
+    def _say_habit(self) -> str:
+        late = self._arrivals.habit
         if late is None:
-            enough = is_telling(self._pace)
+            enough = is_telling(self._arrivals)
             return (
                 "no rank is habitually last." if enough else "too few calls to compare the ranks."
             )
@@ -121,7 +147,7 @@ class View:
         )
 
 
-def _as_dict(late: Straggler) -> dict[str, Any]:
+def _as_dict(late: Habit) -> dict[str, Any]:
     return {
         "rank": late.rank,
         "call": _name_call(late),
@@ -131,7 +157,7 @@ def _as_dict(late: Straggler) -> dict[str, Any]:
     }
 
 
-def _name_call(late: Straggler) -> str:
+def _name_call(late: Habit) -> str:
     what = "DDP's forward" if late.op == DDP_STEP else late.op
     return f"{what} ({late.line})" if late.line and late.op != END_OF_FORWARD else what
 

@@ -46,12 +46,16 @@ def init(
     enable_reconfigure: bool = False,
     *,
     probe: bool = False,
+    stall_timeout: float | timedelta | str | None = None,
     **newer_arguments: Any,
 ) -> Job:
     """Use in place of `torch.distributed.init_process_group`; no argument is needed.
 
     `timeout` is the longest that a rank waits for the others, anywhere: seconds, a timedelta, or
     text such as "10m". SAFEDIST_TIMEOUT overrides it, and the default is 30 minutes.
+
+    With `stall_timeout`, ranks that are idle for that long end the job, however long `timeout` is.
+    SAFEDIST_STALL_TIMEOUT overrides it.
 
     With `probe`, it ends with one all_reduce whose result it checks; every rank must pass it.
 
@@ -65,9 +69,10 @@ def init(
         "enable_reconfigure": enable_reconfigure,
         **newer_arguments,
     }
+    settings = read_settings(os.environ, timeout, stall_timeout)
     with stand_ins.bypassed():
         job = _init(
-            False, backend, init_method, timeout, world_size, rank, store, device_id, options
+            False, settings, backend, init_method, world_size, rank, store, device_id, options
         )
     if probe:
         _probe(job)
@@ -85,9 +90,12 @@ def init_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
             log.warn_once("backend", f"backend {backend!r} is unknown, so it is not watched")
             original(*args, **kwargs)
         else:
-            names = ("init_method", "timeout", "world_size", "rank", "store", "device_id")
-            given["timeout"] = stand_ins.timeout or given.get("timeout")
-            _init(True, backend, *(given.pop(name, None) for name in names), options=given)  # type: ignore[misc]
+            timeout = given.pop("timeout", None)
+            settings = read_settings(
+                os.environ, stand_ins.timeout or timeout, stand_ins.stall_timeout
+            )
+            names = ("init_method", "world_size", "rank", "store", "device_id")
+            _init(True, settings, backend, *(given.pop(n, None) for n in names), options=given)  # type: ignore[misc]
 
 
 def _torch_refuses(backend: object, given: dict[str, Any]) -> bool:
@@ -102,9 +110,9 @@ def _torch_refuses(backend: object, given: dict[str, Any]) -> bool:
 
 def _init(
     as_torch: bool,
+    settings: Settings,
     backend: object,
     init_method: object,
-    timeout: object,
     world_size: object,
     rank: object,
     store: Any,
@@ -112,7 +120,6 @@ def _init(
     options: dict[str, Any],
 ) -> Job:
     disabled = is_disabled(os.environ)
-    settings = read_settings(os.environ, timeout)
     if not dist.is_available():
         raise ConfigError(f"torch {torch.__version__} was built without torch.distributed.")
     if dist.is_initialized():

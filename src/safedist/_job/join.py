@@ -67,7 +67,7 @@ class Joiner:
 
     def join(self) -> tuple[Connection, RollCallResult]:
         """Return once every rank has checked in. Otherwise report, and raise."""
-        AgentFiles.of_this_process().announce_roll_call(self._me.rank)
+        AgentFiles.of_this_process().announce_roll_call(self._me.rank, self._me.world_size)
         self._refuse_the_impossible()
         # Not call_with_deadline: after giving up, this thread has to be stopped and waited for.
         thread = start_thread("roll-call", self._attend)

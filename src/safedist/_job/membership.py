@@ -32,6 +32,8 @@ class Membership:
     first_host: str
     #: What the checks at start-up have warned of.
     suspects: list[str]
+    #: 0 unless the launcher or the script has named one.
+    store_port: int
 
 
 def local_rank_of(plan: Plan, answer: RollCallResult) -> int:
@@ -56,6 +58,7 @@ def membership_of(
         store_hosts=unpack_ranks(with_store) if kind == "tcp" else (),
         first_host=answer.first_host,
         suspects=[str(problem) for problem in answer.suspects],
+        store_port=plan.store_address.port,
     )
 
 
@@ -72,6 +75,9 @@ def announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
     parts = [
         f"{ranks} on {job.backend} ({launcher})" if launcher else f"{ranks} on {job.backend}",
         f"timeout {ours} (process group {torchs}, exit barrier {ours})",
+        f"stall timeout {format_duration(settings.stall_timeout)}"
+        if settings.stall_timeout
+        else "",
         nccl_note,
         f"SAFEDIST_ABORT={settings.abort}",
     ]

@@ -36,7 +36,7 @@ from .._sinks.publisher import Publisher
 from .._sinks.webhook import Webhook
 from .._state.signs import Sign
 from .._state.snapshot import LEAVING, LEFT, RUNNING, Snapshot
-from .._torch import cuda
+from .._torch import cuda, stores
 from .._torch.nccl_log import NcclLog
 from .._torch.patching import Patches
 from .._watchdog.abort import Aborter
@@ -59,6 +59,7 @@ from .facts import facts_of
 from .job import Job
 from .lifecycle import Lifecycle
 from .membership import Membership
+from .pacing import Pacing
 
 
 class Session:
@@ -84,7 +85,7 @@ class Session:
         self._patches, self._closing = Patches(), threading.Lock()
         self._nccl_log = NcclLog(cuda.nccl_library())
         self._build_record()
-        self._build_exchange()
+        self._build_exchange(connection)
         self._build_alerts()
         self._build_watchdog()
         self._start()
@@ -154,6 +155,7 @@ class Session:
         job, member = self.job, self.member
         facts = facts_of(job, member.launcher)
         identity = Snapshot(job.rank, self.settings.host, os.getpid(), facts=facts)
+        identity.stall_timeout = self.settings.stall_timeout
         self._folder = NodeFolder(member.token, self.settings.host)
         self._background = sources.reader = Background()
         self.publisher = Publisher(
@@ -178,7 +180,7 @@ class Session:
             report_root=self.settings.report_root,
         )
 
-    def _build_exchange(self) -> None:
+    def _build_exchange(self, connection: Connection) -> None:
         job, member, observer, neighbours = self.job, self.member, self.observer, self._neighbours
         self._policy = AbortPolicy(self.settings.abort, self.settings.timeout)
         self._exchange = exchange = Exchange(
@@ -191,6 +193,16 @@ class Session:
         status = StatusRound(
             exchange, observer, neighbours, self.recorder.box, self.steps, len(member.ranks_on_host)
         )
+        self.pacing = Pacing(
+            settings=self.settings,
+            recorder=self.recorder,
+            steps=self.steps,
+            observer=observer,
+            exchange=exchange,
+            is_gpu_busy=self._machine.monitor.is_gpu_busy,
+            store_ports=[member.store_port, *stores.ports_of(connection.store)],
+        )
+        status.own_pace = self.pacing.own.summary
         self._status = StatusServer(status, member.token, member.report_folder, job.world_size)
         exchange.on_idle, exchange.on_status_request = self._periodic_store_calls, status.answer
         exchange.before_snapshot = self._machine.refresh
@@ -295,6 +307,7 @@ class Session:
         self._exchange.start()
         self._watchdog.start()
         self._machine.monitor.start()
+        self.pacing.start()
         self._background.submit(folder.sweep)
         if job.rank in member.ranks_on_host[:2]:  # two, since one may be frozen
             self._status.open(folder.path, settings.report_root)
@@ -323,6 +336,8 @@ class Session:
         if self.observer.status.phase == RUNNING:
             self._digests.step()
         self._sign_off.step()
+        if self.observer.status.phase == RUNNING and not self.reporter.has_failed:
+            self.pacing.check.step()
 
     def _warn_of_mismatch(self, group: str, message: str) -> None:
         if not self.reporter.has_failed:
@@ -388,6 +403,7 @@ class Session:
             return
         self.recorder.active = False
         self._exchange.stop()
+        self.pacing.stop()
         self._machine.monitor.stop()
         self._status.close()
         self._watchdog.stop()

@@ -41,6 +41,10 @@ class Devices:
         with self._gpu_lock:
             return self._gpus.signs() if self._gpus else []
 
+    def is_gpu_busy(self, name: str) -> bool:
+        with self._gpu_lock:
+            return self._gpus is not None and self._gpus.is_busy(name)
+
     def close(self) -> None:
         with self._gpu_lock:
             if self._gpus is not None:

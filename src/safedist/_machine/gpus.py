@@ -52,6 +52,12 @@ class Gpus:
         found = [sign for gpu in self._gpus for sign in self._state_of(gpu)]
         return [*self._xids, *self._lost_at_start, *found]
 
+    def is_busy(self, name: str) -> bool:
+        """Whether a kernel has run of late on the GPU with that number or UUID."""
+        named = (gpu for gpu in self._gpus if Sign("", gpu.number, 0, gpu.uuid).is_about(name))
+        rates = (self._ask(self._nvml.nvmlDeviceGetUtilizationRates, gpu.handle) for gpu in named)
+        return any(rate is not None and rate.gpu > 0 for rate in rates)
+
     def close(self) -> None:
         """NVML itself stays open, since torch and NCCL may be using it."""
         events, self._events = self._events, None

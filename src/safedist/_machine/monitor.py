@@ -72,6 +72,10 @@ class HostMonitor:
             task = functools.partial(self._read, source, probe)
             self._background.attempt(f"read the {source}", task, _PATIENCE)
 
+    def is_gpu_busy(self) -> bool:
+        """False without NVML. It hangs if the driver does."""
+        return self._devices.is_gpu_busy(self._gpu)
+
     def _read(self, source: str, probe: Callable[[], list[Sign]]) -> None:
         with log.guard(f"read the {source}"):
             self._update(source, probe())

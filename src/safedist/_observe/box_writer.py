@@ -41,11 +41,12 @@ class BoxWriter:
         self._stacks_after += min(self._stacks_after, _RAREST_STACKS)
         return True
 
-    def is_outdated(self, snapshot: Snapshot) -> bool:
-        return self._essentials(snapshot) != self._written
+    def is_outdated(self, status: Snapshot, notes_sigterm: bool, groups: int) -> bool:
+        return self._essentials(status, notes_sigterm, groups) != self._written
 
     def write(self, snapshot: Snapshot) -> None:
-        self._written, now = self._essentials(snapshot), time.monotonic()
+        now = time.monotonic()
+        self._written = self._essentials(snapshot, snapshot.notes_sigterm, len(snapshot.positions))
         place = self._recorder.latest, self._recorder.progress, snapshot.frames
         if place != self._place:
             self._place, self._place_since = place, now
@@ -57,11 +58,10 @@ class BoxWriter:
                 return
         log.warn_once("black box", "this rank's state is too large for its black box")
 
-    def _essentials(self, snapshot: Snapshot) -> object:
+    def _essentials(self, status: Snapshot, notes_sigterm: bool, groups: int) -> object:
         # The ring has the latest calls. Of the rest, it is enough that a box be a few steps old.
         turn = self._recorder.latest // (SLOTS // 2)
-        has_error = snapshot.error is not None
-        return snapshot.phase, has_error, snapshot.notes_sigterm, turn, len(snapshot.positions)
+        return status.phase, status.error is not None, notes_sigterm, turn, groups
 
 
 def _ever_smaller(snapshot: Snapshot) -> Iterator[Snapshot]:

@@ -44,6 +44,7 @@ from .box_writer import BoxWriter
 from .clues import find_clues
 from .obstacles import ObstacleFinder
 from .own_trail import current_trail, final_trail
+from .pace.timeline import Timeline
 from .script_threads import has_working_children
 from .signals import Signals
 from .tracking import ObservedWait
@@ -67,6 +68,9 @@ class Observer:
         self.status = dataclasses.replace(identity)
         #: Called at each look while torch's watchdog has found an error on a group.
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
+        self.seconds_idle: Callable[[], float] = lambda: 0.0
+        self.seconds_quiet: Callable[[], float] = lambda: 0.0
+        self.timeline: Timeline | None = None
         self._broken: Wait | None = None
         self._progress_at_error = 0
         self._last_waits: list[ObservedWait] = []
@@ -79,6 +83,21 @@ class Observer:
     def progress(self) -> int:
         """Grows whenever communication succeeds."""
         return self._recorder.progress
+
+    def trainer(self) -> int:
+        """The thread that communicates, as of the latest look."""
+        return self._finder.threads.trainer
+
+    def usual_step(self) -> float:
+        return round(self.timeline.usual_step(), 3) if self.timeline else 0.0
+
+    def is_waiting(self) -> bool:
+        """Whether the script was surely held up by a call, at the latest look."""
+        waits = (observed.wait for observed in self._last_waits)
+        return any(
+            not wait.is_aside and (wait.evidence == BLOCKED or wait.cannot_be_dropped)
+            for wait in waits
+        )
 
     @property
     def seconds_standing_still(self) -> float:
@@ -139,42 +158,48 @@ class Observer:
     def snapshot(self) -> Snapshot:
         """Everything, stacks included. It also goes into the black box."""
         with self._lock:
-            found = self._look()
-            threads = stacks.all_stacks()
-            script = self._finder.threads
-            waiting = {s.thread for s in found if s.wait.evidence != ISSUED}
-            working = script.at_work(
-                threads, waiting | {c.thread for c in self._recorder.open_calls()}
-            )
-            has_children = has_working_children()
-            lasts = has_children or any(map(script.outlives_trainer, working))
-            snapshot = self._outline([self._with_stack(s, threads, lasts) for s in found])
-            stack, snapshot.has_work = (
-                threads.get(script.trainer, []),
-                bool(working) or has_children,
-            )
-            if snapshot.phase in (RUNNING, TERMINATED, FAILED) and not snapshot.frames:
-                snapshot.frames = stacks.own_frames(stack)
-                snapshot.activity = self._activity(script.trainer, stack)
-                snapshot.side_frames = script.lines(threads)
-                if _waits_for_no_rank(snapshot):
-                    snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
-            snapshot.threads = stacks.name_threads(threads)
-            snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
-            if troubles := log.troubles():
-                snapshot.facts["troubles"] = troubles
-            snapshot.helpers = stacks.helpers(threads, {s.thread for s in found if s.wait.firm})
-            if self._recorder.has_callbacks:
-                snapshot.helpers.append("a future's callback")
-            snapshot.made = "|".join(list(self._recorder.groups.made))
-            self._add_nearby_calls(snapshot)
-            self._box.write(snapshot)
+            snapshot = self._write_state_with_stacks()
             add_calls(snapshot, self._recorder.box.entries(), time.monotonic())
             if snapshot.has_left:
                 snapshot.trail = final_trail(self._recorder, self._box.left_from)
             elif snapshot.gone:
                 snapshot.trail = self._trail(snapshot)
             return snapshot
+
+    def _write_state_with_stacks(self) -> Snapshot:
+        """Returns the snapshot, less the recent calls, which the black box has in its ring."""
+        found = self._look()
+        threads = stacks.all_stacks()
+        script = self._finder.threads
+        waiting = {s.thread for s in found if s.wait.evidence != ISSUED}
+        working = script.at_work(threads, waiting | {c.thread for c in self._recorder.open_calls()})
+        has_children = has_working_children()
+        lasts = has_children or any(map(script.outlives_trainer, working))
+        snapshot = self._outline([self._with_stack(s, threads, lasts) for s in found])
+        stack, snapshot.has_work = (
+            threads.get(script.trainer, []),
+            bool(working) or has_children,
+        )
+        if snapshot.phase in (RUNNING, TERMINATED, FAILED) and not snapshot.frames:
+            snapshot.frames = stacks.own_frames(stack)
+            snapshot.activity = self._activity(script.trainer, stack)
+            snapshot.side_frames = script.lines(threads)
+            if _waits_for_no_rank(snapshot):
+                snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
+        snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
+        snapshot.quiet = self.seconds_quiet()
+        snapshot.step_time = self.timeline.step_time() if self.timeline else None
+        snapshot.threads = stacks.name_threads(threads)
+        snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
+        if troubles := log.troubles():
+            snapshot.facts["troubles"] = troubles
+        snapshot.helpers = stacks.helpers(threads, {s.thread for s in found if s.wait.firm})
+        if self._recorder.has_callbacks:
+            snapshot.helpers.append("a future's callback")
+        snapshot.made = "|".join(list(self._recorder.groups.made))
+        self._add_nearby_calls(snapshot)
+        self._box.write(snapshot)
+        return snapshot
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """Only for a job that has failed."""
@@ -222,9 +247,11 @@ class Observer:
         self._recorder.box.beat()
         with self._lock:
             if self._box.are_stacks_due() and self.status.phase == RUNNING:
-                self.snapshot()
-            elif self._box.is_outdated(outline := self._outline([])):
-                self._box.write(outline)
+                self._write_state_with_stacks()
+            elif self._box.is_outdated(
+                self.status, self._signals.catches_sigterm(), len(self._finder.positions)
+            ):
+                self._box.write(self._outline([]))
 
     def _look(self) -> list[ObservedWait]:
         status = self.status
@@ -305,7 +332,7 @@ class Observer:
             )
             last = min(filter(None, waited_for), default=sys.maxsize) + history.LONGEST // 2
             logged = [c for c in list(group.log) if c.site.signature and c.position < last]
-            calls = [_as_call(call) for call in logged[-history.LONGEST :]]
+            calls = _as_calls(logged[-history.LONGEST :])
             if calls and (at := snapshot.positions.get(group.name)):
                 snapshot.positions[group.name] = dataclasses.replace(at, nearby=history.pack(calls))
                 if any(w.group == group.name and w.evidence != ISSUED for w in snapshot.waits):
@@ -332,9 +359,13 @@ def _waits_for_no_rank(snapshot: Snapshot) -> bool:
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
 
 
-def _as_call(call: OpenCall) -> Call:
+def _as_calls(calls: list[OpenCall]) -> list[Call]:
+    frames = stacks.with_codes({call.site.frame for call in calls if call.site.frame})
+    return [_as_call(call, call.site.frame and frames[call.site.frame]) for call in calls]
+
+
+def _as_call(call: OpenCall, frame: Frame | None) -> Call:
     site, age = call.site, time.monotonic() - call.since
-    frame = site.frame and stacks.with_code(site.frame)
     found = Call(site.op, call.group.name, call.number, "issued", age, site.detail, frame)
     found.position, found.signature = call.position, site.signature
     return found

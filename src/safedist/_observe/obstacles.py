@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from typing import Callable, NamedTuple
 
-from .._background import all_threads
+from .._background import native_id_of
 from .._host import blocking, children, descriptors, family, file_locks, sources, stacks
 from .._host.syscalls import Syscall, syscall_of, wakeups
 from .._log import log
@@ -74,7 +74,7 @@ class ObstacleFinder:
             self._sleep = None
             return 0.0
         now, before = (
-            _Sleep(call, wakeups(call.pid, _id_of(trainer)), time.monotonic()),
+            _Sleep(call, wakeups(call.pid, native_id_of(trainer)), time.monotonic()),
             self._sleep,
         )
         is_same_call = before is not None and before.call == call
@@ -147,11 +147,4 @@ def _call_of(thread: int) -> Syscall | None:
     pid = os.getpid()
     # The /proc of another pid namespace would tell of some other process.
     is_ours = descriptors.link(pid, "../self") == str(pid)
-    return syscall_of(pid, _id_of(thread)) if is_ours else None
-
-
-def _id_of(thread: int) -> int:
-    """The kernel's number for a thread. Python's note of it is wrong after a fork."""
-    if thread == threading.main_thread().ident:
-        return os.getpid()
-    return next((t.native_id or 0 for t in all_threads() if t.ident == thread), 0)
+    return syscall_of(pid, native_id_of(thread)) if is_ours else None

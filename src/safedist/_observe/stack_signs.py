@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 import traceback
 from dataclasses import dataclass
 from types import FrameType
 
 from .._host.descriptors import link
 from .._host.file_locks import FLOCK, RECORD_LOCK
+from .._host.stacks import current_frames
 from .._state.obstacle import BUILD, BUILD_LOCK, COMPILER, DEBUGGER, FILE_LOCK, Obstacle
 from .._torch_source import compilers
 
@@ -33,7 +33,7 @@ class Signs:
 
 
 def signs_of(thread: int) -> Signs:
-    innermost, signs = sys._current_frames().get(thread), Signs()
+    innermost, signs = current_frames().get(thread), Signs()
     if innermost is None:
         return signs
     # The innermost sign counts: a compiler may wait for a lock, or be stopped in a debugger.

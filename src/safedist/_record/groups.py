@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import defaultdict, deque
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
 
 from .._frames import Frame
@@ -15,6 +15,7 @@ from .._state.backends import semantics_of
 from .._state.snapshot import POINT_TO_POINT, Construction, Position
 from .._torch import groups, nccl_backend
 from .._torch.traits import Traits, traits_of
+from .routes import Routes
 from .sites import CallSite
 
 _MOST_CHANNELS = 64
@@ -26,6 +27,26 @@ _LOGGED_ON_DEVICE, _LOGGED_ON_HOST = 1024, 256
 
 class Group:
     """Owns one group's counts and latest calls. The script's threads write, the watchdog reads."""
+
+    # What every collective uses. With so many attributes, Python looks the rest up in a dict.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "baseline",
+        "calls",
+        "checkpoints",
+        "comparable",
+        "cpu_part",
+        "digest",
+        "finished",
+        "last_call",
+        "log",
+        "op_ids",
+        "read_counter",
+        "routes",
+        "tie",
+        "waits_on_host",
+    )
 
     def __init__(self, name: str, members: Sequence[int], timeout: float | None) -> None:
         #: The same on every member.
@@ -70,6 +91,10 @@ class Group:
         self.finished = 0
         #: The latest collective, or None if a DDP step came after it.
         self.last_call: Any = None
+        #: Two calls that were given one position, until the first of them returns.
+        self.tie: tuple[OpenCall, OpenCall] | None = None
+        #: Whether torch may have taken some calls in another order than they were recorded in.
+        self.may_be_reordered = False
         #: Whether torch's counter can be compared with the other members'.
         self.comparable = False
         #: Whether it gives each collective a position, and whether every member has the same ones.
@@ -87,8 +112,8 @@ class Group:
         #: The call at which each of the latest new signatures was first seen.
         self.firsts: dict[str, tuple[int, Frame | None]] = {}
         self.sites: dict[tuple[Any, ...], CallSite] = {}
-        #: For the hot path, by its cheaper key: a site, and how far up which script's code is.
-        self.quick_sites: dict[tuple[Any, ...], tuple[CallSite, int, CodeType]] = {}
+        #: The hot path's cheaper way to those sites.
+        self.routes = Routes()
         self.tallies: defaultdict[int, list[int]] = defaultdict(lambda: [0])
         #: Whether a thread has ever gone on from a collective without waiting for it.
         self.has_gone_ahead = False
@@ -96,6 +121,8 @@ class Group:
         self.baseline = 0
         #: Reads torch's counter from its object.
         self.count: Callable[[Any], int | None] = groups.sequence_number
+        #: The same at less cost, for as long as the group is `comparable`.
+        self.read_counter: Callable[[Any], Any] = groups.sequence_number
         self._packed = pack_ranks(members)
         # Weak, because old torch closes a group's connections only when the object dies.
         self._process_group: Callable[[], Any] = lambda: None
@@ -106,6 +133,11 @@ class Group:
     @property
     def is_destroyed(self) -> bool:
         return self.is_aborted or (self.backend != "?" and not self._is_listed)
+
+    @property
+    def latest_counter(self) -> int:
+        """`counter`, as it was last read."""
+        return self._counter
 
     @property
     def parts(self) -> list[Group]:
@@ -135,6 +167,7 @@ class Group:
         self.is_counted = self.shares_positions = self.comparable or (
             is_mixed and number is not None
         )
+        self.read_counter = groups.counter_reader(process_group) if self.comparable else self.count
         self._process_group = weakref.ref(process_group, on_death)
         self._is_listed = True
         if "gloo" in backends and len(backends) > 1:
@@ -144,7 +177,7 @@ class Group:
     def _attach_cpu_backend(self, process_group: Any) -> None:
         self.backend, self.traits, self.is_whole = "gloo", Traits(raises_errors=True), False
         self._timeout_at_start = groups.timeout_in_force(process_group)
-        self.count = groups.sequence_number_on_cpu
+        self.count = self.read_counter = groups.sequence_number_on_cpu
         number = self.count(process_group)
         self.baseline = number or 0
         self.comparable = self.is_counted = self.shares_positions = number is not None
@@ -170,6 +203,15 @@ class Group:
         with self.borrowed(keep) as process_group:
             baseline = self.baseline
             number = None if process_group is None else self.count(process_group)
+            if number is not None and not self._uncounted_calls and baseline == self.baseline:
+                self._counter = number - baseline
+        return self._counter
+
+    def counter_in_use(self) -> int:
+        """As `counter`, for a thread of the script's, which may be the one to drop the group."""
+        process_group, baseline = self._process_group(), self.baseline
+        if process_group is not None and self._is_listed:
+            number = self.count(process_group)
             if number is not None and not self._uncounted_calls and baseline == self.baseline:
                 self._counter = number - baseline
         return self._counter
@@ -220,9 +262,9 @@ class Group:
         self, key: tuple[Any, ...], op: str, frame: FrameType | None, **facts: Any
     ) -> CallSite:
         """`key` begins with the number of the stack, and `frame` is the script's own in it."""
-        if max(len(self.sites), len(self.quick_sites)) >= _MOST_SITES:
+        if max(len(self.sites), self.routes.size) >= _MOST_SITES:
             self.sites.clear()
-            self.quick_sites.clear()
+            self.routes = Routes()
         stack = key[0]
         site = CallSite(op, self.name, frame, stack=stack, tally=self.tallies[stack], **facts)
         if stack:

@@ -11,7 +11,6 @@ from weakref import ref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .._host.blackbox import ISSUED, RETURNED, WAITING
 from .._log import log
@@ -21,6 +20,7 @@ from .._torch.methods import Method
 from .._torch.patching import AnyFunction, Patches, hide_from_compiler, hide_package_from_compiler
 from .._torch_source.frames import is_ddp_comm_hook
 from . import transfers, uncounted
+from .groups import Group
 from .recorder import Recorder
 from .steps import Steps
 
@@ -73,49 +73,38 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
     tensor_at, reduces, rooted = method.tensor_at + 1, method.reduces, method.rooted
     by_object, ring, begin = recorder.groups.by_object, recorder.ring, recorder.begin
     option_types, code_of = methods.OPTIONS, methods.code_of_reduction
-    table, outside_wrappers = recorder.stacks, methods.WRAPPER_FRAMES + 1
+    table = recorder.stacks
 
     def issue(*args: Any, **kwargs: Any) -> Any:
         call = None
+        group: Group | None
         try:
             self = args[0]  # a parameter of its own would have to be packed with the rest again
-            group = by_object.get(id(self)) or recorder.groups.group_of(self)
+            try:
+                group, tensor, options = by_object[id(self)], args[tensor_at], args[-1]
+                if type(tensor) is list:
+                    tensor = tensor[0]
+                dtype, shape = tensor.dtype, tensor.shape
+            except (LookupError, AttributeError):
+                group, options = recorder.groups.group_of(self), None
+                tensor, dtype, shape = methods.first_tensor(args, tensor_at)
+            if type(options) not in option_types:
+                options = methods.options_in(args, kwargs)
             if group is not None and recorder.active:
-                tensor = args[tensor_at] if len(args) > tensor_at else None
-                while type(tensor) is list:
-                    tensor = tensor[0] if tensor else None
-                options: Any = kwargs.get("opts") if kwargs else args[-1]
-                if type(options) in option_types:
+                if options is None:
+                    choice = -1
+                else:
                     choice = code_of(options.reduceOp) if reduces else 0
                     if rooted:
                         choice += options.rootRank << 8
-                else:
-                    options, choice = None, -1
-                if isinstance(tensor, Tensor):
-                    parts = [issue, choice, tensor.dtype, tensor.shape, table.backward]
-                else:
-                    parts, tensor = [issue, choice, None, None, table.backward], None
-                # The offsets tell stacks apart, unless two functions make a call at the same one.
-                # Python builds an object for each frame that is looked at, so torch's are skipped.
-                try:
-                    frame: Any = _getframe(outside_wrappers)
-                    code = frame.f_code
-                except ValueError:
-                    frame = code = None
-                while frame is not None:
-                    parts.append(frame.f_lasti)
-                    frame = frame.f_back
                 if group.cpu_part is not None and methods.runs_on_cpu(tensor, options):
                     group = group.cpu_part
-                known = group.quick_sites.get(key := tuple(parts))
-                if known is not None and (
-                    known[2] is code or known[2] is _getframe(known[1]).f_code
-                ):
-                    site = known[0]
-                else:
+                key = issue, choice, dtype, shape, table.backward
+                site = group.routes.find(key)
+                if site is None:
                     site = recorder.describe(group, method, tensor, options, key)
-                if group.comparable and group.is_whole:
-                    counted = self._get_sequence_number_for_group()
+                if group.comparable:
+                    counted = group.read_counter(self)
                 else:
                     counted = group.count(self) if group.is_counted else None
                 call = begin(group, site, counted, options)
@@ -128,8 +117,12 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
         except BaseException as error:
             recorder.fail(call, error)
             raise
-        if work is None or recorder.latest != call.index:
+        if recorder.latest != call.index or recorder.destroyed or call.group.tie:
             recorder.issued(call, work)
+        elif work is None:  # NCCL's answer to a call that is not asynchronous
+            call.group.finished += 1
+            recorder.progress += 1
+            call.state = ring[call.slot] = RETURNED
         else:
             call.work = ref(work)
             call.state = ring[call.slot] = ISSUED

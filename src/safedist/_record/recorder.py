@@ -27,7 +27,7 @@ from .._state.snapshot import DDP_FORWARD, JOIN
 from .._torch import methods
 from .._torch.methods import Method
 from .._torch_source.errors import echo_of
-from . import transfers
+from . import ties, transfers
 from .exceptions import HandledError
 from .groups import Group, OpenCall, no_work
 from .registry import GroupRegistry
@@ -64,7 +64,7 @@ class Recorder:
         self.destroyed: list[Any] = []
         self.on_error: Callable[[OpenCall, BaseException], None] = lambda call, error: None
         self.rank, self.world_size = rank, world_size
-        self.next_index = itertools.count(1).__next__
+        self._indices = itertools.count(1)
         #: The threads that wait for a future, a key of the store or a call that is not recorded.
         self.unrecorded_waits: dict[int, str] = {}
         #: When each thread last waited or polled in vain, and so may be about to try again.
@@ -111,9 +111,6 @@ class Recorder:
     ) -> CallSite:
         """For a collective that the hot path has not found under its `quick_key`."""
         wrapper = _getframe(1)
-        frame, depth, step = caller(wrapper), 0, wrapper
-        while step is not frame and step.f_back is not None:
-            depth, step = depth + 1, step.f_back
         key = (self.stacks.number_of(wrapper), *quick_key[:4])
         site = group.sites.get(key)
         if site is None:
@@ -123,7 +120,7 @@ class Recorder:
             signature = signature_for(method, tensor, reduction, root)
             detail = name_tensor(tensor)
             site = group.add_site(
-                key, method.op, frame, detail=detail, signature=signature, via=via
+                key, method.op, caller(wrapper), detail=detail, signature=signature, via=via
             )
             # Without options, the reduction and the root were passed in some other way.
             group.irregular |= via == JOIN or (
@@ -135,7 +132,7 @@ class Recorder:
             group.note_signature(site)
         # A call in a handler stays off the hot path, so that each new exception is noted.
         if not self.handled.note(self.latest + 1) and methods.came_through_wrappers(wrapper.f_back):
-            group.quick_sites[quick_key] = site, depth, step.f_code
+            group.routes.add(quick_key, wrapper, site)
         return site
 
     def begin(self, group: Group, site: CallSite, counted: int | None, options: Any) -> OpenCall:
@@ -151,18 +148,22 @@ class Recorder:
         call.site = site
         call.options = options
         call.work = no_work
-        index = call.index = self.latest = self.next_index()
+        index = call.index = self.latest = next(self._indices)
         call.number = number
         call.position = position
         call.state = ISSUING
         now = call.since = monotonic()
         thread = call.thread = get_ident()
-        previous = self.current.get(thread)
+        current, tally = self.current, site.tally
+        previous = current.get(thread)
         if previous is not None and previous.state == ISSUED:
             self._set_aside(previous)
         start = call.slot = SLOT_STARTS[index % SLOTS]
-        count = call.count = site.tally[0] = site.tally[0] % _MOST_COUNTED + 1
-        self.current[thread] = group.last_call = call
+        count = call.count = tally[0] = tally[0] % _MOST_COUNTED + 1
+        previous = group.last_call
+        if previous is not None and previous.thread != thread and previous.position == position > 0:
+            group.tie = previous, call
+        current[thread] = group.last_call = call
         site.write(
             self.ring, start, ISSUING, site.size, count, index, number, position, now, site.encoded
         )
@@ -173,7 +174,7 @@ class Recorder:
 
     def note(self, site: CallSite, number: int, position: int, state: int = RETURNED) -> int:
         """Record something in which no thread waits. Returns its index."""
-        index = self.latest = self.next_index()
+        index = self.latest = next(self._indices)
         count = site.tally[0] = site.tally[0] % _MOST_COUNTED + 1
         start = SLOT_STARTS[index % SLOTS]
         site.write(
@@ -195,6 +196,9 @@ class Recorder:
             self.ring[SLOT_STARTS[index % SLOTS]] = state
 
     def issued(self, call: OpenCall, work: Any, batch: list[OpenCall] | None = None) -> None:
+        if call.group.tie:
+            with log.guard("record a collective"):
+                ties.break_tie(self.box, self.latest, call, work)
         if call.is_logged and call.is_transfer:
             with log.guard("record a collective"):
                 transfers.issued(call, work, batch)
@@ -289,7 +293,7 @@ class Recorder:
         call = OpenCall()
         call.group, call.site = group, site
         call.options, call.work, call.slot, call.count = None, no_work, 0, 0
-        index = call.index = self.latest = self.next_index()
+        index = call.index = self.latest = next(self._indices)
         call.number = number
         call.position = position
         call.state = ISSUING

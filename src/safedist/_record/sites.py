@@ -18,6 +18,22 @@ from .._torch.methods import Method
 class CallSite:
     """One kind of call from one stack. Made on the script's thread, and read on any."""
 
+    __slots__ = (
+        "checksum",
+        "detail",
+        "encoded",
+        "frame",
+        "is_on_device",
+        "meeting",
+        "op",
+        "peer",
+        "signature",
+        "size",
+        "stack",
+        "tally",
+        "write",
+    )
+
     def __init__(
         self,
         op: str,

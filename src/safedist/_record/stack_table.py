@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import threading
 from types import CodeType, FrameType
+from typing import List, Tuple
 
 from .._host import stacks
 from .._host.blackbox import BlackBox, StackLine
 
 _MOST_KEYS = 4096
+#: A stack's number, that of the backward pass around it, and each frame's code and offset.
+_Known = Tuple[int, int, List[Tuple[CodeType, int]]]
 
 
 class StackTable:
@@ -18,11 +21,31 @@ class StackTable:
         self._box, self._lock = box, threading.RLock()
         self._numbers: dict[StackLine, int] = {}
         #: The code is kept, so that its id in a key is never that of other code.
-        self._by_key: dict[tuple[int, ...], tuple[int, list[CodeType]]] = {}
+        self._by_key: dict[tuple[int, ...], _Known] = {}
+        #: By the innermost offset.
+        self._latest: dict[int, _Known] = {}
         #: The stack of the backward pass under way. On a GPU, torch runs that on its own thread.
         self.backward = 0
 
     def number_of(self, frame: FrameType) -> int:
+        return self._find(frame)[0]
+
+    def number_of_usual(self, frame: FrameType) -> int:
+        """The same, at half the cost where the stack is as it was last time, as a step's is."""
+        known = self._latest.get(frame.f_lasti)
+        if known is not None and known[1] == self.backward:
+            step: FrameType | None = frame
+            for code, offset in known[2]:
+                if step is None or step.f_lasti != offset or step.f_code is not code:
+                    break
+                step = step.f_back
+            else:
+                if step is None:
+                    return known[0]
+        known = self._latest[frame.f_lasti] = self._find(frame)
+        return known[0]
+
+    def _find(self, frame: FrameType) -> _Known:
         parts, step = [self.backward], frame
         while step is not None:
             parts += id(step.f_code), step.f_lasti
@@ -32,8 +55,9 @@ class StackTable:
         if known is None:
             if len(self._by_key) >= _MOST_KEYS:
                 self._by_key.clear()
-            known = self._by_key[key] = self._add(frame), stacks.codes_of(frame)
-        return known[0]
+            places = list(zip(stacks.codes_of(frame), key[2::2]))
+            known = self._by_key[key] = self._add(frame), key[0], places
+        return known
 
     def _add(self, frame: FrameType) -> int:
         number = self.backward if stacks.is_on_native_thread(frame) else 0

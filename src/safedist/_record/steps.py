@@ -35,7 +35,8 @@ _MOST_SEARCHES = 3
 class _Model:
     """One DDP model, without keeping it alive."""
 
-    def __init__(self, wrapper: Any, group: Group | None) -> None:
+    def __init__(self, reducer: Any, wrapper: Any, group: Group | None) -> None:
+        self.reducer: Callable[[], Any] = weakref.ref(reducer) if reducer else lambda: None
         self.wrapper: Callable[[], Any] = weakref.ref(wrapper) if wrapper else lambda: None
         self.group = group
         self.steps = 0
@@ -49,18 +50,18 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
-        self._model = _Model(None, None)
+        self._model = _Model(None, None, None)
         self.thread = 0
         #: The group, the step and the time of the latest forward passes.
         self.forwards_ended: deque[tuple[str, int, float]] = deque(maxlen=64)
         self.counter_before_backward: int | None = None
-        self._index_of_step = self._backward_passes = self._searches = 0
+        self._index_of_step = self.backward_passes = self._searches = 0
         self._is_in_backward = self._expects_backward = False
 
     @property
     def number(self) -> int:
         """Without DDP, the count of backward passes."""
-        return self._model.steps or self._backward_passes
+        return self._model.steps or self.backward_passes
 
     @property
     def group(self) -> Group | None:
@@ -79,18 +80,18 @@ class Steps:
         if not recorder.active:
             return
         try:
-            model = self._models.get(reducer)
+            model = self._model if self._model.reducer() is reducer else self._models.get(reducer)
             if model is None:
                 wrapper = ddp.running_in(ddp_frame)
                 group = recorder.groups.group_of(getattr(wrapper, "process_group", None))
                 group = group and group.part_for(getattr(wrapper, "device_type", "") == "cpu")
-                model = self._models[reducer] = _Model(wrapper, group)
+                model = self._models[reducer] = _Model(reducer, wrapper, group)
             model.steps += 1
             same_model, self._model = model is self._model, model
             self.thread, self.counter_before_backward = get_ident(), None
             group = model.group
             if group is not None:
-                counter = group.step_start = group.counter(recorder.destroyed)
+                counter = group.step_start = group.counter_in_use()
                 if same_model and group.unseen_after_forward == counter - group.calls:
                     group.skipped += 1
                 group.steps += 1
@@ -107,7 +108,7 @@ class Steps:
     def expect_backward(self) -> None:
         group = self._model.group
         if group is not None and self._recorder.active:
-            counter = self.counter_before_backward = group.counter(self._recorder.destroyed)
+            counter = self.counter_before_backward = group.counter_in_use()
             group.unseen_after_forward = counter - group.calls
             self.forwards_ended.append((group.name, group.steps, monotonic()))
             self._recorder.revise(self._index_of_step, RETURNED)
@@ -119,13 +120,13 @@ class Steps:
         if self._is_in_backward or not recorder.active:
             return False
         self._is_in_backward = True
-        self._backward_passes += 1
+        self.backward_passes += 1
         try:
-            stack = recorder.stacks.backward = recorder.stacks.number_of(frame)
+            stack = recorder.stacks.backward = recorder.stacks.number_of_usual(frame)
             if self._expects_backward and group is not None:
                 key = (stack, BACKWARD)
                 site = group.sites.get(key) or group.add_site(key, BACKWARD, caller(frame))
-                recorder.note(site, 0, group.counter(recorder.destroyed) + 1)
+                recorder.note(site, 0, group.counter_in_use() + 1)
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True
@@ -134,7 +135,7 @@ class Steps:
         model, group, stacks = self._model, self._model.group, self._recorder.stacks
         expected, self._expects_backward = self._expects_backward, False
         if expected and group is not None and group.is_counted:
-            issued = group.counter(self._recorder.destroyed) - (self.counter_before_backward or 0)
+            issued = group.counter_in_use() - (self.counter_before_backward or 0)
             if issued >= model.buckets:
                 model.buckets = issued
             elif self._searches < _MOST_SEARCHES:
@@ -155,16 +156,18 @@ class Steps:
         self, process_group: Any, method: Method, args: Any, kwargs: Any
     ) -> OpenCall | None:
         recorder = self._recorder
-        if not recorder.active or any(c.site.op == DDP_CONSTRUCTOR for c in recorder.open_calls()):
+        if not recorder.active or (recorder.long_calls and self._is_in_constructor()):
             return None
-        with log.guard("record a collective"):
+        try:
             group, frame = recorder.groups.group_of(process_group), _getframe(1)
             if group is not None:
                 root, buffer = methods.root_of_buffers(args), methods.read_transfer(args)[0]
-                group = group.part_for(methods.runs_on_cpu(buffer))
+                if group.cpu_part is not None:
+                    group = group.part_for(methods.runs_on_cpu(buffer))
                 in_step = group.steps > 0 and group.unseen_after_forward is None
                 via = EVALUATION if ddp.is_evaluating(self.wrapper, in_step) else ""
-                key = (recorder.stack_of_call(frame), DDP_FORWARD, root, via)
+                recorder.handled.note(recorder.latest + 1)
+                key = (recorder.stacks.number_of_usual(frame), DDP_FORWARD, root, via)
                 if (site := group.sites.get(key)) is None:
                     signature = signature_for(method, None, "", group.members[root])
                     site = group.add_site(
@@ -173,9 +176,14 @@ class Steps:
                     site.is_on_device = is_on_device(buffer)
                 counted = group.count(process_group) if group.is_counted else None
                 return recorder.begin(group, site, counted, None)
+        except Exception as error:
+            log.trouble("record a collective", error)
         return None
+
+    def _is_in_constructor(self) -> bool:
+        return any(call.site.op == DDP_CONSTRUCTOR for call in self._recorder.open_calls())
 
     def _describe(self, group: Group, ddp_frame: FrameType) -> CallSite:
         via = EVALUATION if ddp.is_evaluating(self._model.wrapper(), in_step=True) else ""
-        key = (self._recorder.stacks.number_of(ddp_frame), DDP_STEP, via)
+        key = (self._recorder.stacks.number_of_usual(ddp_frame), DDP_STEP, via)
         return group.sites.get(key) or group.add_site(key, DDP_STEP, caller(ddp_frame), via=via)

@@ -8,7 +8,14 @@ from .._diagnose import dumps, findings, stacks_only
 from .._diagnose.cause import find_cause
 from .._diagnose.graph import Graph
 from .._diagnose.unreachable import Unreachable
-from . import wording, wording_disputes, wording_dumps, wording_stacks, wording_unreachable
+from . import (
+    wording,
+    wording_disputes,
+    wording_dumps,
+    wording_idle,
+    wording_stacks,
+    wording_unreachable,
+)
 from .overview import overview_of
 from .rank_groups import MOST_GROUPS, describe, group_ranks, states_for_report
 from .report import Report
@@ -23,6 +30,8 @@ WORDING: dict[type[findings.Finding], Callable[[Any], wording.Words]] = {
     findings.StoreHostDied: wording.store_host_died,
     Unreachable: wording_unreachable.unreachable,
     findings.Stuck: wording.stuck,
+    findings.IdleTooLong: wording_idle.idle_too_long,
+    findings.NoProgress: wording_idle.no_progress,
     findings.StuckGpu: wording.stuck_gpu,
     findings.Frozen: wording.frozen,
     findings.Exited: wording.exited,

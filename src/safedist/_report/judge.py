@@ -9,10 +9,11 @@ from .._diagnose.departures import crashed
 from .._diagnose.diagnose import LostStore, diagnose
 from .._diagnose.graph import Graph
 from .._diagnose.long_waits import LongWait
+from .._diagnose.stalls import is_long_idle
 from .._frames import name_place
 from .._ranks import pack_ranks
 from .._state.snapshot import LIVE, Snapshot, Wait
-from . import wording
+from . import wording, wording_idle, wording_pace
 from .compose import report_on
 from .rank_groups import describe, group_ranks
 from .report import Report
@@ -28,8 +29,14 @@ def judge(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) ->
         gone=pack_ranks(s.rank for s in snapshots if s.gone),
         answered=pack_ranks(s.rank for s in snapshots if s.presence == LIVE),
         has_failed_rank=any(s.has_failed for s in snapshots),
+        has_idle_rank=any(map(is_long_idle, snapshots)),
         warnings={group: text for s in reversed(snapshots) for group, text in s.warnings.items()},
     )
+    verdict.announcements = [
+        wording_pace.with_machines(said, graph.ranks) for s in snapshots for said in s.announcements
+    ]
+    if diagnosis.stall:
+        verdict.announcements.append(wording_idle.whole_job(diagnosis.stall, graph))
     if diagnosis.finding:
         verdict.report = report_on(diagnosis.finding, graph)
     if diagnosis.ending:
@@ -63,8 +70,11 @@ def _notice(long_wait: LongWait, graph: Graph) -> WaitNotice:
     longest = max(waits, key=lambda wait: wait.seconds)
     lines = (f"{w.frames[0].file}:{w.frames[0].line}" for w in waits if w.frames)
     words = wording.still_waiting(long_wait)
+    late = [graph.ranks[rank] for rank in long_wait.late]
+    limit = late[0].stall_timeout if late and all(s.idle for s in late) else None
+    idle = long_wait.idle
     return WaitNotice(
-        summary=words.summary,
+        summary=wording_idle.waited_for(idle, long_wait.waits) if idle else words.summary,
         evidence=describe(group_ranks(graph, long_wait.late)),
         seconds=longest.seconds,
         timeout=longest.timeout,
@@ -74,4 +84,6 @@ def _notice(long_wait: LongWait, graph: Graph) -> WaitNotice:
         certain=long_wait.is_certain,
         involved=pack_ranks([*long_wait.waits, *long_wait.late]),
         advice=words.advice,
+        stall_timeout=limit,
+        stall_left=limit - min(longest.seconds, *(s.idle for s in late)) if limit else 0.0,
     )

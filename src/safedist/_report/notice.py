@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 class Notice:
     """Something that is not a failure yet. `str(notice)` is what the console shows."""
 
-    #: "long-wait", "suspicion", "completed-mismatch" or "shortage".
+    #: "long-wait", "suspicion", "completed-mismatch", "shortage", "stall", "straggler" or
+    #: "slowdown".
     kind: str
     summary: str
     #: The lines below the summary.

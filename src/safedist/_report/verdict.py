@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional
 
+from .._state.announcement import Announcement
 from .report import Report
 
 
@@ -27,6 +28,9 @@ class WaitNotice:
     involved: str
     #: What to try, if the wait shows that the transport has never worked.
     advice: str = ""
+    #: Where the late ranks are idle and there is one: the stall timeout, and the time until it.
+    stall_timeout: Optional[float] = None
+    stall_left: float = 0.0
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Verdict:
     suspicion: Optional[Report] = None
     #: The lines that the suspicion shows, which tell it from another.
     suspected_places: List[str] = field(default_factory=list)
-    #: A wait has outlasted its timeout: every rank ends.
+    #: A wait has outlasted its timeout, or idleness the stall timeout: every rank ends.
     overdue: bool = False
     #: Waits that can never end: the key of each, and the ranks that are in it.
     doomed: Dict[str, str] = field(default_factory=dict)
@@ -50,5 +54,8 @@ class Verdict:
     #: Nothing is ended, since the script would go on working after the error that torch raises.
     is_left_to_script: bool = False
     has_failed_rank: bool = False
+    #: Whether a rank has been idle for long enough to be named, once others wait for it.
+    has_idle_rank: bool = False
     #: What every node should print, by the group that it is about.
     warnings: Dict[str, str] = field(default_factory=dict)
+    announcements: List[Announcement] = field(default_factory=list)

@@ -171,15 +171,20 @@ def killed(found: findings.Killed) -> Words:
 def stuck(found: findings.Stuck) -> Words:
     if found.cycle:
         return Words(summary_of_cycle(found.cycle), advice_on_cycle(found.cycle))
-    culprits, first, holdup = found.culprits, found.ranks[0], found.holdup
+    culprits, may_be_slow = found.culprits, found.holdup is None or found.holdup.may_be_slow
+    summary = f"{name_ranks(culprits, 'is', 'are')} stuck, and {_waited(found.waits, culprits)}"
+    if_slow = f"If it is only slow, {_more_time(found.waits)}" if may_be_slow else ""
+    return Words(summary, advice_on_stuck(found, if_slow))
+
+
+def advice_on_stuck(found: findings.Stuck, if_healthy: str) -> str:
+    holdup = found.holdup
     known = f"{advice_on(found.loader)} {advice_on_holdup(holdup) if holdup else ''}".strip()
-    advice = known or f"Find out why rank {first.rank} does not get past that line."
-    if holdup is None or holdup.may_be_slow:
-        advice += f" If it is only slow, {_more_time(found.waits)}"
+    advice = known or f"Find out why rank {found.ranks[0].rank} does not get past that line."
+    advice = f"{advice} {if_healthy}".rstrip()
     if lock := found.awaited_lock:
         advice += f" It holds the lock on {lock.obstacle.target}, for which rank {lock.rank} waits."
-    summary = f"{name_ranks(culprits, 'is', 'are')} stuck, and {_waited(found.waits, culprits)}"
-    return Words(summary, advice)
+    return advice
 
 
 def unrecorded_wait(found: findings.UnrecordedWait) -> Words:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Mapping, Sequence
 
 from .._durations import format_duration
@@ -77,6 +78,11 @@ def completed_mismatch(
 
 
 def _outlook(notice: WaitNotice, may_abort: bool) -> str:
+    until_timeout = math.inf if notice.timeout is None else notice.timeout - notice.seconds
+    if notice.stall_timeout is not None and 0 < notice.stall_left < until_timeout:
+        left, limit = map(format_duration, (notice.stall_left, notice.stall_timeout))
+        what = "aborting" if may_abort else "reporting a failure"
+        return f"{what} in {left} unless some rank does work (stall timeout {limit})"
     if notice.timeout is None:
         return "this wait has a limit of the script's own"
     left, timeout = map(format_duration, (notice.timeout - notice.seconds, notice.timeout))

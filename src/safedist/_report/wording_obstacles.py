@@ -61,7 +61,7 @@ def advice_on_holdup(holdup: Holdup) -> str:
     doing = _doing(obstacle) + (f", on the {obstacle.mount}" if obstacle.mount else "")
     if not holdup.is_lasting:
         return f"{who} was last seen {doing}."
-    if obstacle.kind in (obstacles.FILE, obstacles.SOCKET):
+    if obstacle.kind in (obstacles.FILE, obstacles.SOCKET) and obstacle.seconds >= _NOTEWORTHY:
         lasted = format_duration(obstacle.seconds)
         fact = f"{who} is {doing}, and that one call has not returned for at least {lasted}."
     else:

@@ -6,16 +6,21 @@ import contextlib
 import glob
 import json
 import os
-from dataclasses import dataclass
-from typing import Any
+import signal
+from dataclasses import dataclass, field
+from typing import Any, List
 
+from .._background import threads_of_script
 from .._codec import decode, to_json
 from .._files import write_private
+from .._host.family import threads_of
 from .._log import log
 from .._report.report import Report
 
 #: Set by the agent for its workers.
 _FOLDER = "SAFEDIST_MAILBOX"
+#: sitecustomize has it too. It is not that of the black box, which a rank takes only if it is free.
+EARLY_STACK_SIGNAL = signal.SIGRTMIN + 10 if hasattr(signal, "SIGRTMIN") else 0
 #: Set by a rank for the processes that it starts.
 _RANK_PID = "SAFEDIST_RANK_PID"
 
@@ -50,6 +55,19 @@ class WorkerInfo:
     hook_timeout: float = 0.0
 
 
+@dataclass
+class Arrival:
+    """What a rank tells its agent as it comes to the roll call. 0 stands for unknown."""
+
+    rank: int
+    pid: int
+    world_size: int = 0
+    #: The store's.
+    port: int = 0
+    #: Its threads then, if the script had none that could start more: later ones are safedist's.
+    only_threads: List[int] = field(default_factory=list)
+
+
 class AgentFiles:
     """Owns the path of that folder. Any thread of a rank or of its agent may call it."""
 
@@ -61,13 +79,27 @@ class AgentFiles:
     def of_this_process(cls) -> AgentFiles:
         return cls(launcher_path(_FOLDER))
 
+    @property
+    def stacks_path(self) -> str:
+        """Where a worker that has not joined the job writes its stacks when it is asked to."""
+        return os.path.join(self.folder, "stacks")
+
     def hand_to_workers(self) -> None:
         """From the agent, which may itself have been started by a rank of another job."""
         os.environ[_FOLDER] = self.folder
         os.environ.pop(_RANK_PID, None)
 
-    def announce_roll_call(self, rank: int) -> None:
-        self._write(f"joining-{rank}", {})
+    def offer_stacks_file(self) -> None:
+        """From the agent. sitecustomize sets up faulthandler only if this file exists."""
+        with log.guard("prepare for the workers' stacks"):
+            write_private(self.stacks_path, "")
+
+    def announce_roll_call(self, rank: int, world_size: int = 0) -> None:
+        if self.folder:
+            pid, port = os.getpid(), os.environ.get("MASTER_PORT", "")
+            threads = threads_of(pid) if len(threads_of_script()) == 1 else []
+            arrival = Arrival(rank, pid, world_size, int(port) if port.isdecimal() else 0, threads)
+            self._write(f"joining-{rank}", arrival)
 
     def announce_worker(self, info: WorkerInfo) -> None:
         self.retract_report()
@@ -99,6 +131,11 @@ class AgentFiles:
         return sorted(
             (decode(WorkerInfo, data) for data in self._read("seat-*")), key=lambda info: info.rank
         )
+
+    def arrivals(self) -> list[Arrival]:
+        # A worker with an older safedist writes an empty object.
+        found = (decode(Arrival, data) for data in self._read("joining-*") if data)
+        return sorted(found, key=lambda arrival: arrival.rank)
 
     def is_in_roll_call(self) -> bool:
         return bool(self._read("joining-*")) and not self.workers()

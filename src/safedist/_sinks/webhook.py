@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 import threading
 from typing import Any
@@ -55,20 +54,20 @@ class Webhook:
     def _post(self, event: str, text: str, folder: str, fields: dict[str, Any]) -> None:
         job = os.path.basename(os.path.dirname(folder))
         message = {
-            "text": as_chat_text(f"safedist, job {job}: {text}"),
+            "text": f"safedist, job {job}: {text}",
             "unfurl_links": False,
             "schema": SCHEMA,
             "event": event,
             "job": job,
             **fields,
         }
-        body, deadline = to_json(message).encode(), CLOCK.now() + DEADLINE
+        deadline = CLOCK.now() + DEADLINE
         if not self._posts or not self._posts[-1][0].is_set():
             self._background.add_thread()  # reports and hooks must not queue behind a post
-        done = self._background.submit(lambda: self._deliver(body, deadline))
+        done = self._background.submit(lambda: self._deliver(message, deadline))
         self._posts = [*self._posts[-3:], (done, deadline)]
 
-    def _deliver(self, body: bytes, deadline: float) -> None:
+    def _deliver(self, message: dict[str, Any], deadline: float) -> None:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_PassingError),
             wait=tenacity.wait_exponential(multiplier=0.1, max=0.5),
@@ -76,9 +75,12 @@ class Webhook:
             reraise=True,
         )
         try:
+            body = to_json({**message, "text": as_chat_text(message["text"])}).encode()
             retrying(self._try_once, body, deadline)
         except _PostError as error:
             log.warn_once("webhook", f"could not post to SAFEDIST_WEBHOOK ({error}); carrying on")
+        except Exception as error:
+            log.trouble("send the alerts", error)
 
     def _try_once(self, body: bytes, deadline: float) -> None:
         # Here, because they load ssl, which few jobs need.
@@ -106,6 +108,8 @@ class Webhook:
 
 def as_chat_text(text: str) -> str:
     """One code block, which nothing in `text` can close, and in which nobody is mentioned."""
+    import html  # here, because its tables would cost every rank half a megabyte
+
     plain = shorten(printable(redact(text)), _LONGEST_TEXT)
     plain = plain.replace("`", "'").replace("@", "@\N{ZERO WIDTH SPACE}")
     return f"```\n{html.escape(plain, quote=False)}\n```"

@@ -7,6 +7,7 @@ RANK_DIED = "rank-died"
 RANK_EXITED = "rank-exited"
 COLLECTIVE_MISMATCH = "collective-mismatch"
 DEADLOCK = "deadlock"
+NO_PROGRESS = "no-progress"
 TRANSPORT_STALL = "transport-stall"
 MODEL_MISMATCH = "model-mismatch"
 BAD_CONFIG = "bad-config"
@@ -25,7 +26,7 @@ ECHOES_OF_LOST_NODE = (*FROM_AFAR, TERMINATED, TRANSPORT_STALL)
 #: What follows when ranks leave on an error that all of them have raised.
 ECHOES_OF_SHARED_ERROR = (*WITHOUT_CAUSE, RANK_EXITED)
 #: They come at the timeout, after which no rank has a right to go on.
-AT_TIMEOUT = (RANK_STUCK, RANK_FROZEN, TRANSPORT_STALL, UNKNOWN)
+AT_TIMEOUT = (RANK_STUCK, RANK_FROZEN, NO_PROGRESS, TRANSPORT_STALL, UNKNOWN)
 #: After any other, the job may recover.
 FINAL = (RANK_CRASHED, RANK_DIED, RANK_EXITED, TERMINATED)
 #: A restart would fail in the same way.

@@ -12,6 +12,8 @@ MEMORY, DISK, SHARED_MEMORY, FILES = "memory", "disk", "shm", "files"
 #: What NCCL's own monitor says of a rank.
 NCCL_SILENT, NCCL_DEAD = "nccl-silent", "nccl-dead"
 
+#: They make a rank slow.
+SLOWING = (GPU_THROTTLED, CPU_THROTTLED)
 #: Things that run out.
 RESOURCES = (MEMORY, DISK, SHARED_MEMORY, FILES)
 #: The Xids that no program can cause. 13, 31 and 43 come with any kernel that goes wrong.

@@ -7,8 +7,10 @@ from typing import Any, Dict, List, Optional
 
 from .._codec import to_plain
 from .._frames import Frame
+from .announcement import Announcement
 from .backends import Semantics, semantics_of
 from .obstacle import Obstacle
+from .pace import StepTime
 from .signs import Sign
 from .trail import Trail
 
@@ -273,6 +275,15 @@ class Snapshot:
     trail: Optional[Trail] = None
     #: What holds up the trainer, where that is no other rank.
     obstacle: Optional[Obstacle] = None
+    #: In seconds: for how long it has been idle, how long its steps usually take, and its limit.
+    idle: float = 0.0
+    usual_step: float = 0.0
+    stall_timeout: Optional[float] = None
+    #: With a stall timeout: for how long its other threads and its children have done no work.
+    quiet: float = 0.0
+    step_time: Optional[StepTime] = None
+    #: What it has found out about the job, for every node to print.
+    announcements: List[Announcement] = field(default_factory=list)
 
     @property
     def gone(self) -> bool:
@@ -299,7 +310,9 @@ class Snapshot:
 
     def outline(self) -> Snapshot:
         """Enough to reach a verdict. The rest is asked of the few ranks that a report shows."""
-        return replace(self, threads={}, calls=[], facts={}, nearby_calls=[], side_frames={})
+        return replace(
+            self, threads={}, calls=[], facts={}, nearby_calls=[], side_frames={}, step_time=None
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """As a report keeps it. The trail has served its purpose by then, and is large."""

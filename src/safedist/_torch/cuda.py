@@ -28,6 +28,11 @@ def chosen_gpu() -> int | None:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
 
+def is_in_use() -> bool:
+    """Whether the script has touched CUDA. It only reads a flag, so any thread may call it."""
+    return bool(torch.cuda.is_initialized())
+
+
 def enforces_timeout_by_default() -> bool:
     """From 2.2 NCCL's timeout is enforced unasked, and its variables begin with TORCH_."""
     return hasattr(c10d, "default_pg_nccl_timeout")

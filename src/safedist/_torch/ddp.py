@@ -66,7 +66,8 @@ def running_in(frame: FrameType) -> Any:
 
 def is_evaluating(wrapper: Any, in_step: bool) -> bool:
     """A forward pass begins no step under no_grad() or under no_sync()."""
-    training = getattr(getattr(wrapper, "module", None), "training", True)
+    # `wrapper.module` is found only after an AttributeError, which is slow for every step.
+    training = getattr(getattr(wrapper, "_modules", {}).get("module"), "training", True)
     return not training or (not in_step and getattr(wrapper, "require_backward_grad_sync", True))
 
 

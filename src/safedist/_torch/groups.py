@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 from datetime import timedelta
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
@@ -82,6 +82,20 @@ def sequence_number(group: Any) -> int | None:
     except RuntimeError:
         pass  # this backend keeps no count
     return None
+
+
+def sequence_number_of(work: Any) -> int | None:
+    """Where that count stood once this work was issued. From torch 2.14."""
+    try:
+        return int(work._get_sequence_number())
+    except (AttributeError, RuntimeError):  # not every kind of work has one
+        return None
+
+
+def counter_reader(group: Any) -> Callable[[Any], int]:
+    """As `sequence_number` with nothing around it, for a group that is known to have a count."""
+    reader: Callable[[Any], int] = type(group)._get_sequence_number_for_group
+    return reader
 
 
 def sequence_number_on_cpu(group: Any) -> int | None:

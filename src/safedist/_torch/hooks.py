@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any, Callable
 
 from . import groups
@@ -23,6 +24,11 @@ _METHODS = {
     "GATHER": Method("gather", rooted=True),
     "SCATTER": Method("scatter", 1, rooted=True),
     "BARRIER": Method("barrier", sized=False),
+}
+# pybind11 finds an enum's name by a search, which takes ten times as long as reading its value.
+_BY_VALUE = {
+    member.value: _METHODS.get(name)
+    for name, member in getattr(groups.bindings, "HookOpName", Enum).__members__.items()
 }
 
 
@@ -54,7 +60,7 @@ def remove_all() -> None:
 
 def read(arguments: Any) -> tuple[Method | None, Any, int | None]:
     """The collective if it is one, its tensor if it has just one, and its root in the group."""
-    method = _METHODS.get(arguments.name.name)
+    method = _BY_VALUE.get(arguments.name.value)
     if method is None:
         return None, None, None
     tensors = arguments.output_tensors if method.tensor_at else arguments.input_tensors

@@ -68,7 +68,7 @@ BLOCKING_ON_STORE = ("get", "wait", "multi_get", "queue_pop")
 _bindings = vars(torch._C._distributed_c10d)
 OPTIONS = frozenset(kind for name, kind in _bindings.items() if name.endswith("Options"))
 # ReduceOp became a class in 1.13, which at first could not be hashed.
-code_of_reduction: Callable[[Any], int] = hash if dist.ReduceOp.__hash__ else lambda op: hash(op.op)  # type: ignore[truthy-function]
+code_of_reduction: Callable[[Any], int] = dist.ReduceOp.__hash__ or (lambda op: hash(op.op))  # type: ignore[truthy-function]
 _WRAPPERS = ("/distributed_c10d.py", "/c10d_logger.py")
 #: The frames between a script's dist.all_reduce and the method: the function, and later its logger.
 WRAPPER_FRAMES = 2 if hasattr(dist.all_reduce, "__wrapped__") else 1
@@ -77,6 +77,19 @@ _ISSUERS = {
     "/nn/parallel/distributed.py": JOIN,
     "/distributed/algorithms/join.py": JOIN,
 }
+
+
+def first_tensor(args: Any, at: int) -> tuple[Any, Any, Any]:
+    """Of the argument at that place, with its dtype and shape; or None for each."""
+    tensor = args[at] if len(args) > at else None
+    while type(tensor) is list:
+        tensor = tensor[0] if tensor else None
+    return (tensor, tensor.dtype, tensor.shape) if isinstance(tensor, torch.Tensor) else (None,) * 3
+
+
+def options_in(args: Any, kwargs: Mapping[str, Any]) -> Any:
+    options = kwargs.get("opts") if kwargs else args[-1]
+    return options if type(options) in OPTIONS else None
 
 
 def read_transfer(args: Any) -> tuple[Any, int | None, object]:

@@ -20,6 +20,7 @@ _installed: list[tuple[str, Function, Function]] = []
 are_permanent = False
 #: Given to `attach`; it replaces the one that a framework passes to torch.
 timeout: float | None = None
+stall_timeout: float | None = None
 
 
 def are_installed() -> bool:
@@ -36,8 +37,8 @@ def put_in_place(name: str, original: Function, stand_in: Function) -> None:
 
 
 def uninstall() -> None:
-    global timeout
-    timeout = None
+    global timeout, stall_timeout
+    timeout = stall_timeout = None
     while _installed and not are_permanent:
         name, original, stand_in = _installed.pop()
         _replace(name, stand_in, original)

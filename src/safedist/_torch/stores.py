@@ -93,6 +93,12 @@ def server_of(store: Any) -> Any:
     return _innermost(store) if isinstance(_innermost(store), dist.TCPStore) else store
 
 
+def ports_of(store: Any) -> list[int]:
+    """Empty unless it is a TCP store, and this torch tells its port."""
+    port = getattr(_innermost(store), "port", None)
+    return [port] if isinstance(port, int) else []
+
+
 def _innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
         store = store.underlying_store

@@ -22,6 +22,7 @@ from torch.distributed.launcher import api as launcher_api
 from .._errors import SafedistError
 from .._log import log
 from .rendezvous import Rendezvous
+from .workers_store import give_workers_their_own_store
 
 _launcher: Any = launcher_api
 _LAST_CALL = 30
@@ -54,7 +55,7 @@ class Supervision(Protocol):
 
     def before_rendezvous(self) -> None: ...
 
-    def begin_attempt(self, ranks: Sequence[int], restarts: int) -> None: ...
+    def begin_attempt(self, ranks: Sequence[int], world_size: int, restarts: int) -> None: ...
 
     def workers_started(self, pids: Sequence[int]) -> RunningWorkers: ...
 
@@ -149,8 +150,7 @@ def launch(arguments: argparse.Namespace, supervisor: Supervision) -> None:
     """Run torchrun. Raises StoppedError, NoRendezvousError or one of JOB_FAILURES."""
     arguments.monitor_interval = min(arguments.monitor_interval, _SLOWEST_LOOK)
     if arguments.rdzv_backend != "static" and _most_nodes(arguments) > 1:
-        # With a shared store, a node that joins waits for an address that nobody publishes again.
-        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+        give_workers_their_own_store(arguments.rdzv_backend)
     _launcher.LocalElasticAgent = _supervised(_launcher.LocalElasticAgent, arguments, supervisor)
     # torchrun describes its failure in this file, if its own launcher has named one.
     run = record(torchrun.run) if os.environ.get("TORCHELASTIC_ERROR_FILE") else torchrun.run
@@ -200,7 +200,8 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisio
             except (RuntimeError, TimeoutError, errors.RendezvousError) as error:
                 _fail_to_meet(error, self._safedist_rendezvous)
             restarts = group.spec.max_restarts - self._remaining_restarts
-            supervisor.begin_attempt([worker.global_rank for worker in group.workers], restarts)
+            ranks = [worker.global_rank for worker in group.workers]
+            supervisor.begin_attempt(ranks, group.workers[0].world_size, restarts)
 
         def _start_workers(self, group: Any) -> Any:
             if _torchs_signal_error is None:

@@ -58,6 +58,7 @@ class DigestCheck:
             group
             for group in self._recorder.groups.all()
             if len(group.members) > 1 and not group.irregular and group.name not in self._disputed
+            if not group.may_be_reordered
             if self._settled(group) > self._done.get(group.name, (0, 0.0))[0]
         ]
 

@@ -64,6 +64,9 @@ class Notices:
             self._tell(task, "suspicion", text, kind=likely.kind)
         for group, text in verdict.warnings.items():
             self.announce_completed_mismatch(group, text)
+        for said in verdict.announcements:
+            if said.topic not in self._passed_on:
+                self._tell(said.topic, said.kind, said.text, **said.fields)
 
     def announce_completed_mismatch(self, group: str, text: str) -> None:
         """Any thread may call this."""

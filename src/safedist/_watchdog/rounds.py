@@ -37,10 +37,13 @@ def post_state(
 def encode_state(number: int, own: Snapshot, unresponsive: Sequence[Snapshot]) -> dict[str, Any]:
     """Most ranks are in the same situation. Kept apart from who they are, it is parsed once."""
     waits = [replace(wait, seconds=0.0) for wait in own.waits]
+    times = {"idle": own.idle, "quiet": own.quiet, "usual_step": own.usual_step}
+    shared = replace(own, rank=0, host="", pid=0, waits=waits, idle=0, quiet=0, usual_step=0)
     return {
         "round": number,
         "who": [own.host, own.pid, [wait.seconds for wait in own.waits]],
-        "situation": to_json(replace(own, rank=0, host="", pid=0, waits=waits)),
+        "times": times,
+        "situation": to_json(shared),
         "mute": unresponsive,
     }
 
@@ -152,7 +155,8 @@ class Round:
             self._situations[text] = decode(Snapshot, json.loads(text))
         shared = self._situations[text]
         waits = [Wait(**{**vars(wait), "seconds": age}) for wait, age in zip(shared.waits, ages)]
-        return Snapshot(**{**vars(shared), "rank": rank, "host": host, "pid": pid, "waits": waits})
+        own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted.get("times", {})}
+        return Snapshot(**{**vars(shared), **own})
 
     def _best(self, rank: int) -> Snapshot:
         """A rank's own answer counts, unless it has died since."""

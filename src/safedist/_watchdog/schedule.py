@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Sequence
 
+from .._diagnose.stalls import OUTLASTS_A_LOOK, all_idle_notice_after, idle_notice_after
 from .._ranks import unpack_ranks
 from .._report.verdict import Verdict
 from .._state.snapshot import ISSUED, Snapshot, Wait
@@ -32,6 +33,8 @@ class RoundSchedule:
     """Owns what the last round saw of this rank. Pure; it runs on the watchdog's thread."""
 
     def __init__(self, world_size: int, store_is_append_only: bool, timeout: float) -> None:
+        self._idle_seen = 0.0
+        self._has_idle_rank = False
         self._period = _LOOK_PERIOD * max(world_size / 512, 1) * (30 if store_is_append_only else 1)
         self._rested_at = 0.0  # when all the looks that have been spent are back
         self._timeout = timeout
@@ -45,6 +48,7 @@ class RoundSchedule:
         self._examined = {
             w.key: _Examined(w.seconds, w.evidence, _looks_deserved(w)) for w in own.waits
         }
+        self._idle_seen, self._has_idle_rank = own.idle, verdict.has_idle_rank
         self._rested_at = min(max(self._rested_at, now) + self._period, now + _LOOKS * self._period)
         self._departures, gone = departures, unpack_ranks(verdict.gone)
         self._groups_with_leavers = {
@@ -65,6 +69,18 @@ class RoundSchedule:
             for wait in waits
             if wait.seconds >= _WORTH_ASKING
         )
+
+    def is_idleness_news(self, idle: float, usual_step: float, stall_timeout: float | None) -> bool:
+        """At each mark, and then ever more rarely: others may have come to wait meanwhile."""
+        seen = self._idle_seen = self._idle_seen if idle >= self._idle_seen else 0.0
+        if idle == seen:
+            return False
+        marks = [idle_notice_after(usual_step), all_idle_notice_after(usual_step, self._timeout)]
+        marks += [stall_timeout] if stall_timeout else []
+        if seen >= min(marks):
+            pause = seen if stall_timeout is None else min(seen, stall_timeout) / 4
+            marks.append(seen + max(pause, self._period / 4))
+        return any(seen < mark <= idle for mark in marks)
 
     def _is_new_silence(self, silence: float) -> bool:
         """That neighbour may wait with the GIL held, and so be unable to ask for itself."""
@@ -90,7 +106,13 @@ class RoundSchedule:
         has_looks = self._rested_at - now <= (_LOOKS - 1) * self._period
         if has_looks and _looks_deserved(wait) > (last.looks if last else 0):
             return True
-        return _has_passed_a_mark(wait, last.seconds if last else 0.0, is_firmer)
+        seen = last.seconds if last else 0.0
+        may_await_idle_rank = self._has_idle_rank and (
+            wait.evidence != ISSUED or wait.is_unfinished
+        )
+        if has_looks and may_await_idle_rank and seen < OUTLASTS_A_LOOK <= wait.seconds:
+            return True
+        return _has_passed_a_mark(wait, seen, is_firmer)
 
 
 def _has_passed_a_mark(wait: Wait, seen: float, is_firmer: bool) -> bool:

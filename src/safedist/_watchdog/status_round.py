@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import Any
+from dataclasses import replace
+from typing import Any, Callable
 
 from .._codec import decode
 from .._host.blackbox import BlackBox
@@ -12,7 +13,8 @@ from .._host.neighbours import Neighbours
 from .._host.replay import arrivals_in
 from .._observe.observer import Observer
 from .._record.steps import Steps
-from .._state.snapshot import DEAD, END_OF_FORWARD, Snapshot
+from .._state.pace import RankPace
+from .._state.snapshot import DEAD, END_OF_FORWARD, SILENT, Snapshot
 from .._timing import ANSWER_PATIENCE
 from .exchange import Exchange
 from .rounds import Round
@@ -20,7 +22,9 @@ from .rounds import Round
 #: While it waits, the asker posts its clock this often, and each rank reads it a few times.
 _TICK, _READINGS = 0.005, 5
 #: Of all ranks together, so that the answer of a large job stays within what `status` reads.
-_MOST_ARRIVALS = 1 << 19
+_MOST_ARRIVALS, _MOST_PACES = 1 << 19, 2048
+#: The straggler that is asked about may be one that holds the GIL, and so answers late.
+_FOR_SLOW_RANKS = 6.0
 
 
 class StatusRound:
@@ -45,6 +49,7 @@ class StatusRound:
             ranks_on_host < exchange.world_size and not exchange.client.is_append_only
         )
         self._answered = 0
+        self.own_pace: Callable[[], RankPace | None] = lambda: None
 
     def claim(self, request: str) -> bool:
         """Whether this rank is the one to answer."""
@@ -57,7 +62,7 @@ class StatusRound:
         self._client.discard(f"census/claim/{request}")
 
     def collect(self) -> list[dict[str, Any]]:
-        """One entry for each rank: its `snapshot`, its `arrivals`, and its clock's `lag`."""
+        """One entry for each rank: its `snapshot`, `pace` and `arrivals`, and its clock's `lag`."""
         exchange, client = self._exchange, self._client
         client.set("census/clock", time.time())
         number = client.add("census/number")
@@ -81,9 +86,12 @@ class StatusRound:
         client, number = self._client, self._client.read_counter("census/number")
         if number > self._answered:
             self._answered = number
+            self._exchange.before_snapshot()
+            snapshot = self._observer.snapshot()
             entry = {
                 "number": number,
-                "snapshot": self._observer.snapshot().outline(),
+                "snapshot": replace(snapshot.outline(), step_time=snapshot.step_time),
+                "pace": self.own_pace() if self._exchange.world_size <= _MOST_PACES else None,
                 "mute": [s.outline() for s in self._exchange.neighbours_to_post()],
                 "arrivals": self._arrivals(),
                 "lag": self._lag() if self._compares_clocks else None,
@@ -93,9 +101,10 @@ class StatusRound:
 
     def _await_answers(self, key: str) -> None:
         exchange = self._exchange
-        deadline = time.monotonic() + ANSWER_PATIENCE + exchange.world_size / 2000
-        while time.monotonic() < deadline and not exchange.is_stopped:
-            if self._client.read_counter(key) >= exchange.world_size - exchange.departures:
+        due = time.monotonic() + ANSWER_PATIENCE + exchange.world_size / 2000
+        while (late := time.monotonic() - due) < _FOR_SLOW_RANKS and not exchange.is_stopped:
+            frozen = len(self._neighbours.with_presence(SILENT)) if late > 0 else 0
+            if self._client.read_counter(key) >= exchange.world_size - exchange.departures - frozen:
                 break
             if self._compares_clocks:
                 self._client.set("census/clock", time.time())

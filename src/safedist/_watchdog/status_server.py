@@ -46,15 +46,19 @@ class StatusServer:
 
     def _run(self, node_folder: str | None, report_root: str) -> None:
         due = time.monotonic() + self._shared_period * (os.getpid() % 97) / 97
+        local = [os.path.join(node_folder, REQUESTS)] if node_folder else []
+        shared = os.path.join(report_root, REQUESTS)
         while not self._closed.wait(_PERIOD):
-            folders = [node_folder] if node_folder else []
+            folders = local
             if time.monotonic() >= due:
                 due = time.monotonic() + self._shared_period - _PERIOD / 2
-                folders.append(report_root)
+                folders = [*local, shared]
             for folder in folders:
-                with log.guard("answer `safedist status`"):  # noqa: SIM117
-                    with contextlib.suppress(OSError, StoreLostError):
-                        self._serve(os.path.join(folder, REQUESTS))
+                # There is nearly always no folder, and an exception costs more than a look.
+                if os.access(folder, os.F_OK):
+                    with log.guard("answer `safedist status`"):  # noqa: SIM117
+                        with contextlib.suppress(OSError, StoreLostError):
+                            self._serve(folder)
 
     def _serve(self, folder: str) -> None:
         for name in os.listdir(folder):

@@ -165,10 +165,16 @@ class Watchdog:
             self._has_seen_failed_group = True
             exchange.request_round()
         departures = max(exchange.departures, len(self._dead_neighbours))
-        if not exchange.has_open_request and self._schedule.round_is_due(
-            self._clock.now(), waits, departures, silence
+        if not exchange.has_open_request and (
+            self._schedule.round_is_due(self._clock.now(), waits, departures, silence)
+            or self._is_idleness_news()
         ):
             exchange.request_round()
+
+    def _is_idleness_news(self) -> bool:
+        observer, idle = self._observer, self._observer.seconds_idle()
+        usual_step = observer.usual_step() if idle else 0.0
+        return self._schedule.is_idleness_news(idle, usual_step, observer.status.stall_timeout)
 
     def _abort_if_due(self, waits: Sequence[Wait]) -> None:
         observer, report = self._observer, self._reporter.report

@@ -76,6 +76,7 @@ ANSWERS(nvmlDeviceGetHandleByIndex_v2(int gpu, void** device), gpu < physical_de
 ANSWERS(nvmlDeviceGetUUID(void* device, char* uuid, unsigned size), snprintf(uuid, size, "GPU-fa4e000%d", gpu_of(device)), state_of(device))
 ANSWERS(nvmlDeviceGetTotalEccErrors(void* device, int is_uncorrected, int, unsigned long long* count), *count = is_uncorrected ? total(device, "ecc") : 0, state_of(device))
 ANSWERS(nvmlDeviceGetRemappedRows(void* device, unsigned*, unsigned*, unsigned*, unsigned* failed), *failed = total(device, "remap"), state_of(device))
+ANSWERS(nvmlDeviceGetUtilizationRates(void* device, unsigned* percent), percent[0] = percent[1] = total(device, "utilization"), state_of(device))
 ANSWERS(nvmlDeviceGetCurrentClocksThrottleReasons(void* device, unsigned long long* reasons), *reasons = total(device, "throttle"), state_of(device))
 
 ANSWERS(nvmlEventSetCreate(EventSet** events), *events = new EventSet{faults().size(), {}}, kOk)

@@ -61,6 +61,19 @@ class _AfterTorch:
             sys.stderr.write("safedist: " + sys.executable + " is not protected (" + reason + ")\n")
 
 
+def _offer_stacks() -> None:
+    """For the agent's report on a worker that hangs before init. It asks only as the job ends."""
+    folder = os.environ.get("SAFEDIST_MAILBOX")
+    if folder and "SAFEDIST_RANK_PID" not in os.environ:
+        try:
+            descriptor = os.open(os.path.join(folder, "stacks"), os.O_WRONLY | os.O_APPEND)
+            import faulthandler
+
+            faulthandler.register(__import__("_signal").SIGRTMIN + 10, descriptor)
+        except Exception:
+            pass  # without a stall timeout there is no such file
+
+
 def _step_aside() -> None:
     """Run the sitecustomize that this one hides. If there is none, Python ignores the error."""
     here = os.path.dirname(os.path.abspath(__file__))
@@ -70,4 +83,5 @@ def _step_aside() -> None:
 
 
 sys.meta_path.insert(0, _AfterTorch())
+_offer_stacks()
 _step_aside()

@@ -14,6 +14,7 @@ from .hosts import draw_hosts
 from .markup import Content, Markup, join, section, tag
 from .model import PageModel, page_model_of
 from .stacks import draw_stacks
+from .step_times import draw_step_times
 from .timeline import draw_timelines
 from .waits import draw_waits
 
@@ -36,6 +37,7 @@ def render_page(report: Report, name: str, note: str = "") -> str:
         section("Ranks by host", draw_hosts(model)),
         section("Who waits for whom", draw_waits(model)),
         section("Last collectives", draw_timelines(model)),
+        section("Where a step's time went", draw_step_times(model)),
         section("Stacks", draw_stacks(model)),
         section("Full states", _states(model)),
     )

@@ -1,0 +1,81 @@
+"""Where some ranks spend more time than others, or than they used to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Iterable, Sequence
+
+from .._frames import Frame
+from .._state import pace
+from .._state.pace import RankPace, Spent
+
+#: A smaller share of the time is noise.
+_NOISE = 0.03
+_MOST_LINES = 2
+#: These are enough to know where the usual rank spends its time.
+_MOST_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Excess:
+    """Shares of the time, beyond those of the other side."""
+
+    total: float
+    #: The part of it in which the host cannot have been waiting for its GPU.
+    of_host: float
+    #: Empty if it is spread over several.
+    phase: str
+    lines: Sequence[Frame]
+    #: Whether the GPU was ever seen with no collective left, while the host was there.
+    has_starved_gpu: bool
+
+
+def excess_of(slow: Sequence[RankPace], others: Sequence[RankPace]) -> Excess:
+    """Leaves out waits and pauses."""
+
+    def work(ranks: Sequence[RankPace]) -> list[Spent]:
+        return average([[*rank.phases, *rank.lines] for rank in ranks[:_MOST_RANKS]])
+
+    idle = (pace.WAITING, pace.PAUSE)
+    return difference([spent for spent in work(slow) if spent.phase not in idle], work(others))
+
+
+def average(profiles: Sequence[Iterable[Spent]], scale: float = 1.0) -> list[Spent]:
+    sums: dict[tuple[str, Frame | None], Spent] = {}
+    weight = scale / len(profiles)
+    for spent in (spent for profile in profiles for spent in profile):
+        found = sums.setdefault(
+            (spent.phase, spent.frame), Spent(spent.phase, spent.frame, 0, 0, 0)
+        )
+        found.total += spent.total * weight
+        found.own += spent.own * weight
+        found.host += spent.host * weight
+    return list(sums.values())
+
+
+def difference(more: Sequence[Spent], less: Sequence[Spent]) -> Excess:
+    usual = {(spent.phase, spent.frame): spent for spent in less}
+    extra = []
+    for spent in more:
+        other = usual.get((spent.phase, spent.frame)) or Spent("", None, 0, 0, 0)
+        total, host = spent.total - other.total, max(spent.host - other.host, 0.0)
+        if total >= _NOISE:
+            extra.append(Spent(spent.phase, spent.frame, total, spent.own, min(host, total)))
+    extra.sort(key=lambda spent: -spent.total)
+    # Within a phase, a wait for the GPU on one side can cancel work at another line on the other.
+    by_phase: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    of_host: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for spent in extra:
+        by_phase[spent.phase][spent.frame is None] += spent.total
+        of_host[spent.phase][spent.frame is None] += spent.host
+    totals = {phase: max(sums) for phase, sums in by_phase.items()}
+    total = sum(totals.values())
+    lines = [spent for spent in extra if spent.frame and spent.total >= total / 4][:_MOST_LINES]
+    return Excess(
+        total,
+        sum(map(max, of_host.values())),
+        next((phase for phase, share in totals.items() if share > total / 2), ""),
+        [spent.frame for spent in lines if spent.frame],
+        any(spent.own for spent in lines or extra),
+    )

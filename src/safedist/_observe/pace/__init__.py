@@ -1,0 +1,1 @@
+"""Sampling where this rank's time goes."""

@@ -1,0 +1,170 @@
+"""The thread that looks at the trainer's stack a few times a second."""
+
+from __future__ import annotations
+
+import gc
+import os
+import random
+import sys
+import threading
+from time import monotonic
+from typing import Callable
+
+from ..._background import native_id_of, start_thread
+from ..._host import procfs, syscalls
+from ..._host.blackbox import ISSUING, WAITING
+from ..._log import log
+from ..._record.recorder import Recorder
+from ..._record.steps import Steps
+from ..._state import pace
+from ..._state.snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER
+from ..._state.trail import TORCH
+from ..._torch_source.frames import may_wait_for_collective
+from ..progress.glance import GpuGlance
+from .sample import Sample
+from .stack_reading import Reading, read_stack
+from .timeline import Timeline
+
+_SAMPLES_IN_WINDOW = 360
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.02, 2.0
+_BARRIERS = ("barrier", "monitored_barrier", TIMED_BARRIER, MAIN_FIRST, END_OF_MAIN_FIRST)
+_BLOCKED = Sample(pace.WAITING, is_waiting=True)
+_FOLLOW_PERIOD = 5.0
+
+
+class Sampler:
+    """Owns the thread `sampler`, which fills the timeline. Any thread may read that."""
+
+    def __init__(
+        self, recorder: Recorder, steps: Steps, window: float, trainer: Callable[[], int]
+    ) -> None:
+        self._recorder, self._steps, self._trainer = recorder, steps, trainer
+        self._period = max(window / _SAMPLES_IN_WINDOW, _SHORTEST_PERIOD)
+        self.timeline = Timeline(monotonic(), window, self._period, self._barriers)
+        self.gpu = GpuGlance()
+        self._chance = random.Random()  # never the script's generator
+        self._full_collections = self._stack_lines_read = 0
+        self._training: set[tuple[str, str]] = set()
+        #: The backward passes so far, and the loader's count when it was first seen after them.
+        self._first_batch = -1, 0
+        # A lock is cheaper to wait on than an event.
+        self._running = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        self._running.acquire()
+        self._thread = start_thread("sampler", self._run)
+
+    def stop(self) -> None:
+        if (thread := self._thread) is not None:
+            self._thread = None
+            self._running.release()
+            # A thread that returns from torch's C++ while Python shuts down aborts the process.
+            thread.join(1.0)
+
+    def _run(self) -> None:
+        with log.guard("sample where the time goes"):
+            self._sample_until_stopped()
+
+    def _sample_until_stopped(self) -> None:
+        recorder, timeline, previous = self._recorder, self.timeline, None
+        before = unchanged_since = followed_at = monotonic()
+        while recorder.active:
+            # A trainer that stands still needs ever fewer looks.
+            period = min(max((before - unchanged_since) / 8, self._period), _LONGEST_PERIOD)
+            # A fixed one could fall into step with the script's.
+            pause = period * (0.5 + self._chance.random())
+            due = monotonic() + pause
+            if self._running.acquire(timeout=pause) or not recorder.active:
+                return
+            now, passes = monotonic(), self._steps.backward_passes
+            step, sample = passes or recorder.latest, self._sample(now - due)
+            found = None if sample is None else (sample, step, passes > 0)
+            if found != previous:
+                if previous is not None and period > self._period:
+                    before += pause / 2  # it is as likely to have moved in either half
+                    timeline.add(now, pause / 2, *previous)
+                previous, unchanged_since = found, now
+            if found:
+                timeline.add(now, now - before, *found)
+            before = now
+            if now - followed_at > _FOLLOW_PERIOD or step < 16:
+                followed_at = now
+                self.gpu.follow(recorder.groups.all())
+
+    def _sample(self, lateness: float) -> Sample | None:
+        trainer, has_gpu = self._trainer(), self.gpu.sight != pace.ON_HOST
+        was_collecting = self._was_collecting(lateness)
+        if not was_collecting and self._is_in_call(trainer):
+            return _BLOCKED
+        if (reading := read_stack(trainer, self._training_functions())) is None:
+            return None
+        phase = pace.GC if was_collecting else reading.phase
+        steps = self._steps
+        is_outside_step = steps.group is not None and steps.counter_before_backward is not None
+        may_be_evaluation = (phase == pace.FORWARD and is_outside_step) or self._has_own_loader(
+            reading
+        )
+        if has_gpu:
+            is_hosts_own = phase in (pace.DATA, pace.GC) or _is_hosts_own(trainer, lateness)
+            is_waiting = self.gpu.may_be_waiting()
+            return Sample(phase, reading.line, is_waiting, is_hosts_own, may_be_evaluation)
+        if not was_collecting and _is_blocked_in_torch(trainer, reading):
+            return _BLOCKED
+        return Sample(phase, reading.line, may_be_evaluation=may_be_evaluation)
+
+    def _training_functions(self) -> set[tuple[str, str]]:
+        lines = self._recorder.box.stack_lines
+        for line in lines[self._stack_lines_read :]:
+            self._stack_lines_read += 1
+            outer = line.outer if line.function == "backward" and line.owner == TORCH else 0
+            while outer:
+                self._training.add((lines[outer - 1].file, lines[outer - 1].function))
+                outer = lines[outer - 1].outer
+        return self._training
+
+    def _has_own_loader(self, reading: Reading) -> bool:
+        """Whether a loader that began in this step has given batches with no backward between."""
+        passes, batches = self._steps.backward_passes, reading.batches
+        if batches is None or not passes:
+            return False
+        if passes != self._first_batch[0] or batches < self._first_batch[1]:
+            self._first_batch = passes, batches
+        first = self._first_batch[1]
+        return batches - first >= max(first, 2)
+
+    def _was_collecting(self, lateness: float) -> bool:
+        """The collector holds the GIL, so this thread wakes late, and right after it.
+
+        A callback would be exact, but would swallow the exception of a signal's handler.
+        """
+        before, self._full_collections = self._full_collections, gc.get_stats()[-1]["collections"]
+        return self._full_collections != before and lateness > 1.5 * sys.getswitchinterval()
+
+    def _is_in_call(self, trainer: int) -> bool:
+        recorder = self._recorder
+        call = recorder.current.get(trainer)
+        if call is not None and call.state in (ISSUING, WAITING):
+            return True
+        if trainer in recorder.unrecorded_waits:
+            return True
+        return any(call.thread == trainer for call in list(recorder.long_calls.values()))
+
+    def _barriers(self) -> int:
+        sites = (site for g in self._recorder.groups.all() for site in list(g.sites.values()))
+        return sum({id(s.tally): s.tally[0] for s in sites if s.op in _BARRIERS}.values())
+
+
+def _is_blocked_in_torch(trainer: int, reading: Reading) -> bool:
+    """DDP waits in C++, at the end of backward, and only then is its thread asleep."""
+    return may_wait_for_collective(reading.file) and procfs.is_asleep(
+        os.getpid(), native_id_of(trainer)
+    )
+
+
+def _is_hosts_own(trainer: int, lateness: float) -> bool:
+    """CUDA waits without the GIL, by spinning or in a futex or poll."""
+    call = syscalls.syscall_of(os.getpid(), native_id_of(trainer))
+    if call is not None:
+        return call.is_sleep or call.name not in ("futex", "poll", "select")
+    return 1 <= lateness / sys.getswitchinterval() < 1.5  # Python had to be made to give way
