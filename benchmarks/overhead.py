@@ -1,7 +1,9 @@
 """What safedist costs a healthy job: python benchmarks/overhead.py
 
 Whole jobs scatter by more than is measured here, so short blocks with and without safedist's
-patches alternate within the same processes, and the median of the pairs counts.
+patches alternate within the same processes, and the median of the pairs counts. Where valgrind is
+installed, the instructions of rank 0's own thread are counted too, which takes minutes more.
+`--time` leaves that out, and `--instructions` leaves out the times.
 """
 
 import contextlib
@@ -13,9 +15,14 @@ import sys
 import time
 import weakref
 
+import instructions
 from common import run_ranks, show
 
-PAIRS = 300
+PAIRS, COUNTED_PAIRS = 300, 11
+#: Steps until DDP has rebuilt its buckets and Python has specialised its code.
+WARM_UP = 20
+#: Seconds. The ranks' pace is compared only once that many have passed.
+WINDOW = 60
 
 
 @contextlib.contextmanager
@@ -40,22 +47,35 @@ def unpatched():
         )
 
 
-def compare(work, repeats, other=unpatched, other_work=None, pairs=PAIRS):
-    """The median time of `work` the other way, and the medians of ours over it and minus it."""
+def compare(
+    work, repeats, other=unpatched, other_work=None, pairs=PAIRS, clock=time.perf_counter, rest=None
+):
+    """The median cost of `work` the other way, and the medians of ours over it and minus it.
+
+    The cost is in instructions if those are being counted. `rest` is called before each block.
+    """
 
     def block(function):
         function()
-        began = time.perf_counter()
+        if rest:
+            rest()
+        if instructions.is_wanted():
+            return instructions.count(function, repeats)
+        began = clock()
         for _ in range(repeats):
             function()
-        return (time.perf_counter() - began) / repeats
+        return (clock() - began) / repeats
 
+    if instructions.is_wanted():
+        pairs = COUNTED_PAIRS
+        instructions.count_this_thread()
     times = []
     for number in range(pairs):
         ours = block(work) if number % 2 else None
         with other():
             theirs = block(other_work or work)
         times.append((ours or block(work), theirs))
+    del times[:2]  # in these, safedist sees the stacks of the two orders for the first time
     return {
         "plain": statistics.median(theirs for _, theirs in times),
         "ratio": statistics.median(ours / theirs for ours, theirs in times),
@@ -111,15 +131,21 @@ def ddp_step():
     import safedist
 
     safedist.init()
-    layers = [m for _ in range(4) for m in (nn.Linear(384, 384), nn.BatchNorm1d(384), nn.ReLU())]
+    # valgrind takes minutes for the full products, and safedist's work does not depend on them.
+    width, rows = (8, 4) if instructions.is_wanted() else (384, 96)
+    layers = [
+        m for _ in range(4) for m in (nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU())
+    ]
     model = safedist.wrap_ddp(nn.Sequential(*layers))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(96, 384)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(rows, width)
 
     def step():
         optimizer.zero_grad()
         model(batch).sum().backward()
         optimizer.step()
 
+    for _ in range(WARM_UP):
+        step()
     return compare(step, 3, pairs=2 * PAIRS)
 
 
@@ -141,7 +167,7 @@ def at_rest():
 
     def share_of_a_core(pause):
         began, before = time.monotonic(), threads_cpu()
-        for _ in range(round(20 / pause)):
+        for _ in range(round(WINDOW / pause)):
             dist.all_reduce(torch.ones(1))
             time.sleep(pause)
         return (threads_cpu() - before) / (time.monotonic() - began)
@@ -149,8 +175,10 @@ def at_rest():
     import safedist
 
     safedist.init()
-    share_of_a_core(20)
-    return {"idle": share_of_a_core(20), "training": share_of_a_core(0.1)}
+    share_of_a_core(0.1)
+    shares = torch.tensor([share_of_a_core(0.1), share_of_a_core(WINDOW)])
+    dist.all_reduce(shares, dist.ReduceOp.MAX)
+    return dict(zip(("training", "idle"), shares.tolist()))
 
 
 def memory():
@@ -238,34 +266,60 @@ def model_check():
 
 
 def measure(function, ranks, **env):
-    results = run_ranks(__file__, [function.__name__], ranks, env)
+    results = run_ranks(sys.argv[0], [function.__name__], ranks, env, limit=1200)
     for code, _, stderr in results:
         if code:
             sys.exit(stderr)
     return json.loads(results[0][1])
 
 
-def main(chosen):
-    def wanted(function):
-        return not chosen or function.__name__ in chosen
+def choose(arguments):
+    """Returns whether a function is to be timed, and whether its instructions are to be counted."""
+    names = [argument for argument in arguments if not argument.startswith("--")]
 
+    def is_named(function):
+        return not names or function.__name__ in names
+
+    return (
+        lambda function: is_named(function) and "--instructions" not in arguments,
+        lambda function: (
+            is_named(function) and "--time" not in arguments and instructions.variables()
+        ),
+    )
+
+
+def show_instructions(what, function, ranks, target="", **env):
+    found = measure(function, ranks, **env, **instructions.variables())
+    figure = f"{found['ratio']:.4f}x; {found['extra']:,.0f} on {found['plain']:,.0f}"
+    show(f"{what}, in instructions", figure, target)
+
+
+def main(arguments):
+    wanted, counted = choose(arguments)
     if wanted(recording):
         # A shared machine is at times half as fast, so the quietest of five runs counts.
         found = min((measure(recording, 1) for _ in range(5)), key=lambda run: run["plain"])
         figure = f"{found['extra'] * 1e6:.1f} us; torch's Python: {found['plain'] * 1e6:.1f} us"
-        show("Recording one collective, issue and wait", figure, "4 us")
+        show("Recording one collective, issue and wait", figure, "3 us")
+    if counted(recording):
+        show_instructions("Recording one collective", recording, 1)
     if wanted(collective):
         found = measure(collective, 2)
         what = f"A small all_reduce on 2 ranks ({found['plain'] * 1e6:.0f} us), against plain torch"
         show(what, f"{found['ratio']:.2f}x; DETAIL mode {found.get('detail', float('nan')):.1f}x")
     if wanted(ddp_step):
-        found = measure(ddp_step, 2)
-        what = f"A DDP step of {found['plain'] * 1e3:.0f} ms, against plain torch"
-        show(what, f"{found['ratio']:.3f}x", "1.01x")
+        # Two ranks wait for each other, which adds more scatter than safedist costs.
+        for ranks in (2, 1):
+            found = measure(ddp_step, ranks)
+            what = f"A DDP step of {found['plain'] * 1e3:.0f} ms on {ranks} rank(s), against torch"
+            show(what, f"{found['ratio']:.3f}x; {found['extra'] * 1e6:.0f} us", "1.005x")
+    if counted(ddp_step):
+        found = measure(ddp_step, 2, **instructions.variables())
+        show("Instructions added to a DDP step", f"{found['extra']:,.0f}")
     if wanted(at_rest):
         found = measure(at_rest, 4)
         shares = f"{found['idle']:.2%} idle, {found['training']:.2%} training"
-        show("safedist's threads, share of a core", shares, "0.2%")
+        show("safedist's threads on the busiest rank, share of a core", shares, "0.3%")
     if wanted(memory):
         found = measure(memory, 1)
         show("Memory above plain torch", f"{found['added']:.1f} MB", "10 MB")
@@ -286,6 +340,7 @@ def main(chosen):
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
+        instructions.enter_valgrind()
         print(json.dumps(globals()[sys.argv[1]]()))
     else:
         main(sys.argv[1:])

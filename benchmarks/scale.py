@@ -32,6 +32,7 @@ from safedist._timing import EVENT_PERIOD
 from safedist._torch.stores import tcp_store
 from safedist._watchdog.digests import DigestCheck
 from safedist._watchdog.exchange import Exchange
+from safedist._watchdog.pace import PaceCheck
 from safedist._watchdog.rounds import Round, encode_state, post_state
 from safedist._watchdog.sign_off import SignOff
 
@@ -193,6 +194,22 @@ def exchange_for(rank, size, store):
     )
 
 
+class PostedPace:
+    """In the place of a rank's own pace, in a job that has run for one window."""
+
+    slice_seconds = 10.0
+
+    def __init__(self):
+        self.timeline, self._began = self, time.monotonic()
+
+    @property
+    def count(self):
+        return 6 + int((time.monotonic() - self._began) / self.slice_seconds)
+
+    def summary(self):
+        return {}
+
+
 def calls_at_rest(size, sample=64, seconds=30):
     """A sample of the ranks of a job that trains, on a real store."""
     port = free_port()
@@ -202,7 +219,9 @@ def calls_at_rest(size, sample=64, seconds=30):
     stores, exchanges = [Counting(connect(port)) for _ in range(sample)], []
     for rank, store in enumerate(stores):
         exchange = exchange_for(rank, size, store)
-        exchange.on_idle = DigestCheck(exchange.client, rank, recorder, print).step
+        digests = DigestCheck(exchange.client, rank, recorder, print)
+        pace = PaceCheck(exchange.client, rank, size, PostedPace(), print)
+        exchange.on_idle = lambda digests=digests, pace=pace: (digests.step(), pace.step())
         exchange.start()
         exchanges.append(exchange)
 
