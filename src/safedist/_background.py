@@ -22,6 +22,11 @@ def threads_of_script() -> list[threading.Thread]:
     return [thread for thread in all_threads() if not thread.name.startswith(THREAD_PREFIX)]
 
 
+def is_started_by_script(thread: threading.Thread) -> bool:
+    """Python names a thread of C++ "Dummy-", once that has asked who it is."""
+    return not thread.name.startswith((THREAD_PREFIX, "Dummy-"))
+
+
 def native_id_of(thread: int) -> int:
     """The kernel's number for a thread. Python's note of it is wrong after a fork."""
     if thread == threading.main_thread().ident:

@@ -7,7 +7,14 @@ import threading
 import time
 from typing import Callable, Collection, NamedTuple
 
-from .._background import THREAD_PREFIX, all_threads, native_id_of, start_thread, threads_of_script
+from .._background import (
+    THREAD_PREFIX,
+    all_threads,
+    is_started_by_script,
+    native_id_of,
+    start_thread,
+    threads_of_script,
+)
 from .._host import descriptors, family, syscalls
 from .._host.activity import Activity
 from .._log import log
@@ -117,8 +124,8 @@ class Idleness:
     def _threads_that_may_spin(self) -> set[int]:
         """While a rank waits, CUDA spins on the trainer, and NCCL on threads of its own."""
         trainer = self._trainer()
-        beside = (t for t in threads_of_script() if t.ident != trainer)
-        scripts = {native_id_of(t.ident or 0) for t in beside if not t.name.startswith("Dummy-")}
+        beside = (t for t in all_threads() if t.ident != trainer and is_started_by_script(t))
+        scripts = {native_id_of(thread.ident or 0) for thread in beside}
         return set(family.threads_of(os.getpid())) - scripts
 
     def _communicating_threads(self) -> set[int]:

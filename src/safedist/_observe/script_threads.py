@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Collection, Mapping, Sequence
 
-from .._background import threads_of_script
+from .._background import all_threads, is_started_by_script
 from .._frames import Frame
 from .._host import procfs, stacks
 from .._host.blackbox import SLOTS
@@ -24,15 +24,17 @@ class ScriptThreads:
 
     def __init__(self, recorder: Recorder, steps: Steps, still: Stillness) -> None:
         self._recorder, self._steps, self._still = recorder, steps, still
+        self._listed: list[threading.Thread] = []
         self._threads: dict[int, threading.Thread] = {}
         #: The thread that communicates. Ray Train, servers and executors train off the main one.
         self.trainer = still.main
 
     def look(self) -> None:
         recorder, main = self._recorder, self._still.main
-        # Python names a thread of C++ so, once it has asked who it is.
-        pythons = (t for t in threads_of_script() if not t.name.startswith("Dummy-"))
-        self._threads = {thread.ident or 0: thread for thread in pythons}
+        # A thread that is only starting has no ident yet.
+        if (listed := all_threads()) != self._listed or 0 in self._threads:
+            self._listed = listed
+            self._threads = {t.ident or 0: t for t in listed if is_started_by_script(t)}
         latest = {t: c.index for t, c in list(recorder.current.items()) if t in self._threads}
         if self._steps.thread in self._threads:
             self.trainer = self._steps.thread

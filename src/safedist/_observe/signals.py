@@ -92,11 +92,13 @@ class Signals:
 
     def received(self) -> signal.Signals | None:
         for number, descriptor in list(self._ending_files.items()):
-            with contextlib.suppress(OSError):
+            try:
                 if os.fstat(descriptor).st_size:
                     if (request := self._requests.get(number)) is not None:
                         request.copy_from(descriptor)
                     return signal.Signals(number)
+            except OSError:  # suppress() would double the cost of each look
+                continue
         return None
 
     def stop_dumping(self) -> None:

@@ -10,6 +10,8 @@ from .._host import stacks
 from .._host.blackbox import BlackBox, StackLine
 
 _MOST_KEYS = 4096
+#: A step may run two models, or one model from two lines.
+_USUAL = 2
 #: A stack's number, that of the backward pass around it, and each frame's code and offset.
 _Known = Tuple[int, int, List[Tuple[CodeType, int]]]
 
@@ -23,7 +25,7 @@ class StackTable:
         #: The code is kept, so that its id in a key is never that of other code.
         self._by_key: dict[tuple[int, ...], _Known] = {}
         #: By the innermost offset.
-        self._latest: dict[int, _Known] = {}
+        self._latest: dict[int, tuple[_Known, ...]] = {}
         #: The stack of the backward pass under way. On a GPU, torch runs that on its own thread.
         self.backward = 0
 
@@ -31,18 +33,19 @@ class StackTable:
         return self._find(frame)[0]
 
     def number_of_usual(self, frame: FrameType) -> int:
-        """The same, at half the cost where the stack is as it was last time, as a step's is."""
-        known = self._latest.get(frame.f_lasti)
-        if known is not None and known[1] == self.backward:
+        """The same, at half the cost where the stack is one of the latest, as a step's is."""
+        latest = self._latest.get(frame.f_lasti, ())
+        for number, backward, places in latest:
             step: FrameType | None = frame
-            for code, offset in known[2]:
+            for code, offset in places:
                 if step is None or step.f_lasti != offset or step.f_code is not code:
                     break
                 step = step.f_back
             else:
-                if step is None:
-                    return known[0]
-        known = self._latest[frame.f_lasti] = self._find(frame)
+                if step is None and backward == self.backward:
+                    return number
+        known = self._find(frame)
+        self._latest[frame.f_lasti] = (known, *latest)[:_USUAL]
         return known[0]
 
     def _find(self, frame: FrameType) -> _Known:

@@ -148,7 +148,8 @@ class Sampler:
             return True
         if trainer in recorder.unrecorded_waits:
             return True
-        return any(call.thread == trainer for call in list(recorder.long_calls.values()))
+        long_calls = recorder.long_calls
+        return bool(long_calls) and trainer in [c.thread for c in list(long_calls.values())]
 
     def _barriers(self) -> int:
         sites = (site for g in self._recorder.groups.all() for site in list(g.sites.values()))
