@@ -12,12 +12,11 @@ from .._state.trail import Mark, Place, Stack, Trail
 
 def with_code(stack: Iterable[Frame], started: float) -> list[Frame]:
     """A file that has changed since the job `started` would show the wrong line."""
-    frames = []
-    for frame in stack:
-        frame = Frame(stacks.short_name(frame.file), frame.line, frame.function)
+    frames = [Frame(stacks.short_name(frame.file), frame.line, frame.function) for frame in stack]
+    for frame in frames:
         sources.refuse_unless_python(frame.file)
-        frames.append(stacks.with_code(frame) if sources.is_older(frame.file, started) else frame)
-    return frames
+    known = stacks.with_codes({frame for frame in frames if sources.is_older(frame.file, started)})
+    return [known.get(frame, frame) for frame in frames]
 
 
 def trail_of(

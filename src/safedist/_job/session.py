@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import sys
@@ -13,8 +12,7 @@ from typing import Any, Callable
 import torch
 
 from .._background import Background
-from .._host import procfs, sources
-from .._host.blackbox import BlackBox
+from .._host import sources
 from .._host.folder import NodeFolder
 from .._host.neighbours import Neighbours
 from .._log import log
@@ -25,7 +23,6 @@ from .._record import group_patches, native
 from .._record.patches import record_collectives
 from .._record.recorder import Recorder
 from .._record.steps import Steps
-from .._report import wording_nodes
 from .._report.report import Report
 from .._settings import Settings
 from .._sinks.agent_files import WorkerInfo, claim_launcher_files, release_launcher_files
@@ -37,7 +34,6 @@ from .._sinks.webhook import Webhook
 from .._state.signs import Sign
 from .._state.snapshot import LEAVING, LEFT, RUNNING, Snapshot
 from .._torch import cuda, stores
-from .._torch.nccl_log import NcclLog
 from .._torch.patching import Patches
 from .._watchdog.abort import Aborter
 from .._watchdog.digests import DigestCheck
@@ -59,7 +55,9 @@ from .facts import facts_of
 from .job import Job
 from .lifecycle import Lifecycle
 from .membership import Membership
+from .own_box import header_of, open_box
 from .pacing import Pacing
+from .report_context import ReportContext
 
 
 class Session:
@@ -83,7 +81,6 @@ class Session:
             self.client.close()
         self.on_close: Callable[[Session], None] = lambda session: None
         self._patches, self._closing = Patches(), threading.Lock()
-        self._nccl_log = NcclLog(cuda.nccl_library())
         self._build_record()
         self._build_exchange(connection)
         self._build_alerts()
@@ -162,7 +159,11 @@ class Session:
             job.rank, member.report_folder, self._folder, member.agent, self._background
         )
         self._signals = Signals()
-        self.recorder = recorder = Recorder(self._open_box(identity), job.rank, job.world_size)
+        header = header_of(
+            identity, job.world_size, member.report_folder, self.publisher.error_file
+        )
+        box = open_box(self._folder, job.rank, header, self._signals)
+        self.recorder = recorder = Recorder(box, job.rank, job.world_size)
         self._background.while_waiting = self._folder.while_waiting = recorder.box.beat
         self.steps = Steps(recorder)
         self.observer = Observer(identity, recorder, self.steps, self._signals)
@@ -226,15 +227,16 @@ class Session:
         publisher, policy, sign_off = self.publisher, self._policy, self._sign_off
         timeout, client = self.settings.timeout, self.client
         dumps = Dumps(publisher, neighbours, self.recorder.groups, self._background)
+        context = ReportContext(self.job.rank, self.member, client, publisher.agent_files)
         self._notices = Notices(
             publisher,
             timeout,
             policy.may_abort,
-            self._warnings,
+            context.warnings,
             client.clock,
             self._alerts.tell_of_notice,
         )
-        self.reporter = Reporter(publisher, dumps, observer, exchange, policy, self._annotate)
+        self.reporter = Reporter(publisher, dumps, observer, exchange, policy, context.annotate)
         self._aborter = Aborter(
             signals=self._signals,
             observer=observer,
@@ -312,26 +314,6 @@ class Session:
         if job.rank in member.ranks_on_host[:2]:  # two, since one may be frozen
             self._status.open(folder.path, settings.report_root)
 
-    def _open_box(self, identity: Snapshot) -> BlackBox:
-        header = {
-            "snapshot": identity,
-            "world_size": self.job.world_size,
-            "report_folder": self.member.report_folder,
-            "pid_space": procfs.pid_space(),
-            "started": procfs.started_at(),
-            "oom": procfs.oom_counter(),
-            "main_thread": threading.main_thread().ident,
-            "error_file": self.publisher.error_file,
-        }
-        try:
-            self._folder.create()
-            box = BlackBox(self._folder.stem(identity.rank) + ".box", header)
-            self._signals.install(self._folder.stem(identity.rank))
-        except OSError as error:
-            log.trouble(f"keep a black box in {os.environ.get('TMPDIR', 'the temp folder')}", error)
-            return BlackBox(None, header)
-        return box
-
     def _periodic_store_calls(self) -> None:
         if self.observer.status.phase == RUNNING:
             self._digests.step()
@@ -348,21 +330,6 @@ class Session:
     def _warn_of_shortage(self, sign: Sign) -> None:
         if not self.reporter.has_failed:
             self._notices.announce_shortage(self.settings.host, sign)
-
-    def _warnings(self) -> list[str]:
-        said = [f"NCCL has warned on rank {self.job.rank}: {w}" for w in self._nccl_log.warnings()]
-        return [*said, *self.member.suspects]
-
-    def _annotate(self, report: Report) -> Report:
-        """Add what depends on how this job was started."""
-        report = dataclasses.replace(report, warnings=self._warnings())
-        if report.culprits == [0] and not report.culprit_hosts:
-            report.culprit_hosts = [self.member.first_host]  # it has gone with the store
-        if not self.member.several_agents or self.publisher.agent_files.folder:
-            return report
-        store_host = self.member.first_host if self.client.is_lost else ""
-        restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")
-        return wording_nodes.under_stock_torchrun(report, store_host, restarts)
 
     def _run_hooks(self, report: Report) -> None:
         # torchrun's @record has by now put the echo in the error file.

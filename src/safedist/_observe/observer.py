@@ -17,7 +17,6 @@ from .._record.groups import Group, OpenCall
 from .._record.recorder import Recorder
 from .._record.steps import Steps
 from .._sinks.agent_files import AgentFiles
-from .._state import history
 from .._state.signs import Sign
 from .._state.snapshot import (
     BLOCKED,
@@ -32,7 +31,6 @@ from .._state.snapshot import (
     RUNNING,
     TERMINATED,
     UNRECORDED_WAITS,
-    Call,
     Error,
     Snapshot,
     Wait,
@@ -42,6 +40,7 @@ from .._torch import cuda
 from . import handlers
 from .box_writer import BoxWriter
 from .clues import find_clues
+from .nearby_calls import add_nearby_calls
 from .obstacles import ObstacleFinder
 from .own_trail import current_trail, final_trail
 from .pace.timeline import Timeline
@@ -197,7 +196,7 @@ class Observer:
         if self._recorder.has_callbacks:
             snapshot.helpers.append("a future's callback")
         snapshot.made = "|".join(list(self._recorder.groups.made))
-        self._add_nearby_calls(snapshot)
+        add_nearby_calls(snapshot, self._recorder.groups.all())
         self._box.write(snapshot)
         return snapshot
 
@@ -323,21 +322,6 @@ class Observer:
             return error
         return dataclasses.replace(error, echo=failure[0].echo)
 
-    def _add_nearby_calls(self, snapshot: Snapshot) -> None:
-        """The black box lacks DDP's buckets, and the calls that a host has run far ahead of."""
-        snapshot.positions, snapshot.nearby_calls = dict(snapshot.positions), []
-        for group in self._recorder.groups.all():
-            waited_for = (
-                w.first for w in snapshot.waits if w.group == group.name and w.is_unfinished
-            )
-            last = min(filter(None, waited_for), default=sys.maxsize) + history.LONGEST // 2
-            logged = [c for c in list(group.log) if c.site.signature and c.position < last]
-            calls = _as_calls(logged[-history.LONGEST :])
-            if calls and (at := snapshot.positions.get(group.name)):
-                snapshot.positions[group.name] = dataclasses.replace(at, nearby=history.pack(calls))
-                if any(w.group == group.name and w.evidence != ISSUED for w in snapshot.waits):
-                    snapshot.nearby_calls += calls
-
     def _outline(self, waits: list[Wait]) -> Snapshot:
         if self._broken is not None and self.status.error and self.status.error.echo:
             others = [w for w in waits if w.group != self._broken.group or w.evidence == BLOCKED]
@@ -357,15 +341,3 @@ def _waits_for_no_rank(snapshot: Snapshot) -> bool:
     """Otherwise the socket on which the trainer sleeps is torch's own."""
     in_call = any(w.evidence != ISSUED and not w.in_background for w in snapshot.waits)
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
-
-
-def _as_calls(calls: list[OpenCall]) -> list[Call]:
-    frames = stacks.with_codes({call.site.frame for call in calls if call.site.frame})
-    return [_as_call(call, call.site.frame and frames[call.site.frame]) for call in calls]
-
-
-def _as_call(call: OpenCall, frame: Frame | None) -> Call:
-    site, age = call.site, time.monotonic() - call.since
-    found = Call(site.op, call.group.name, call.number, "issued", age, site.detail, frame)
-    found.position, found.signature = call.position, site.signature
-    return found
