@@ -1,5 +1,6 @@
 """Ranks that are idle, and ranks that only look so."""
 
+import _thread
 import os
 import pdb
 import socket
@@ -117,7 +118,28 @@ def test_a_rank_at_work_outlasts_the_stall_timeout(job, work):
     job.run(script).assert_healthy()
 
 
-@pytest.mark.parametrize("maker", ["itself", "a waiter's thread", "after leaving"])
+def test_a_rank_works_while_a_thread_of_its_waits(job):
+    def script(rank):
+        safedist.init("gloo", timeout=600, stall_timeout=3)
+        safedist.wrap_ddp(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+        waiter = threading.Thread(target=dist.all_reduce, args=(torch.ones(1),))
+        if rank == 1:
+            cues.wait_for("made")
+        waiter.start() if rank == 0 else waiter.run()
+        if rank == 0:
+            end = time.monotonic() + 10
+            while time.monotonic() < end:
+                sum(range(200_000))
+                time.sleep(0.02)
+            cues.give("made")
+            waiter.join()
+
+    job.run(script, ranks=3).assert_healthy()
+
+
+@pytest.mark.parametrize(
+    "maker", ["itself", "a waiter's thread", "a waiter's native thread", "after leaving"]
+)
 def test_a_rank_may_poll_for_what_another_is_making(job, maker):
     def script(rank):
         def make():
@@ -132,7 +154,9 @@ def test_a_rank_may_poll_for_what_another_is_making(job, maker):
         dist.barrier()
         if maker == "after leaving" and rank != 1:
             dist.destroy_process_group()
-        if rank == 0:
+        if rank == 0 and "native" in maker:
+            _thread.start_new_thread(make, ())  # threading does not know it, like one of C's
+        elif rank == 0:
             threading.Thread(target=make).start() if "thread" in maker else make()
         if rank == 1:
             cues.wait_for("made")

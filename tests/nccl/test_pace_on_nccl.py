@@ -1,5 +1,6 @@
 """Slow hosts and slow GPUs, where the host's clock is not the GPU's."""
 
+import mmap
 import os
 import time
 
@@ -87,6 +88,27 @@ def test_the_stall_timeout_ends_a_dead_read(gpu_job):
             x.item()
 
     gpu_job.run(script, nodes=[0, 1]).assert_verdict("rank-stuck", [1])
+
+
+@pytest.mark.parametrize("work", ["fill memory", "write"])
+def test_a_host_may_work_on_after_it_has_issued_a_collective(gpu_job, work):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600, stall_timeout=4).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 1:
+            cues.wait_for("made")
+        dist.all_reduce(x)
+        end = time.monotonic() + 13
+        while rank == 0 and time.monotonic() < end:
+            with open("made", "ab") if work == "write" else mmap.mmap(-1, 1 << 20) as target:
+                target.write(bytes(1 << 20))
+            time.sleep(0.2)
+        if rank == 0:
+            cues.give("made")
+        x.item()
+
+    gpu_job.run(script).assert_healthy()
 
 
 @pytest.mark.parametrize("polls", [False, pytest.param(True, marks=pytest.mark.rig_only)])

@@ -11,6 +11,7 @@ from safedist._settings import read_settings
 from safedist._state.snapshot import (
     BLOCKED,
     EXITED,
+    IN_STORE,
     ISSUED,
     LEFT,
     SILENT,
@@ -47,6 +48,12 @@ def test_an_idle_rank_is_named_after_15_s_and_far_beyond_a_step():
     assert judged(waiting(16), outside(14), waiting(16)).notice is None
     assert judged(waiting(40), outside(39, usual_step=10), waiting(40)).notice is None
     assert judged(outside(), outside(40), outside()).notice is None
+
+
+def test_a_rank_that_may_wait_for_another_is_not_named():
+    assert judged(outside(), outside(16), waiting(16)).notice is None
+    notice = judged(outside(16), outside(16, activity=IN_STORE), waiting(16)).notice
+    assert notice.summary.startswith("rank 0 has been idle")
 
 
 def test_a_rank_is_named_only_once_it_has_been_seen_idle_during_the_wait():

@@ -5,7 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
-from .._state.snapshot import BROKEN, DEAD, EXITED, ISSUED, LEFT, LIVE, WORLD, Snapshot, Wait
+from .._state.snapshot import (
+    BROKEN,
+    DEAD,
+    EXITED,
+    ISSUED,
+    LEFT,
+    LIVE,
+    UNRECORDED_WAITS,
+    WORLD,
+    Snapshot,
+    Wait,
+)
 from .._timing import IDLE_NOTICE, IDLE_PERIOD, SETTLED, notice_after
 from .graph import Graph, WaitSet
 
@@ -41,7 +52,10 @@ def is_long_idle(snapshot: Snapshot) -> bool:
 
 def stall_to_announce(graph: Graph) -> Stall | None:
     if (stall := _awaited(graph, OUTLASTS_A_LOOK)) is not None:
-        idle = list(filter(is_long_idle, stall.ranks))
+        if not all(snapshot.idle for snapshot in stall.ranks):
+            return None  # the idle ones may be polling for the result of one that works
+        suspects = [s for s in stall.ranks if s.activity not in UNRECORDED_WAITS] or stall.ranks
+        idle = list(filter(is_long_idle, suspects))
         return Stall(idle, stall.wait_sets) if idle else None
     stall = _whole_job(graph)
     if stall is None:
@@ -60,7 +74,7 @@ def expired_stall(graph: Graph) -> Stall | None:
     waited: dict[int, float] = {}
     wait_sets = _holding_up(graph, SETTLED)
     for rank, wait in (pair for wait_set in wait_sets for pair in wait_set.waits.items()):
-        if rank not in roots:
+        if rank not in roots and _holds_up_script(wait):
             waited[rank] = max(wait.seconds, waited.get(rank, 0.0))
     for rank, snapshot in graph.ranks.items():
         without_work = min(waited[rank], snapshot.quiet) if rank in waited else snapshot.idle

@@ -35,7 +35,7 @@ class Activity:
     """Follows one process tree. It reads only /proc and the kernel's socket statistics.
 
     `ignored_threads` gives kernel thread ids. Connections with an end on one of `ignored_ports`
-    do not count.
+    do not count. Of `spinning_threads`, which may be waiting at full speed, the CPU does not count.
     """
 
     def __init__(
@@ -43,10 +43,12 @@ class Activity:
         pid: int,
         ignored_threads: Callable[[], Collection[int]] = tuple,
         ignored_ports: Collection[int] = (),
+        spinning_threads: Callable[[], Collection[int]] = tuple,
     ) -> None:
         self._pid = pid
         self._ignored_threads = ignored_threads
         self._ignored_ports = ignored_ports
+        self._spinning_threads = spinning_threads
         self._last = _Sample(0.0, {}, {}, None)
 
     def has_worked(self, leeway: float = 1.0) -> bool:
@@ -58,13 +60,13 @@ class Activity:
         new = self._last
         if not new.processes or new.processes.keys() != old.processes.keys():
             return True
-        seconds = new.at - old.at
+        seconds, spinning = new.at - old.at, self._spinning_threads()
         cpu = {False: 0.0, True: 0.0}
         moved = {False: 0, True: 0}
         for pid, now in new.processes.items():
             before = old.processes[pid]
             sent = _traffic_between(old.traffic[pid], new.traffic[pid])
-            cpu[now.is_service] += _cpu_between(before, now)
+            cpu[now.is_service] += _cpu_between(before, now, spinning)
             moved[now.is_service] += sent or 0
             if now.is_service:
                 continue
@@ -72,6 +74,10 @@ class Activity:
                 return True
             for tid, thread in _counted(now).items():
                 earlier = before.threads[tid]
+                if thread.minor_faults - earlier.minor_faults > _MINOR_FAULTS * seconds:
+                    return True
+                if tid in spinning:
+                    continue
                 if _is_at_work(pid, tid, earlier, thread, seconds, sent is not None):
                     return True
                 if thread.state == "D" and _is_flushing(pid, tid, old, new):
@@ -131,7 +137,6 @@ def _is_at_work(
         or now.state == "D"
         or before.state == now.state == "R"  # time in the queue is counted only when it ends
         or now.cpu + now.queued - before.cpu - before.queued > _RUNNABLE * seconds
-        or now.minor_faults - before.minor_faults > _MINOR_FAULTS * seconds
         or syscalls.may_be_transferring(pid, tid)
     )
 
@@ -152,14 +157,14 @@ def _traffic_between(before: dict[int, int] | None, now: dict[int, int] | None) 
     return sum(abs(count - before.get(inode, 0)) for inode, count in now.items())
 
 
-def _cpu_between(before: ProcessUsage, now: ProcessUsage) -> float:
+def _cpu_between(before: ProcessUsage, now: ProcessUsage, spinning: Collection[int]) -> float:
     used = {
         tid: thread.cpu - (before.threads[tid].cpu if tid in before.threads else 0)
         for tid, thread in now.threads.items()
     }
     # Threads that came and went show only in the total, whose two parts are rounded to ticks.
     unseen = now.cpu - before.cpu - sum(used.values()) - 2 * TICK
-    return sum(used[tid] for tid in _counted(now)) + max(unseen, 0)
+    return sum(used[tid] for tid in _counted(now) if tid not in spinning) + max(unseen, 0)
 
 
 def _bytes_between(before: ProcessUsage, now: ProcessUsage) -> Bytes:

@@ -39,6 +39,7 @@ class Pacing:
             steps,
             trainer=observer.trainer,
             is_waiting=observer.is_waiting,
+            seconds_standing_still=lambda: observer.seconds_standing_still,
             is_gpu_busy=is_gpu_busy,
             store_ports=store_ports,
             window=window,

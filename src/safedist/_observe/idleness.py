@@ -38,7 +38,7 @@ _WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchroniz
 class _Look(NamedTuple):
     calls: int
     at: float
-    #: When the rank was last seen to work, and when anything beside its trainer was.
+    #: When the rank was last seen to work, and when it last did more than a wait can explain.
     worked_at: float
     others_worked_at: float
 
@@ -56,6 +56,7 @@ class Idleness:
         *,
         trainer: Callable[[], int],
         is_waiting: Callable[[], bool],
+        seconds_standing_still: Callable[[], float],
         is_gpu_busy: Callable[[], bool],
         store_ports: Collection[int],
         window: float,
@@ -63,6 +64,7 @@ class Idleness:
     ) -> None:
         self._recorder, self._steps, self._trainer = recorder, steps, trainer
         self._is_waiting, self._is_gpu_busy = is_waiting, is_gpu_busy
+        self._seconds_standing_still = seconds_standing_still
         self._store_ports, self._may_end_job = store_ports, stall_timeout is not None
         shortest = min(window, stall_timeout or window)
         self._period = min(max(shortest / 8, _PERIOD), IDLE_PERIOD)
@@ -103,7 +105,7 @@ class Idleness:
     def _follow(self, calls: int) -> None:
         """Until the rank makes a call."""
         whole = Activity(os.getpid(), _own_threads, self._store_ports)
-        beside = Activity(os.getpid(), self._threads_that_may_spin, self._store_ports)
+        beside = Activity(os.getpid(), _own_threads, self._store_ports, self._threads_that_may_spin)
         worked_at = others_worked_at = time.monotonic()
         seen: set[object] = set()
         while self._recorder.active and self._calls() == calls:
@@ -123,10 +125,12 @@ class Idleness:
 
     def _threads_that_may_spin(self) -> set[int]:
         """While a rank waits, CUDA spins on the trainer, and NCCL on threads of its own."""
-        trainer = self._trainer()
-        beside = (t for t in all_threads() if t.ident != trainer and is_started_by_script(t))
-        scripts = {native_id_of(thread.ident or 0) for thread in beside}
-        return set(family.threads_of(os.getpid())) - scripts
+        if all(group.backend == "gloo" for group in self._recorder.groups.all()):
+            return set()
+        # A trainer that moves has gone on from its collective.
+        spinner = self._trainer() if self._seconds_standing_still() >= self._period else 0
+        others = (t for t in all_threads() if t.ident != spinner and is_started_by_script(t))
+        return set(family.threads_of(os.getpid())) - {native_id_of(t.ident or 0) for t in others}
 
     def _communicating_threads(self) -> set[int]:
         return {self._trainer(), *list(self._recorder.current)}

@@ -279,7 +279,7 @@ class Snapshot:
     idle: float = 0.0
     usual_step: float = 0.0
     stall_timeout: Optional[float] = None
-    #: With a stall timeout: for how long its other threads and its children have done no work.
+    #: With a stall timeout: for how long it has done no more than a wait can explain.
     quiet: float = 0.0
     step_time: Optional[StepTime] = None
     #: What it has found out about the job, for every node to print.
