@@ -5,6 +5,7 @@ import json
 import random
 import re
 import time
+from multiprocessing.connection import Client, Listener
 
 import pytest
 import torch
@@ -96,6 +97,42 @@ def test_the_shape_of_the_script_hides_no_straggler(job):
 
     job.start(script).wait_for_log("rank 1 (node-0) costs the job")
     assert "of its time, in its forward pass" in job.log
+
+
+@pytest.mark.slow
+def test_forward_passes_under_no_sync_are_no_evaluation(job):
+    def script(rank):
+        safedist.init("gloo", timeout=20)
+        layer = nn.Linear(2, 2)
+        layer.register_forward_pre_hook(lambda *_: time.sleep(0.08))
+        model = safedist.wrap_ddp(layer)
+        while True:
+            with model.no_sync():
+                for _ in range(3):
+                    model(torch.ones(2)).sum().backward()
+            model(torch.ones(2)).sum().backward()
+            time.sleep(0.5 * rank)
+
+    job.start(script).wait_for_log("rank 1 (node-0) costs the job")
+
+
+@pytest.mark.slow
+def test_a_rank_that_gets_its_batches_from_a_slow_one_is_not_named(job):
+    def script(rank):
+        safedist.init("gloo", timeout=20)
+        listener = rank == 0 and Listener(("127.0.0.1", 0))
+        address = [listener and listener.address]
+        dist.broadcast_object_list(address)
+        pipe = listener.accept() if rank == 0 else rank == 1 and Client(address[0])
+        model = safedist.wrap_ddp(nn.Linear(2, 2))
+        while True:
+            if rank == 0:
+                pipe.send(time.sleep(0.2))
+            elif rank == 1:
+                pipe.recv()
+            model(torch.ones(2)).sum().backward()
+
+    job.start(script, ranks=3).wait_for_log("rank 0 (node-0) costs the job")
 
 
 @pytest.mark.slow

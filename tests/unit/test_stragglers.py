@@ -1,11 +1,14 @@
 """Who costs the job time, in jobs whose truth is known."""
 
+import threading
+
 import pytest
 
 from harness.paces import PacedJob, at
 from safedist._diagnose.slowdown import Past, Stretch
-from safedist._diagnose.stragglers import find_stragglers
+from safedist._diagnose.stragglers import find_stragglers, largest_pause
 from safedist._frames import Frame
+from safedist._observe.pace.stack_reading import read_stack
 from safedist._report.wording_pace import stragglers
 from safedist._state import pace
 from safedist._state.pace import Spent
@@ -59,6 +62,34 @@ def test_a_host_is_named_where_all_its_ranks_are_slow():
     assert first_named(PacedJob(4, slow([3], 0.1), ranks_on_host=2)).hosts == []
 
 
+def test_ranks_that_are_slow_in_different_phases_are_shown_apart():
+    def work(rank, step, random):
+        extra = {1: (at(pace.DATA, 20), 0.17), 2: (at(pace.OPTIMIZER, 24), 0.13)}
+        return [(USUAL, 0.05), extra.get(rank, (USUAL, 0))]
+
+    said = stragglers(first_named(PacedJob(4, work)), "")
+    summary, *details = (line.strip() for line in said.text.splitlines())
+    assert summary.endswith("of its time, in different phases")
+    assert details[::2] == ["rank 1, in its DataLoader", "rank 2, in its optimizer"]
+    assert (said.fields["phase"], said.fields["lines"]) == ("", ["train.py:20", "train.py:24"])
+
+
+@pytest.mark.parametrize(("ranks_on_host", "named"), [(2, [0]), (1, [0, 1])])
+def test_a_rank_on_a_queue_is_not_named_beside_a_slow_one_of_its_host(ranks_on_host, named):
+    def work(rank, step, random):
+        return [(USUAL, 0.05), (at(pace.OTHER, 9, is_on_process=rank == 1), 0.15 * (rank < 2))]
+
+    found = first_named(PacedJob(4, work, ranks_on_host=ranks_on_host))
+    assert [rank.rank for rank in found.ranks] == named
+
+
+def test_one_ranks_evaluations_explain_why_the_others_are_slower():
+    *_, paces = PacedJob(2, slow([0], 1, every=10, phase=pace.PAUSE)).run(70)
+    assert largest_pause(paces) == pytest.approx(0.5, abs=0.08)
+    *_, paces = PacedJob(2, slow([0, 1], 1, every=10, phase=pace.PAUSE)).run(70)
+    assert largest_pause(paces) < 0.08
+
+
 JITTERS = {
     "uniform": lambda random: random.uniform(0.02, 0.12),
     "long steps": lambda random: random.uniform(2, 8),
@@ -101,6 +132,30 @@ def test_warm_up_is_no_straggler():
 )
 def test_checkpoints_and_evaluations_are_no_stragglers(work, barriers):
     assert first_named(PacedJob(2, work, barriers=barriers)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "phase"),
+    [
+        ("save_pretrained", pace.PAUSE),
+        ("_save_training_state", pace.PAUSE),
+        ("run_evaluation", pace.PAUSE),
+        ("train_and_evaluate", pace.OTHER),
+        ("interval", pace.OTHER),
+    ],
+)
+def test_a_function_is_a_pause_by_its_name(name, phase):
+    found = []
+    source = f"def {name}(): stop.wait(60)"
+    scope = {"stop": threading.Event()}
+    exec(compile(source, "train.py", "exec"), scope)
+    thread = threading.Thread(target=scope[name])
+    thread.start()
+    while thread.is_alive() and not found:
+        found = [r.phase for r in [read_stack(thread.ident)] if r and r.line]
+    scope["stop"].set()
+    thread.join()
+    assert found == [phase]
 
 
 def test_only_ranks_with_the_same_work_are_compared():

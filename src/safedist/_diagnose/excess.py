@@ -32,13 +32,25 @@ class Excess:
 
 
 def excess_of(slow: Sequence[RankPace], others: Sequence[RankPace]) -> Excess:
+    return difference(_work(slow), _work(others))
+
+
+def excess_by_phase(
+    slow: Sequence[RankPace], others: Sequence[RankPace]
+) -> list[tuple[list[int], Excess]]:
+    """The ranks that lose their time in each phase. Empty unless some clearly differ."""
+    usual, alike = _work(others), defaultdict(list)
+    for rank in slow:
+        alike[difference(_work([rank]), usual).phase].append(rank)
+    if len(alike.keys() - {""}) < 2:
+        return []
+    return [([r.rank for r in ranks], difference(_work(ranks), usual)) for ranks in alike.values()]
+
+
+def _work(ranks: Sequence[RankPace]) -> list[Spent]:
     """Leaves out waits and pauses."""
-
-    def work(ranks: Sequence[RankPace]) -> list[Spent]:
-        return average([[*rank.phases, *rank.lines] for rank in ranks[:_MOST_RANKS]])
-
-    idle = (pace.WAITING, pace.PAUSE)
-    return difference([spent for spent in work(slow) if spent.phase not in idle], work(others))
+    spent = average([[*rank.phases, *rank.lines] for rank in ranks[:_MOST_RANKS]])
+    return [part for part in spent if part.phase not in (pace.WAITING, pace.PAUSE)]
 
 
 def average(profiles: Sequence[Iterable[Spent]], scale: float = 1.0) -> list[Spent]:

@@ -7,13 +7,13 @@ it is large, far beyond its standard error, and there in nearly every part of th
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 from typing import Callable, Iterator, Sequence
 
 from .._state import pace
 from .._state.pace import BLOCKS, RankPace, Share, Span
-from .excess import Excess, excess_of
+from .excess import Excess, excess_by_phase, excess_of
 from .peer_sets import peer_sets
 
 LEAST_COST = 0.10
@@ -41,6 +41,8 @@ class Stragglers:
     excess: Excess
     #: The hosts that have several ranks, all of them slow.
     hosts: Sequence[str]
+    #: Where the ranks lose their time in different phases: each set of ranks, and its excess.
+    apart: Sequence[tuple[list[int], Excess]] = ()
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ def largest_excess(ranks: Sequence[RankPace]) -> float:
         for measure in (_own, _host)
     )
     return max((max(values) - _floor(values) for values in columns if values), default=0.0)
+
+
+def largest_pause(ranks: Sequence[RankPace]) -> float:
+    """In the latest window: by how much more a rank has paused than the one that has least."""
+    shares = [rank.spans[0].paused for rank in ranks if rank.spans]
+    return max(shares) - min(shares) if shares else 0.0
 
 
 def _among(peers: Sequence[RankPace], job: Sequence[RankPace], errors: float) -> Stragglers | None:
@@ -106,7 +114,15 @@ def _slow_in_any_span(
             is_own = measure is _own
             cost = min(slow.cost, _extra_waiting(slow, number)) if is_own else slow.cost
             if cost >= LEAST_COST:
-                yield _Slow(slow.ranks, slow.others, cost, slow.seconds)
+                ranks = _without_followers(slow.ranks, number, cost)
+                yield _Slow(ranks, slow.others, cost, slow.seconds)
+
+
+def _without_followers(slow: Sequence[RankPace], number: int, cost: float) -> list[RankPace]:
+    """A rank that loses its time on a queue or a lock may only wait for a slow one beside it."""
+    at_work = {rank.rank for rank in slow if rank.spans[number].on_process < cost / 2}
+    hosts = {rank.host for rank in slow if rank.rank in at_work}
+    return [rank for rank in slow if rank.rank in at_work or rank.host not in hosts]
 
 
 def _slow_in(
@@ -175,4 +191,7 @@ def _describe(
     named, on_hosts = {rank.rank for rank in slow.ranks}, [rank.host for rank in slow.ranks]
     shared = {rank.host for rank in job if rank.rank not in named}
     hosts = sorted(host for host in set(on_hosts) - shared if on_hosts.count(host) > 1)
-    return Stragglers(slow.ranks, cost, slow.seconds, is_upper_bound, part, excess, hosts)
+    apart = excess_by_phase(slow.ranks, slow.others) if part == HOST else []
+    if apart:
+        excess = replace(excess, phase="", lines=[line for _, e in apart for line in e.lines])
+    return Stragglers(slow.ranks, cost, slow.seconds, is_upper_bound, part, excess, hosts, apart)

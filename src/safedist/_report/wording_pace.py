@@ -46,8 +46,12 @@ BLIND_TO_GPUS = f"A slow GPU cannot be told from the ones that wait for it. {_TO
 
 
 def stragglers(found: Stragglers, topic: str) -> Announcement:
-    shown = [] if found.part == GPU else found.excess.lines
-    lines = [straggler_summary(found), *(f"      {frame_line(frame)}" for frame in shown)]
+    lines = [straggler_summary(found)]
+    for alike, excess in found.apart:
+        where = _where(excess, "its" if len(alike) == 1 else "their")
+        lines += [f"  {name_ranks(alike)}, {where}", *_lines_of(excess)]
+    if not found.apart and found.part != GPU:
+        lines += _lines_of(found.excess)
     lines += paragraph("Also", _on_gpus(found))
     ranks = pack_ranks(rank.rank for rank in found.ranks)
     return Announcement(topic, "straggler", "\n".join(lines), straggler_fields(found), ranks)
@@ -74,7 +78,7 @@ def straggler_summary(found: Stragglers) -> str:
     if found.part == GPU:
         where = "on its GPU" if is_one else "on their GPUs"
     else:
-        where = _where(found.excess, its)
+        where = "in different phases" if found.apart else _where(found.excess, its)
     return f"{name_ranks([rank.rank for rank in found.ranks])} ({_hosts(found)}) {loss}, {where}"
 
 
@@ -84,7 +88,7 @@ def slowdown(found: Slowdown, rank: int, world_size: int, sight: str) -> Announc
         f"the job has become {found.now / found.before:.1f} times as slow: {what} "
         f"{short_time(found.now)}, and took {short_time(found.before)}",
         f"  rank {rank} spends the extra time {_where(found.excess, 'its')}",
-        *(f"      {frame_line(frame)}" for frame in found.excess.lines),
+        *_lines_of(found.excess),
     ]
     if sight != pace.ON_HOST and found.excess.of_host < found.loss / 2:
         blind = "" if sight == pace.GPU_TIMED else BLIND_TO_GPUS
@@ -105,6 +109,10 @@ def short_time(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.1f} s"
     return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.2g} ms"
+
+
+def _lines_of(excess: Excess) -> list[str]:
+    return [f"      {frame_line(frame)}" for frame in excess.lines]
 
 
 def _where(excess: Excess, its: str) -> str:

@@ -57,6 +57,12 @@ class Span:
     own: Share
     #: Beside a GPU: what the host surely did itself, whether or not the GPU was busy meanwhile.
     host: Optional[Share] = None
+    #: The share of the time in which it waits for another process of its host.
+    on_process: float = 0.0
+
+    @property
+    def paused(self) -> float:
+        return 1 - self.own.value - self.waiting if self.steps else 0.0
 
 
 @dataclass

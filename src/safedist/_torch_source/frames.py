@@ -25,6 +25,12 @@ _HARMLESS = (
     "/torch/_inductor/compile_worker/subproc_pool.py",
     "/torch/_inductor/compile_worker/timer.py",
 )
+_BETWEEN_PROCESSES = (
+    "/multiprocessing/connection.py",
+    "/multiprocessing/queues.py",
+    "/multiprocessing/synchronize.py",
+    "/selectors.py",
+)
 _WRAPPERS = ("/nn/modules/module.py", "/c10d_logger.py", "/utils/_contextlib.py")
 _BACKWARD = ("/torch/autograd/__init__.py", "/torch/autograd/graph.py")
 _DDP = "/torch/nn/parallel/distributed.py"
@@ -117,6 +123,11 @@ def is_in_ddp_step(stack: Sequence[Frame]) -> bool:
 def waits_for_thread(file: str) -> bool:
     """On a GPU, backward runs on a thread of torch's while its caller waits."""
     return file in (threading.__file__, selectors.__file__) or is_autograd(file)
+
+
+def waits_for_process(file: str) -> bool:
+    """Whether a thread that stands in this file is on a pipe or a lock between processes."""
+    return file.endswith(_BETWEEN_PROCESSES) or "/filelock/" in file
 
 
 def waits_for_batch(stack: Sequence[Frame]) -> bool:

@@ -7,7 +7,7 @@ from typing import Callable
 
 from .._codec import decode
 from .._diagnose.slowdown import Past
-from .._diagnose.stragglers import Stragglers, find_stragglers, largest_excess
+from .._diagnose.stragglers import Stragglers, find_stragglers, largest_excess, largest_pause
 from .._observe.pace.own_pace import OwnPace
 from .._report import wording_pace
 from .._state.announcement import Announcement
@@ -88,8 +88,8 @@ class PaceCheck:
             self._said.append(found)
             self._announce(wording_pace.stragglers(found, f"straggler {len(self._said)}"))
         slower = None if found or self._has_said_slowdown else self._past.slowdown()
-        # A straggler that would explain it may be named soon.
-        if slower is not None and largest_excess(ranks) < slower.loss / 2:
+        # This rank may wait for a straggler that will be named soon, or for an evaluation.
+        if slower and max(largest_excess(ranks), largest_pause(ranks)) < slower.loss / 2:
             self._has_said_slowdown = True
             sight = ranks[-1].sight
             self._announce(wording_pace.slowdown(slower, self._rank, self._world_size, sight))

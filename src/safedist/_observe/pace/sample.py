@@ -18,3 +18,5 @@ class Sample(NamedTuple):
     is_hosts_own: bool = False
     #: A forward pass that is no part of DDP's step, or a loader whose batches are not trained on.
     may_be_evaluation: bool = False
+    #: Whether it waits for another process of the host, which may be a rank.
+    is_on_process: bool = False

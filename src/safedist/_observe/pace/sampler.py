@@ -19,7 +19,8 @@ from ..._record.steps import Steps
 from ..._state import pace
 from ..._state.snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER
 from ..._state.trail import TORCH
-from ..._torch_source.frames import may_wait_for_collective
+from ..._torch import ddp
+from ..._torch_source.frames import may_wait_for_collective, waits_for_process
 from ..progress.glance import GpuGlance
 from .sample import Sample
 from .stack_reading import Reading, read_stack
@@ -100,18 +101,25 @@ class Sampler:
         if (reading := read_stack(trainer, self._training_functions())) is None:
             return None
         phase = pace.GC if was_collecting else reading.phase
-        steps = self._steps
-        is_outside_step = steps.group is not None and steps.counter_before_backward is not None
-        may_be_evaluation = (phase == pace.FORWARD and is_outside_step) or self._has_own_loader(
-            reading
-        )
+        is_evaluating = phase == pace.FORWARD and self._is_outside_training()
+        may_be_evaluation = is_evaluating or self._has_own_loader(reading)
+        # A loader's workers are the rank's own.
+        is_on_process = phase != pace.DATA and waits_for_process(reading.file)
         if has_gpu:
             is_hosts_own = phase in (pace.DATA, pace.GC) or _is_hosts_own(trainer, lateness)
             is_waiting = self.gpu.may_be_waiting()
-            return Sample(phase, reading.line, is_waiting, is_hosts_own, may_be_evaluation)
+            return Sample(
+                phase, reading.line, is_waiting, is_hosts_own, may_be_evaluation, is_on_process
+            )
         if not was_collecting and _is_blocked_in_torch(trainer, reading):
             return _BLOCKED
-        return Sample(phase, reading.line, may_be_evaluation=may_be_evaluation)
+        return Sample(phase, reading.line, False, False, may_be_evaluation, is_on_process)
+
+    def _is_outside_training(self) -> bool:
+        """DDP begins no step for an evaluation, but none under no_sync() either."""
+        steps = self._steps
+        is_outside_step = steps.group is not None and steps.counter_before_backward is not None
+        return is_outside_step and ddp.is_evaluating(steps.wrapper, in_step=False)
 
     def _training_functions(self) -> set[tuple[str, str]]:
         lines = self._recorder.box.stack_lines

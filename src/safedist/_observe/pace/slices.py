@@ -35,7 +35,7 @@ class Slice:
     def __init__(self) -> None:
         self.times: Times = defaultdict(float)
         self.steps = self.steps_squared = 0
-        self.seconds = self.waiting = 0.0
+        self.seconds = self.waiting = self.on_process = 0.0
         self.own, self.host = _Sums(), _Sums()
 
     def add(self, times: Times, steps: int) -> None:
@@ -44,6 +44,7 @@ class Slice:
             self.times[sample] += seconds
             self.seconds += seconds
             self.waiting += seconds if sample.is_waiting else 0.0
+            self.on_process += seconds if sample.is_on_process else 0.0
             if sample.phase != pace.PAUSE:
                 own += 0.0 if sample.is_waiting else seconds
                 host += seconds if sample.is_hosts_own else 0.0
@@ -85,7 +86,9 @@ def _span(slices: Sequence[Slice], has_gpu: bool) -> Span:
     waiting = sum(part.waiting for part in slices) / (seconds or 1.0)
     host = _share(slices, [part.host for part in slices]) if has_gpu else None
     own = _share(slices, [part.own for part in slices])
-    return Span(round(seconds, 2), sum(part.steps for part in slices), round(waiting, 4), own, host)
+    on_process = sum(part.on_process for part in slices) / (seconds or 1.0)
+    steps = sum(part.steps for part in slices)
+    return Span(round(seconds, 2), steps, round(waiting, 4), own, host, round(on_process, 4))
 
 
 def _share(slices: Sequence[Slice], sums: Sequence[_Sums]) -> Share:

@@ -22,9 +22,9 @@ _OF_TORCH = {
     phases.SAVING: pace.PAUSE,
     phases.COMPILING: pace.PAUSE,
 }
-#: Names such as save_checkpoint, eval_model and _run_evaluate, but not train_and_evaluate.
+#: Names such as save_pretrained, eval_model and _run_evaluate, but not train_and_evaluate.
 _NAME_OF_PAUSE = re.compile(
-    r"(?!.*train)((.*_)?(save|checkpoint|ckpt|eval|evaluat(e|ion)|val|validat(e|ion))(_.*)?"
+    r"_*save_.*|(?!.*train)((.*_)?(save|checkpoint|ckpt|eval|evaluat(e|ion)|val|validat(e|ion))(_.*)?"
     r"|test(_step|_loop|_epoch)?)",
     re.IGNORECASE,
 )
