@@ -120,6 +120,14 @@ def test_warm_up_is_no_straggler():
     assert first_named(PacedJob(2, work)) is None
 
 
+def test_a_slow_start_does_not_make_a_straggler_of_a_small_loss():
+    def work(rank, step, random):
+        usual = 0.4 * random.uniform(0.85, 1.15) * (1.03 if rank == 1 else 1)
+        return [(at(pace.DATA, 2), 0.87 * (rank == 1 and step < 20)), (USUAL, usual)]
+
+    assert not any(first_named(PacedJob(3, work, seed), 200) for seed in range(40))
+
+
 @pytest.mark.parametrize(
     ("work", "barriers"),
     [

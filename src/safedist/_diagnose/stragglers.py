@@ -147,8 +147,11 @@ def _slow_in(
 
     def is_slow(share: Share) -> bool:
         excess = share.value - usual
-        holds = [(own or 0.0) - of > excess / 3 for own, of in zip(share.blocks, usual_blocks)]
-        return share.value - of_rest > margin and holds[-1] and sum(holds) >= BLOCKS - 1
+        in_blocks = [(own or 0.0) - of for own, of in zip(share.blocks, usual_blocks)]
+        holds = [part > excess / 3 for part in in_blocks]
+        # Or a slow start would do, with a little chance in the blocks after it.
+        lasts = fmean(in_blocks[BLOCKS // 2 :]) >= max(LEAST_COST, excess / 2)
+        return share.value - of_rest > margin and lasts and holds[-1] and sum(holds) >= BLOCKS - 1
 
     if not all(is_slow(shares[at]) for at in slow):
         return None
