@@ -95,6 +95,11 @@ FAILURES = {
         {},
     ),
     "exit-barrier": ([["--node_rank=1"], ["--node_rank=0"]], "time.sleep(8 * (not rank))", {}),
+    "exit-barrier-without-store": (
+        [["--node_rank=1"], ["--node_rank=0"]],
+        "time.sleep(3 + 3 * rank)\nif not rank: os.kill(os.getppid(), 9)",
+        {},
+    ),
 }
 ON_NCCL = """\
 torch.cuda.set_device(rank)

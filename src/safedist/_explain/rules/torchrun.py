@@ -78,13 +78,23 @@ RULES = (
         is_launchers=True,
     ),
     Rule(
+        "exit-barrier-without-store",
+        SYMPTOM,
+        ("waiting on exit barrier",),
+        "the node that hosts the store had gone when this one came to torchrun's exit barrier",
+        "This was no timeout. Read the log of that node, usually the first. If the workers on all "
+        "nodes finished, the job is whole, and that node's agent only left a moment early.",
+        r"waiting on exit barrier\. Elapsed: (?:0\.|[\d.]+e-)",
+        is_launchers=True,
+    ),
+    Rule(
         "exit-barrier",
         SYMPTOM,
         ("waiting on exit barrier",),
         "torchrun's agent gave up on the other nodes at its exit barrier",
-        "That wait is a fixed 300 s, whatever the job's timeout. Another node was still working, "
-        "such as rank 0 in a last evaluation, or had failed. With safedist.init() or `safedist "
-        "run`, finished ranks wait for the rest.",
+        "That wait is 300 s by default, whatever the job's timeout. Another node was still "
+        "working, such as rank 0 in a last evaluation, or had failed. With safedist.init() or "
+        "`safedist run`, finished ranks wait for the rest.",
         is_launchers=True,
     ),
     Rule(
