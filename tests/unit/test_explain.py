@@ -270,3 +270,12 @@ def test_a_traceback_of_the_launchers_is_not_the_scripts(explain):
     agent = "/opt/conda/lib/python3.11/site-packages/torch/distributed/elastic/agent/server/api.py"
     text = raised("KeyError: 3", "_restart_workers").replace("a.py", agent)
     assert explain(text)["cause"]["rule"] == "launcher-failed"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rule"),
+    [("9.5e-05", "exit-barrier-without-store"), ("300.02", "exit-barrier")],
+)
+def test_only_a_wait_under_a_second_at_the_exit_barrier_is_no_timeout(explain, seconds, rule):
+    result = explain(f"Error waiting on exit barrier. Elapsed: {seconds} seconds\n")
+    assert result["cause"]["rule"] == rule

@@ -83,7 +83,7 @@ RULES = (
         ("waiting on exit barrier",),
         "the node that hosts the store had gone when this one came to torchrun's exit barrier",
         "This was no timeout. Read the log of that node, usually the first. If the workers on all "
-        "nodes finished, the job is whole, and that node's agent only left a moment early.",
+        "nodes finished, nothing is lost, and that node's agent only left a moment early.",
         r"waiting on exit barrier\. Elapsed: (?:0\.|[\d.]+e-)",
         is_launchers=True,
     ),
