@@ -31,7 +31,14 @@ class Node:
 
     @property
     def log(self):
+        """By process, not by time. Any rank of a node may be the one that prints a message."""
         return _read(self.folder.glob("*.err"))
+
+    def message_with(self, text):
+        """The one message whose first line holds the text, with its indented lines."""
+        messages = re.findall(r"^safedist: (.*(?:\n+ .*)*)", self.log, re.MULTILINE)
+        (found,) = (message for message in messages if text in message.partition("\n")[0])
+        return found
 
     @property
     def last_word(self):

@@ -139,10 +139,10 @@ def test_a_first_collective_that_never_completes(job):
         hosts.cut_data()
         job.give("cut")
         job.wait().assert_verdict("transport-stall", [])
-    notice = job.node(0).log.partition("unless the wait ends")
-    assert "the transport has never worked: every rank entered barrier" in notice[0]
+    notice = job.node(0).message_with("unless the wait ends")
+    assert "the transport has never worked: every rank entered barrier" in notice
     for text in ("safedist doctor", "No space left", "NCCL_DEBUG='DEBUG'"):
-        assert text in notice[2].partition("safedist: ")[0]
+        assert text in notice
 
 
 def test_a_firewall_that_opens_only_the_master_port(job):
