@@ -36,7 +36,8 @@ def test_a_rank_that_waits_for_a_person_gets_no_more_time(job, how, doing):
     job.run(script).assert_verdict("rank-stuck", [0])
     assert job.report["advice"].startswith(f"Rank 0 is {doing}.")
     assert "only slow" not in job.report["advice"]
-    assert doing in job.node(0).message_with("unless the wait ends")
+    notice = job.node(0).message_with("unless the wait ends")
+    assert doing in notice and "input() if how" in notice
 
 
 def test_a_lock_that_is_held_across_a_barrier_is_a_deadlock(job):

@@ -310,9 +310,9 @@ class Snapshot:
 
     def outline(self) -> Snapshot:
         """Enough to reach a verdict. The rest is asked of the few ranks that a report shows."""
-        return replace(
-            self, threads={}, calls=[], facts={}, nearby_calls=[], side_frames={}, step_time=None
-        )
+        brief = replace(self, threads={}, calls=[], facts={}, nearby_calls=[], step_time=None)
+        # A notice asks for no more, and a late rank may be held up on any of its threads.
+        return replace(brief, side_frames={}) if self.waits else brief
 
     def to_dict(self) -> dict[str, Any]:
         """As a report keeps it. The trail has served its purpose by then, and is large."""
