@@ -242,6 +242,10 @@ class Job:
             assert all(line in node.log and line in node.report_text for line in report["evidence"])
         assert not [message for message in self.messages if message.endswith("carrying on")]
 
+    def assert_ended_on_proof(self):
+        """Each rank keeps its own time, and on gloo a late one gets the error of a lost peer."""
+        assert ABORTED in self.codes and set(self.codes) <= {ABORTED, 1}
+
     def _stem(self, node):
         return self.node(node).folder / f"process-{len(self.processes):03}"
 

@@ -143,7 +143,7 @@ def test_a_thread_that_saves_puts_off_an_early_abort_on_every_rank(job, is_daemo
     job.wait_for("saved")
     assert job.codes == [None] * 3
     job.wait().assert_verdict("collective-mismatch", [2])
-    assert job.codes == [ABORTED] * 3
+    job.assert_ended_on_proof()
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import nn
 
 import safedist
-from harness.job import ABORTED
 from harness.releases import from_torch
 
 pytestmark = from_torch(2, 11)
@@ -26,9 +25,10 @@ def test_a_mismatch_of_functional_collectives_is_proved_with_sizes_and_lines(job
         functional.wait_tensor(x.elem)
 
     job.run(script, ranks=3).assert_verdict("collective-mismatch", [1])
-    assert job.codes == [ABORTED] * 3
+    job.assert_ended_on_proof()
     assert "rank 1 issued broadcast float32[4]" in job.log
     assert "where ranks 0, 2 issued all_reduce float32[4]" in job.log
+    assert "different tensors" not in job.report["advice"]
 
 
 def test_a_bucket_of_ddps_is_shown_with_its_size(job):
@@ -55,3 +55,21 @@ def test_a_call_from_cpp_pairs_with_the_same_call_from_python(job):
             dist.all_reduce(x)
 
     job.run(script, ranks=3).assert_healthy()
+
+
+def test_the_line_that_awaits_a_call_is_not_taken_for_the_one_that_issued_it(job):
+    def script(rank):
+        from torch.distributed._functional_collectives import all_reduce, broadcast
+
+        safedist.init(timeout=600)
+        dist.barrier()
+        x, world = torch.ones(4), dist.group.WORLD
+        issue, option = (broadcast, 0) if rank == 1 else (all_reduce, "sum")
+        x = issue(x, option, world)  # shown
+        if rank == 1:
+            print(x + 1)
+        x.sum()
+
+    job.run(script, ranks=3).assert_verdict("collective-mismatch", [1])
+    assert "part at" not in job.log
+    assert "`if`" not in job.report["advice"]

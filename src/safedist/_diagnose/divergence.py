@@ -41,6 +41,8 @@ def explain_mismatch(graph: Graph, mismatch: Mismatch) -> Explanation:
     ends: dict[int, Goal | None] = {rank: goal for side in pair for rank in side}
     ends.update(dict.fromkeys(mismatch.variants.get(DDP_CONSTRUCTOR, ())))
     parting = find_parting(graph.ranks, pair, ends)
+    if parting is not None and _is_misled_by_later_wait(parting, mismatch.waits):
+        parting = None
     found = _explain(graph, mismatch.group, sides, parting)
     return found if len(sides) == 2 else found._replace(set_apart=[])
 
@@ -68,6 +70,20 @@ def explain_absence(
             return found
         first = first or found
     return first or Explanation()
+
+
+def _is_misled_by_later_wait(parting: Parting, waits: Mapping[int, Wait]) -> bool:
+    """A side without a mark is placed where it stands, and it may have issued the call earlier."""
+    issued_at, stands_elsewhere = set(), False
+    for side in parting.sides:
+        frames = next((waits[rank].frames for rank in side.ranks if rank in waits), None)
+        if not frames:
+            return False
+        line = frames[0].function, frames[0].line  # nodes may spell a file differently
+        issued_at.add(line)
+        if side.mark is None and line not in {(p.function, p.line) for p in side.stack}:
+            stands_elsewhere = True
+    return stands_elsewhere and parting.is_same_call != (len(issued_at) == 1)
 
 
 def _own_wait(graph: Graph, rank: int) -> Wait | None:
