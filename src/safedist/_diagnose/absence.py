@@ -82,7 +82,9 @@ def _lacks_collective(
     # A rank that has issued more since waits only for those that lack what it waits on.
     if wait.last and wait.counted and theirs.enqueued is not None:
         return theirs.enqueued < wait.last
-    if wait.last and wait.counted and (theirs.counter or theirs.reached) >= wait.last:
+    # A call that has not returned has its position too, unless it is several collectives.
+    is_placed = wait.counted or (wait.number and wait.last >= (mine.counter or mine.enqueued or 0))
+    if is_placed and 0 < wait.last <= (theirs.counter or theirs.enqueued or theirs.reached):
         return False
     is_past_it = 0 < wait.number <= theirs.calls < mine.calls
     if is_past_it and not wait.last and (wait.evidence == BLOCKED or wait.is_unfinished):
