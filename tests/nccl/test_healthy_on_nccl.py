@@ -199,3 +199,32 @@ def test_a_job_that_just_ends_exits_with_0(gpu_job):
         torch.cuda.synchronize()
 
     gpu_job.run(script, fresh=True).assert_healthy()
+
+
+def test_a_rank_may_finish_while_another_holds_the_gil_after_the_last_step(gpu_job):
+    def script(rank):
+        device = safedist.init(timeout=600).device
+        pair = dist.new_group([0, 2])
+        model = safedist.wrap_ddp(nn.Linear(2, 2).to(device))
+        model(torch.ones(2, device=device)).sum().backward()
+        torch.cuda.synchronize()
+        if rank == 0:
+            ctypes.PyDLL(None).sleep(6)  # as torch.save holds it
+        if rank == 2:
+            time.sleep(3)
+        if rank != 1:
+            dist.barrier(pair)  # this wait has the job judged
+
+    gpu_job.run(script, ranks=3).assert_healthy()
+
+
+def test_a_rank_that_holds_the_gil_between_steps_waits_for_nobody(gpu_job):
+    def script(rank):
+        device = safedist.init(timeout=5).device
+        model = safedist.wrap_ddp(nn.Linear(2, 2).to(device))
+        for pause in (0, 0, 7):
+            model(torch.ones(2, device=device)).sum().backward()
+            torch.cuda.synchronize()
+            (time.sleep if rank else ctypes.PyDLL(None).sleep)(pause)
+
+    gpu_job.run(script).assert_healthy()

@@ -237,3 +237,28 @@ def test_a_waiter_that_torch_aborts_at_its_timeout_is_not_blamed(gpu_job):
     gpu_job.start(script, env=env)
     wait_until(lambda: gpu_job.nodes[0].report_folders, "a report")
     assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
+
+
+@pytest.mark.parametrize("then", ["barrier", "other group", "from C++", "forward"])
+def test_a_rank_that_freezes_after_a_step_is_named_wherever_the_others_wait(gpu_job, then):
+    def script(rank):
+        from torch.distributed import _functional_collectives as functional
+
+        device = safedist.init(timeout=7).device
+        other, x = dist.new_group(), torch.ones(2, device=device)
+        model = safedist.wrap_ddp(nn.Linear(2, 2).to(device))
+        for _ in range(2):
+            model(x).sum().backward()
+        loss = model(x).sum() if then == "forward" else None
+        torch.cuda.synchronize()
+        if rank == 0:
+            sum(iter(int, 1))  # shown
+        if then == "forward":
+            loss.backward()
+        elif then == "from C++":
+            functional.all_reduce(x, "sum", dist.group.WORLD).wait()
+        else:
+            dist.barrier(other if then == "other group" else None)
+        torch.cuda.synchronize()
+
+    gpu_job.run(script).assert_verdict("rank-frozen", [0])

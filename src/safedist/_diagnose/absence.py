@@ -8,6 +8,7 @@ from typing import Sequence
 from .._state.snapshot import (
     BLOCKED,
     BROKEN,
+    DDP_BACKWARD,
     ISSUED,
     POINT_TO_POINT,
     SILENT,
@@ -35,6 +36,17 @@ def is_absent(other: Snapshot, its_waits: Sequence[Wait], waiter: Snapshot, wait
     return theirs is None or _lacks_collective(other, theirs, inside, waiter, wait)
 
 
+def may_be_absent(other: Snapshot, wait: Wait) -> bool:
+    """Whether a member that cannot speak is not known to have issued the collective."""
+    theirs = other.positions.get(wait.group)
+    if other.presence != SILENT or theirs is None or not theirs.reached:
+        return False
+    # The black box does not have DDP's own collectives, only that a backward pass has begun.
+    in_backward = (w for w in other.waits if w.op == DDP_BACKWARD and w.group == wait.group)
+    may_be_inside = wait.op == DDP_BACKWARD and any(w.counted for w in in_backward)
+    return theirs.reached < wait.last and not may_be_inside
+
+
 def is_delayed(its_waits: Sequence[Wait], waiter: int, wait: Wait) -> bool:
     """Whether a member has issued its part, but its GPU has yet to get there."""
     if wait.meeting:
@@ -49,6 +61,27 @@ def is_delayed(its_waits: Sequence[Wait], waiter: int, wait: Wait) -> bool:
             if lags or theirs.is_queued:
                 return True
     return False
+
+
+def may_have_been_answered(waiter: Snapshot, wait: Wait, peers: Sequence[Snapshot]) -> bool:
+    """For a send or recv that cannot be paired: whether the peers have issued enough for it.
+
+    The waiter's snapshot may be older than theirs, so that they have since answered and left.
+    """
+    theirs = [peer.positions[wait.group] for peer in peers if wait.group in peer.positions]
+    is_paired = wait.ordinal and all(at.transfers is not None for at in theirs)
+    if wait.op not in POINT_TO_POINT or is_paired or wait.evidence == BROKEN or wait.has_expired:
+        return False
+    mine = waiter.positions[wait.group].transfer_totals
+    totals = [at.transfer_totals for at in theirs if at.transfer_totals is not None]
+    if waiter.presence == SILENT or mine is None or len(totals) < len(theirs):
+        return True
+    if wait.peer is None:
+        needed = sum(count for channel, count in mine.items() if channel.startswith("recv"))
+    else:
+        needed = mine.get(f"{wait.op} {wait.peer}", 0)
+    answers = [f"send {waiter.rank}"] if wait.op == "recv" else [f"recv {waiter.rank}", "recv None"]
+    return 0 < needed <= sum(total.get(answer, 0) for total in totals for answer in answers)
 
 
 def is_later(wait: Wait, than: Wait) -> bool:
@@ -79,19 +112,25 @@ def _lacks_collective(
         # The counts tell nothing, and the other one may have done its part and moved on.
         is_over = wait.evidence == BROKEN or wait.seconds >= (wait.timeout or math.inf)
         return is_over and wait.evidence != ISSUED and not inside
+    # gloo may abort a rank in the middle of a step, and then the steps tell who was missing.
+    is_victim = waiter.presence != SILENT and mine.semantics.wait_means_done
+    is_replayed_step = wait.op == DDP_BACKWARD and wait.last and not _issued(mine)
+    if is_replayed_step and _issued(theirs) and not is_victim:
+        return _lacks_step(other, theirs, mine, wait)
     # A rank that has issued more since waits only for those that lack what it waits on.
     if wait.last and wait.counted and theirs.enqueued is not None:
         return theirs.enqueued < wait.last
     # A call that has not returned has its position too, unless it is several collectives.
-    is_placed = wait.counted or (wait.number and wait.last >= (mine.counter or mine.enqueued or 0))
-    if is_placed and 0 < wait.last <= (theirs.counter or theirs.enqueued or theirs.reached):
+    is_placed = wait.counted or (wait.number and wait.last >= _issued(mine))
+    if is_placed and 0 < wait.last <= (_issued(theirs) or theirs.reached):
         return False
     is_past_it = 0 < wait.number <= theirs.calls < mine.calls
     if is_past_it and not wait.last and (wait.evidence == BLOCKED or wait.is_unfinished):
         return False
     if ahead := lead(mine, theirs):
         return ahead > 0
-    if wait.counted and mine.counter is not None and theirs.counter is not None:
+    is_in_count = wait.counted or (wait.number and 0 < wait.last <= _issued(mine))
+    if is_in_count and mine.counter is not None and theirs.counter is not None:
         return False
     # The counts are level but may not include this call, so go by where the other one is.
     if wait.evidence == ISSUED or any(w.op not in POINT_TO_POINT and not w.meeting for w in inside):
@@ -99,3 +138,16 @@ def _lacks_collective(
     if wait.number:
         return theirs.calls < mine.calls
     return other.gone or theirs.semantics.wait_means_done
+
+
+def _lacks_step(other: Snapshot, theirs: Position, mine: Position, wait: Wait) -> bool:
+    """For a waiter that cannot speak. Its black box has where its step began, and not its end."""
+    if not wait.counted:  # its backward has not begun, so only earlier calls can hold it
+        return _issued(theirs) < wait.first - 1
+    has_skipped_it = theirs.owes_backward and theirs.steps <= mine.steps and not other.has_left
+    return _issued(theirs) < wait.first or has_skipped_it
+
+
+def _issued(at: Position) -> int:
+    """0 where that is unknown."""
+    return at.counter or at.enqueued or 0

@@ -29,7 +29,7 @@ from .._state.snapshot import (
     needs_everyone_in,
 )
 from .._timing import SETTLED
-from .absence import is_absent, is_delayed, is_later
+from .absence import is_absent, is_delayed, is_later, may_be_absent, may_have_been_answered
 from .victims import find_aborted_victims
 
 
@@ -159,7 +159,8 @@ class Graph:
         """Those of the `lost` ranks without which the set's wait cannot end."""
         rank, wait = next(iter(wait_set.waits.items()))
         if wait.op == "recv" and wait.peer is None:
-            return set(wait_set.absent) if wait_set.absent <= lost else set()
+            senders = set(wait_set.members) - {rank}
+            return senders if senders <= lost & wait_set.absent else set()
         # A rank that dies inside a collective has issued it, and has not finished its part.
         ends = (FAILED, CRASHED) if wait.is_unfinished else ()
         members = (self.ranks[member] for member in wait_set.members & lost)
@@ -252,8 +253,20 @@ class Graph:
                 absent.add(rank)
             elif is_delayed(its_waits, snapshot.rank, wait):
                 delayed.add(rank)
+        if snapshot.presence == LIVE and not absent and not delayed:
+            absent = self._silent_suspects(members, wait)
+        left = {rank for rank in absent if self.ranks[rank].has_left}
+        peers = (self.ranks[rank] for rank in members - {snapshot.rank})
+        if left and may_have_been_answered(snapshot, wait, list(peers)):
+            absent -= left
         abandoned = any(self.ranks[rank].gone for rank in absent)
         return WaitSet(members, frozenset(absent), frozenset(absent | delayed), abandoned)
+
+    def _silent_suspects(self, members: frozenset[int], wait: Wait) -> set[int]:
+        """Where every member that can speak is held in the call, those that may not be in it."""
+        suspects = {rank for rank in members if may_be_absent(self.ranks[rank], wait)}
+        is_held = suspects and all(self._agrees(self.ranks[rank], wait) for rank in members)
+        return suspects if is_held else set()
 
     def _open_waits(self, snapshot: Snapshot) -> list[Wait]:
         if snapshot.presence == DEAD and snapshot.rank not in self.aborted_victims:

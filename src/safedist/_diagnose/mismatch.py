@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping
 
 from .._state import history
-from .._state.signatures import parse_signature
+from .._state.signatures import can_block, parse_signature
 from .._state.snapshot import (
     BLOCKED,
     BROKEN,
+    DDP_BACKWARD,
     DDP_CONSTRUCTOR,
+    ISSUED,
     POINT_TO_POINT,
+    SILENT,
     UNNAMED,
     UNSEEN,
     Snapshot,
@@ -180,6 +183,9 @@ def _decide_if_proven(found: Mismatch, graph: Graph, inside: Mapping[int, Wait])
     came = {rank for ranks in found.variants.values() for rank in ranks}
     absent = [snapshot for rank, snapshot in members.items() if rank not in came]
     found.is_complete = not absent
+    if not failed and _rests_on_guess(found, graph):
+        found.is_tied, found.is_complete = True, False
+        return
     further_on = (wait for rank, wait in found.waits.items() if rank not in inside)
     if not failed and any(map(_may_be_behind_unseen_call, further_on)):
         found.is_tied = True
@@ -196,6 +202,26 @@ def _decide_if_proven(found: Mismatch, graph: Graph, inside: Mapping[int, Wait])
     may_come = any(not s.gone and s.presence != UNSEEN for s in absent)
     found.proven = has_majority or not may_come or min(w.seconds for w in sure) >= TIE_PATIENCE
     found.is_tied = not found.proven
+
+
+def _rests_on_guess(found: Mismatch, graph: Graph) -> bool:
+    """An unrecorded collective is taken for DDP's, but it may be the one that the others made."""
+    guessed = [graph.ranks[rank] for rank in found.variants.get(DDP_BACKWARD, ())]
+    have_passed = bool(guessed) and all(_may_have_passed(s, found.group) for s in guessed)
+    return have_passed and not can_block([name for name in found.variants if name != DDP_BACKWARD])
+
+
+def _may_have_passed(snapshot: Snapshot, group: str) -> bool:
+    """Whether nothing shows that DDP holds it up. A wait on the host does not freeze a rank."""
+    at = snapshot.positions[group]
+    if not at.semantics.wait_means_done or snapshot.error:
+        return False
+    is_free = at.counter is not None and all(
+        wait.evidence == ISSUED or (wait.op != DDP_BACKWARD and wait.seconds < LIKELY_AFTER)
+        for wait in snapshot.waits
+        if wait.group == group
+    )
+    return is_free or snapshot.presence == SILENT
 
 
 def _may_be_behind_unseen_call(wait: Wait) -> bool:

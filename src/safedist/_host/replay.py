@@ -91,11 +91,21 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
     behind_it = [call for call in latest.values() if call.group not in {c.group for c in inside}]
     snapshot.waits = [_wait(snapshot, call, BLOCKED) for call in inside]
     snapshot.waits += [_wait(snapshot, call, _evidence(snapshot, call)) for call in behind_it]
+    for wait in snapshot.waits:
+        on_host = snapshot.positions[wait.group].semantics.wait_means_done
+        if wait.op == DDP_BACKWARD and (presence == SILENT or not on_host):
+            wait.counted = _has_begun_backward(contents.entries, wait.group)
     return snapshot
 
 
 def _is_counted(call: Call) -> bool:
     return bool(call.number or call.signature) and not call.meeting
+
+
+def _has_begun_backward(entries: Sequence[Entry], group: str) -> bool:
+    """Since the group's latest DDP step began."""
+    ops = [e.description.get("op") for e in entries if e.description.get("group") == group]
+    return [op for op in ops if op in (DDP_STEP, BACKWARD)][-1:] == [BACKWARD]
 
 
 def _is_after_last_call(contents: Contents) -> bool:

@@ -129,6 +129,8 @@ class WaitFinder:
             return False
         if call.site.meeting and seconds < SETTLED:
             return False  # some, like a lazy new_group, wait for nobody
+        if not call.has_returned and seconds < QUIET:
+            return False  # issuing an isend or an asynchronous collective waits for nobody
         trainer = self.threads.trainer
         return call.thread == trainer or is_backward(self._still.spot(trainer).file)
 

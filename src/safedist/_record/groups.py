@@ -106,9 +106,12 @@ class Group:
         self.skewed = False
         #: Sends and receives issued, by channel; None where they cannot be paired by counting.
         self.transfers: dict[str, int] | None = {}
+        #: The same by operation and peer alone; None once those are too many.
+        self.transfer_totals: dict[str, int] | None = {}
         #: A digest of all signatures so far, and earlier ones, ever sparser with their age.
+        #: Each has the number and the position of its last call.
         self.digest = 0
-        self.checkpoints: dict[int, tuple[int, int]] = {}
+        self.checkpoints: dict[int, tuple[int, int, int]] = {}
         #: The call at which each of the latest new signatures was first seen.
         self.firsts: dict[str, tuple[int, Frame | None]] = {}
         self.sites: dict[tuple[Any, ...], CallSite] = {}
@@ -247,6 +250,9 @@ class Group:
 
     def count_transfer(self, op: str, peer: int | None, tag: object) -> tuple[int, int]:
         """Returns the tag that pairs this send or recv, and which one it is of its channel."""
+        if (totals := self.transfer_totals) is not None:
+            totals[f"{op} {peer}"] = totals.get(f"{op} {peer}", 0) + 1
+            self.transfer_totals = totals if len(totals) <= _MOST_CHANNELS else None
         backend = semantics_of(self.backend)
         is_pairable = backend.pairs_in_order and peer is not None and isinstance(tag, int)
         if not is_pairable or len(self.transfers or ()) > _MOST_CHANNELS:
@@ -299,6 +305,7 @@ class Group:
             is_synchronous=not self.has_gone_ahead
             and getattr(self.last_call, "state", 0) != ISSUED,
             construction=self.construction,
+            transfer_totals=None if (totals := self.transfer_totals) is None else dict(totals),
         )
 
 

@@ -92,7 +92,7 @@ class Recorder:
         number = self.count_meeting(name)
         facts = {"detail": detail, "peer": peer, "meeting": name, "timeout": timeout}
         site = group.add_site((self.stack_of_call(_getframe()),), op, caller(_getframe()), **facts)
-        call = self.open(group, site, number, 0)
+        call = self.open(group, site, number)
         call.limit, self.long_calls[call.index] = timeout, call
         try:
             yield number
@@ -139,9 +139,9 @@ class Recorder:
         """Record a collective that is about to be issued. `counted` is torch's counter."""
         number = group.calls = group.calls + 1
         digest = group.digest = (group.digest * 31 + site.checksum) % _PRIME
-        group.checkpoints[number & -number] = number, digest
         is_counted = group.comparable or group.waits_on_host or site.is_on_device
         position = counted - group.baseline + 1 if is_counted and counted is not None else 0
+        group.checkpoints[number & -number] = number, position, digest
         # As `open`, since a call of that would cost every collective a twentieth more.
         call = OpenCall()
         call.group = group
@@ -289,13 +289,16 @@ class Recorder:
         self._by_work[id(call.work())] = call
         call.group.has_gone_ahead |= bool(call.number)
 
-    def open(self, group: Group, site: CallSite, number: int, position: int) -> OpenCall:
+    def open(
+        self, group: Group, site: CallSite, number: int, transfer: tuple[int, int] = (0, 0)
+    ) -> OpenCall:
+        """Record a call that has no position."""
         call = OpenCall()
-        call.group, call.site = group, site
+        call.group, call.site, call.transfer = group, site, transfer
         call.options, call.work, call.slot, call.count = None, no_work, 0, 0
         index = call.index = self.latest = next(self._indices)
         call.number = number
-        call.position = position
+        call.position = 0
         call.state = ISSUING
         now = call.since = monotonic()
         thread = call.thread = get_ident()
@@ -305,9 +308,7 @@ class Recorder:
         self.current[thread] = call
         start = SLOT_STARTS[index % SLOTS]
         count = call.count = site.tally[0] = site.tally[0] % _MOST_COUNTED + 1
-        site.write(
-            self.ring, start, ISSUING, site.size, count, index, number, position, now, site.encoded
-        )
+        site.write(self.ring, start, ISSUING, site.size, count, index, number, 0, now, site.encoded)
         return call
 
     def set_state(self, call: OpenCall, state: int) -> None:

@@ -36,12 +36,12 @@ def begin(
             key, op, caller(frame), detail=detail, peer=peer, meeting=meeting
         )
         stopped_at = group.stop_counting() if group.waits_on_host else None
-        call = recorder.open(group, site, recorder.count_meeting(meeting) if meeting else 0, 0)
-        call.stopped_at = stopped_at
         if meeting:
+            call = recorder.open(group, site, recorder.count_meeting(meeting))
             call.limit = 0
         else:
-            call.transfer = group.count_transfer(op, peer, tag)
+            call = recorder.open(group, site, 0, group.count_transfer(op, peer, tag))
+        call.stopped_at = stopped_at
         if not group.waits_on_host:
             transfers.begin(call, is_on_device(tensor))
         return call

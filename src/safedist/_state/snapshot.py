@@ -119,6 +119,8 @@ class Position:
     is_synchronous: bool = False
     #: The latest one.
     construction: Optional[Construction] = None
+    #: Sends and receives issued, by "op peer", whether they can be paired or not. None if too many.
+    transfer_totals: Optional[Dict[str, int]] = field(default_factory=dict)
 
     @property
     def semantics(self) -> Semantics:
@@ -177,6 +179,7 @@ class Wait:
     #: For a wait that is no collective, such as new_group: the tally that members must reach.
     meeting: str = ""
     #: False while the call has not returned, so that torch may not have counted it yet.
+    #: For a DDP step out of a black box, while its backward pass has not begun.
     counted: bool = True
     #: Whether the script can do nothing else until it ends: no polling, no limit, no guess.
     firm: bool = False

@@ -6,7 +6,7 @@ makes one store call for this in each period, however many groups it is in.
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, List, Tuple
 
 from .._codec import decode
 from .._frames import Frame
@@ -18,6 +18,8 @@ from .._store.client import StoreClient
 
 PERIOD = 3.0
 _LAST_CHANCE = 0.3
+#: The number of a call, its position, and the digest up to it.
+_Checkpoints = List[Tuple[int, int, int]]
 
 
 class DigestCheck:
@@ -33,7 +35,7 @@ class DigestCheck:
         self._done: dict[str, tuple[int, float]] = {}
         self._posted_firsts: dict[str, object] = {}
         self._known_to_exist: set[str] = set()
-        self._disputed: set[str] = set()
+        self._given_up: set[str] = set()
 
     def step(self) -> None:
         now = self._client.clock.now()
@@ -57,7 +59,7 @@ class DigestCheck:
         return [
             group
             for group in self._recorder.groups.all()
-            if len(group.members) > 1 and not group.irregular and group.name not in self._disputed
+            if len(group.members) > 1 and not group.irregular and group.name not in self._given_up
             if not group.may_be_reordered
             if self._settled(group) > self._done.get(group.name, (0, 0.0))[0]
         ]
@@ -70,7 +72,7 @@ class DigestCheck:
 
     def _check(self, group: Group) -> None:
         key, settled = f"audit/{group.name}", self._settled(group)
-        mine = {n: digest for n, digest in list(group.checkpoints.values()) if n <= settled}
+        mine = [point for point in list(group.checkpoints.values()) if point[0] <= settled]
         done = self._done.get(group.name, (0, 0.0))[0]
         if self._rank == group.members[0]:
             self._post(key, group, mine)
@@ -80,22 +82,27 @@ class DigestCheck:
             done = self._compare(key, group, mine, done)
         self._done[group.name] = done, self._client.clock.now()
 
-    def _post(self, key: str, group: Group, digests: dict[int, int]) -> None:
+    def _post(self, key: str, group: Group, digests: _Checkpoints) -> None:
         firsts = group.firsts
         if self._posted_firsts.get(key) is not firsts:
             self._posted_firsts[key] = firsts
             self._client.set(f"{key}/firsts", firsts)
         send = self._client.set if key in self._known_to_exist else self._client.publish
-        send(key, list(digests.items()))
+        send(key, digests)
         self._known_to_exist.add(key)
 
-    def _compare(self, key: str, group: Group, mine: dict[int, int], done: int) -> int:
+    def _compare(self, key: str, group: Group, mine: _Checkpoints, done: int) -> int:
         """Returns the number of the last call up to which the digests agree."""
-        theirs = dict(self._client.get_existing(key))
-        shared = sorted(mine.keys() & theirs.keys())
-        agreed = max([done, *(n for n in shared if mine[n] == theirs[n])])
-        if differing := [n for n in shared if mine[n] != theirs[n]]:
-            self._disputed.add(group.name)
+        theirs = {n: (position, digest) for n, position, digest in self._client.get_existing(key)}
+        shared = sorted((n, at, digest, *theirs[n]) for n, at, digest in mine if n in theirs)
+        if any(at and other_at and at != other_at for _, at, _, other_at, _ in shared):
+            # One rank may rightly issue from C++ what another issues from Python, as when only
+            # one of them runs compiled code. From then on the numbers mean different calls.
+            self._given_up.add(group.name)
+            return done
+        agreed = max([done, *(n for n, _, digest, _, other in shared if digest == other)])
+        if differing := [n for n, _, digest, _, other in shared if digest != other]:
+            self._given_up.add(group.name)
             numbers = range(min(agreed + 1, differing[0]), differing[0] + 1)
             self._warn(group.name, self._explain(group, numbers))
         return agreed
