@@ -253,7 +253,7 @@ class Graph:
                 absent.add(rank)
             elif is_delayed(its_waits, snapshot.rank, wait):
                 delayed.add(rank)
-        if snapshot.presence == LIVE and not absent and not delayed:
+        if snapshot.presence == LIVE and not absent:
             absent = self._silent_suspects(members, wait)
         left = {rank for rank in absent if self.ranks[rank].has_left}
         peers = (self.ranks[rank] for rank in members - {snapshot.rank})
