@@ -262,3 +262,20 @@ def test_a_rank_that_freezes_after_a_step_is_named_wherever_the_others_wait(gpu_
         torch.cuda.synchronize()
 
     gpu_job.run(script).assert_verdict("rank-frozen", [0])
+
+
+def test_a_silent_rank_waits_for_one_that_is_stuck_between_two_buckets(gpu_job):
+    def script(rank):
+        device = safedist.init(timeout=7).device
+        layers = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3))).to(device)
+        model, x = safedist.wrap_ddp(layers, bucket_cap_mb=1), torch.ones(1, 600, device=device)
+        for _ in range(2):  # after which DDP has a bucket for each layer
+            model(x).sum().backward()
+        if rank == 1:
+            layers[0].weight.register_hook(lambda _: time.sleep(600))
+        model(x).sum().backward()
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+    gpu_job.run(script).assert_verdict("rank-stuck", [1])

@@ -36,15 +36,17 @@ def is_absent(other: Snapshot, its_waits: Sequence[Wait], waiter: Snapshot, wait
     return theirs is None or _lacks_collective(other, theirs, inside, waiter, wait)
 
 
-def may_be_absent(other: Snapshot, wait: Wait) -> bool:
-    """Whether a member that cannot speak is not known to have issued the collective."""
+def is_frozen_outside(other: Snapshot, wait: Wait) -> bool:
+    """Whether a member cannot speak, and its black box shows that it does not wait in this call."""
     theirs = other.positions.get(wait.group)
-    if other.presence != SILENT or theirs is None or not theirs.reached:
+    if other.presence != SILENT or theirs is None or not theirs.reached or not wait.last:
         return False
-    # The black box does not have DDP's own collectives, only that a backward pass has begun.
-    in_backward = (w for w in other.waits if w.op == DDP_BACKWARD and w.group == wait.group)
-    may_be_inside = wait.op == DDP_BACKWARD and any(w.counted for w in in_backward)
-    return theirs.reached < wait.last and not may_be_inside
+    if wait.op == DDP_BACKWARD:
+        would_be_recorded = not theirs.is_in_backward
+    else:
+        would_be_recorded = bool(wait.number) or theirs.records_native_calls
+    # Only a wait for a device can hold the GIL.
+    return theirs.reached < wait.last and (would_be_recorded or theirs.semantics.wait_means_done)
 
 
 def is_delayed(its_waits: Sequence[Wait], waiter: int, wait: Wait) -> bool:
@@ -68,18 +70,22 @@ def may_have_been_answered(waiter: Snapshot, wait: Wait, peers: Sequence[Snapsho
 
     The waiter's snapshot may be older than theirs, so that they have since answered and left.
     """
+    at = waiter.positions[wait.group]
     theirs = [peer.positions[wait.group] for peer in peers if wait.group in peer.positions]
-    is_paired = wait.ordinal and all(at.transfers is not None for at in theirs)
-    if wait.op not in POINT_TO_POINT or is_paired or wait.evidence == BROKEN or wait.has_expired:
+    is_paired = wait.ordinal and all(their.transfers is not None for their in theirs)
+    is_over = wait.evidence == BROKEN or wait.seconds >= (wait.timeout or at.timeout or math.inf)
+    if wait.op not in POINT_TO_POINT or is_paired or is_over:
         return False
-    mine = waiter.positions[wait.group].transfer_totals
-    totals = [at.transfer_totals for at in theirs if at.transfer_totals is not None]
-    if waiter.presence == SILENT or mine is None or len(totals) < len(theirs):
+    mine = at.transfer_totals
+    totals = [their.transfer_totals for their in theirs if their.transfer_totals is not None]
+    if mine is None or len(totals) < len(theirs):
         return True
     if wait.peer is None:
         needed = sum(count for channel, count in mine.items() if channel.startswith("recv"))
     else:
         needed = mine.get(f"{wait.op} {wait.peer}", 0)
+    if waiter.presence == SILENT:
+        needed = max(needed, 1)  # its totals may be older than this call
     answers = [f"send {waiter.rank}"] if wait.op == "recv" else [f"recv {waiter.rank}", "recv None"]
     return 0 < needed <= sum(total.get(answer, 0) for total in totals for answer in answers)
 
@@ -116,7 +122,7 @@ def _lacks_collective(
     is_victim = waiter.presence != SILENT and mine.semantics.wait_means_done
     is_replayed_step = wait.op == DDP_BACKWARD and wait.last and not _issued(mine)
     if is_replayed_step and _issued(theirs) and not is_victim:
-        return _lacks_step(other, theirs, mine, wait)
+        return _lacks_step(other, theirs, mine, wait, is_held=bool(inside))
     # A rank that has issued more since waits only for those that lack what it waits on.
     if wait.last and wait.counted and theirs.enqueued is not None:
         return theirs.enqueued < wait.last
@@ -140,12 +146,16 @@ def _lacks_collective(
     return other.gone or theirs.semantics.wait_means_done
 
 
-def _lacks_step(other: Snapshot, theirs: Position, mine: Position, wait: Wait) -> bool:
+def _lacks_step(
+    other: Snapshot, theirs: Position, mine: Position, wait: Wait, is_held: bool
+) -> bool:
     """For a waiter that cannot speak. Its black box has where its step began, and not its end."""
-    if not wait.counted:  # its backward has not begun, so only earlier calls can hold it
+    if not mine.is_in_backward:  # only earlier calls can hold it
         return _issued(theirs) < wait.first - 1
-    has_skipped_it = theirs.owes_backward and theirs.steps <= mine.steps and not other.has_left
-    return _issued(theirs) < wait.first or has_skipped_it
+    has_skipped_it = theirs.owes_backward and not other.has_left
+    has_stopped_in_it = theirs.is_in_backward and not is_held
+    is_unfinished = theirs.steps <= mine.steps and (has_skipped_it or has_stopped_in_it)
+    return _issued(theirs) < wait.first or is_unfinished
 
 
 def _issued(at: Position) -> int:

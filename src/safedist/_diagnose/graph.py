@@ -24,12 +24,13 @@ from .._state.snapshot import (
     RUNNING,
     STALLED,
     TERMINATED,
+    UNSEEN,
     Snapshot,
     Wait,
     needs_everyone_in,
 )
 from .._timing import SETTLED
-from .absence import is_absent, is_delayed, is_later, may_be_absent, may_have_been_answered
+from .absence import is_absent, is_delayed, is_frozen_outside, is_later, may_have_been_answered
 from .victims import find_aborted_victims
 
 
@@ -159,8 +160,8 @@ class Graph:
         """Those of the `lost` ranks without which the set's wait cannot end."""
         rank, wait = next(iter(wait_set.waits.items()))
         if wait.op == "recv" and wait.peer is None:
-            senders = set(wait_set.members) - {rank}
-            return senders if senders <= lost & wait_set.absent else set()
+            are_all_absent = len(wait_set.absent) == len(wait_set.members) - 1
+            return set(wait_set.absent) if are_all_absent and wait_set.absent <= lost else set()
         # A rank that dies inside a collective has issued it, and has not finished its part.
         ends = (FAILED, CRASHED) if wait.is_unfinished else ()
         members = (self.ranks[member] for member in wait_set.members & lost)
@@ -254,7 +255,7 @@ class Graph:
             elif is_delayed(its_waits, snapshot.rank, wait):
                 delayed.add(rank)
         if snapshot.presence == LIVE and not absent:
-            absent = self._silent_suspects(members, wait)
+            absent = self._frozen_outside(members, wait)
         left = {rank for rank in absent if self.ranks[rank].has_left}
         peers = (self.ranks[rank] for rank in members - {snapshot.rank})
         if left and may_have_been_answered(snapshot, wait, list(peers)):
@@ -262,11 +263,12 @@ class Graph:
         abandoned = any(self.ranks[rank].gone for rank in absent)
         return WaitSet(members, frozenset(absent), frozenset(absent | delayed), abandoned)
 
-    def _silent_suspects(self, members: frozenset[int], wait: Wait) -> set[int]:
-        """Where every member that can speak is held in the call, those that may not be in it."""
-        suspects = {rank for rank in members if may_be_absent(self.ranks[rank], wait)}
-        is_held = suspects and all(self._agrees(self.ranks[rank], wait) for rank in members)
-        return suspects if is_held else set()
+    def _frozen_outside(self, members: frozenset[int], wait: Wait) -> set[int]:
+        """Only where no member that can speak has got past the call, and none is out of sight."""
+        ranks = [self.ranks[rank] for rank in members]
+        frozen = {s.rank for s in ranks if is_frozen_outside(s, wait)}
+        is_held = frozen and all(s.presence != UNSEEN and self._agrees(s, wait) for s in ranks)
+        return frozen if is_held else set()
 
     def _open_waits(self, snapshot: Snapshot) -> list[Wait]:
         if snapshot.presence == DEAD and snapshot.rank not in self.aborted_victims:

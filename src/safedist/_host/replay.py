@@ -85,16 +85,12 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
         snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
         snapshot.obstacle = None
     calls = [call for call in calls if call.group in snapshot.positions]
-    _catch_up(snapshot, calls)
+    _catch_up(snapshot, calls, _groups_in_backward(contents.entries))
     latest = {call.group: call for call in calls if _is_counted(call)}
     inside = [call for call in calls if call.state in ("issuing", "waiting")]
     behind_it = [call for call in latest.values() if call.group not in {c.group for c in inside}]
     snapshot.waits = [_wait(snapshot, call, BLOCKED) for call in inside]
     snapshot.waits += [_wait(snapshot, call, _evidence(snapshot, call)) for call in behind_it]
-    for wait in snapshot.waits:
-        on_host = snapshot.positions[wait.group].semantics.wait_means_done
-        if wait.op == DDP_BACKWARD and (presence == SILENT or not on_host):
-            wait.counted = _has_begun_backward(contents.entries, wait.group)
     return snapshot
 
 
@@ -102,10 +98,11 @@ def _is_counted(call: Call) -> bool:
     return bool(call.number or call.signature) and not call.meeting
 
 
-def _has_begun_backward(entries: Sequence[Entry], group: str) -> bool:
-    """Since the group's latest DDP step began."""
-    ops = [e.description.get("op") for e in entries if e.description.get("group") == group]
-    return [op for op in ops if op in (DDP_STEP, BACKWARD)][-1:] == [BACKWARD]
+def _groups_in_backward(entries: Sequence[Entry]) -> set[str]:
+    """Those on which a backward pass has begun since the latest DDP step did."""
+    calls = [entry.description for entry in entries]
+    latest = {c.get("group"): c["op"] for c in calls if c.get("op") in (DDP_STEP, BACKWARD)}
+    return {str(group) for group, op in latest.items() if op == BACKWARD}
 
 
 def _is_after_last_call(contents: Contents) -> bool:
@@ -113,7 +110,7 @@ def _is_after_last_call(contents: Contents) -> bool:
     return bool(contents.state) and contents.state["at"] >= last_call + _STILL
 
 
-def _catch_up(snapshot: Snapshot, calls: Sequence[Call]) -> None:
+def _catch_up(snapshot: Snapshot, calls: Sequence[Call], in_backward: set[str]) -> None:
     for name, position in snapshot.positions.items():
         reached = 0 if position.counter is None else position.counter or -1
         snapshot.positions[name] = dataclasses.replace(
@@ -123,6 +120,7 @@ def _catch_up(snapshot: Snapshot, calls: Sequence[Call]) -> None:
             reached=reached,
             transfers=None,
             owes_backward=False,
+            is_in_backward=name in in_backward or snapshot.presence == DEAD,
         )
     for call in calls:
         position = snapshot.positions[call.group]

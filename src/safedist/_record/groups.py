@@ -87,6 +87,7 @@ class Group:
         #: Collectives from C++ at the end of the latest DDP forward, until the next begins.
         self.unseen_after_forward: int | None = None
         self.step_began_at = 0.0
+        self.is_in_backward = False
         #: Waits that have returned.
         self.finished = 0
         #: The latest collective, or None if a DDP step came after it.
@@ -306,6 +307,8 @@ class Group:
             and getattr(self.last_call, "state", 0) != ISSUED,
             construction=self.construction,
             transfer_totals=None if (totals := self.transfer_totals) is None else dict(totals),
+            is_in_backward=self.is_in_backward,
+            records_native_calls=self.has_hooks,
         )
 
 

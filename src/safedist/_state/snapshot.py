@@ -121,6 +121,10 @@ class Position:
     construction: Optional[Construction] = None
     #: Sends and receives issued, by "op peer", whether they can be paired or not. None if too many.
     transfer_totals: Optional[Dict[str, int]] = field(default_factory=dict)
+    #: Whether it is in the backward pass of a DDP step. From a black box: whether that has begun.
+    is_in_backward: bool = False
+    #: Whether its black box also gets the collectives from C++, apart from DDP's.
+    records_native_calls: bool = False
 
     @property
     def semantics(self) -> Semantics:
@@ -179,7 +183,6 @@ class Wait:
     #: For a wait that is no collective, such as new_group: the tally that members must reach.
     meeting: str = ""
     #: False while the call has not returned, so that torch may not have counted it yet.
-    #: For a DDP step out of a black box, while its backward pass has not begun.
     counted: bool = True
     #: Whether the script can do nothing else until it ends: no polling, no limit, no guess.
     firm: bool = False
