@@ -279,3 +279,17 @@ def test_a_silent_rank_waits_for_one_that_is_stuck_between_two_buckets(gpu_job):
             ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
     gpu_job.run(script).assert_verdict("rank-stuck", [1])
+
+
+def test_ranks_with_calls_queued_behind_an_unawaited_one_are_not_late(gpu_job):
+    def script(rank):
+        x = torch.ones(4, device=safedist.init(timeout=7).device)
+        dist.all_reduce(x)
+        torch.cuda.synchronize()
+        if rank == 2:
+            time.sleep(600)  # shown
+        for _ in range(2):
+            dist.all_reduce(x.clone(), async_op=True)
+        torch.cuda.synchronize()
+
+    gpu_job.run(script, 3).assert_verdict("rank-stuck", [2])

@@ -91,8 +91,7 @@ class Graph:
     def roots(self, start: Iterable[WaitSet]) -> set[int]:
         """Follow the waits from `start` to the ranks that wait for nobody."""
         wait_sets = self.reachable(start)
-        awaited = {rank for wait_set in wait_sets for rank in wait_set.awaited}
-        roots = {rank for rank in awaited if not self._holding_back(rank)}
+        roots = {r for q in wait_sets for r in q.awaited if not self._keeping_from(r, q)}
         # Or else to a rank that waits only on other threads than the one that is missed.
         return roots or {r for q in wait_sets for r in q.awaited if not self._thread_waits(r, q)}
 
@@ -101,7 +100,7 @@ class Graph:
         wait_sets = list(start)
         seen = set(wait_sets)
         for wait_set in wait_sets:
-            onward = (other for rank in wait_set.awaited for other in self._holding_back(rank))
+            onward = (q for rank in wait_set.awaited for q in self._keeping_from(rank, wait_set))
             fresh = [other for other in dict.fromkeys(onward) if other not in seen]
             seen.update(fresh)
             wait_sets += fresh
@@ -191,6 +190,16 @@ class Graph:
         if at is None or not at.is_used_in_background:
             return any(not wait_set.waits[rank].is_aside for wait_set in own)
         return any(wait_set.waits[rank].in_background or not wait.in_background for wait_set in own)
+
+    def _keeping_from(self, rank: int, missed_in: WaitSet) -> list[WaitSet]:
+        """A call that the script does not wait for still holds up what is queued behind it."""
+        if holding_back := self._holding_back(rank):
+            return holding_back
+        is_host_held = any(w.is_queued and w.evidence != ISSUED for w in self.ranks[rank].waits)
+        if rank in missed_in.absent and not is_host_held:
+            return []
+        own = ((q, q.waits[rank]) for q in self._by_rank.get(rank, ()) if q.absent)
+        return [q for q, wait in own if wait.is_unfinished and wait.has_begun is not False]
 
     def _holding_back(self, rank: int) -> list[WaitSet]:
         return [q for q in self._by_rank.get(rank, ()) if self._holds_back(rank, q.waits[rank])]
