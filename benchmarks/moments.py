@@ -6,7 +6,6 @@ from all along their calls, and states that could have met are judged afterwards
 a report. A rank also pauses now and then, and had the timeout run out there, it alone is to blame.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import json
@@ -291,27 +290,13 @@ def judge_job(seed, make_job):
 
 def main():
     from common import show
+    from seeded_jobs import job_maker, parse_seeds
 
-    from harness.gpus import GpuJob, find_gpus
-    from harness.job import Job, new_job
-    from harness.processes import Zygote
-
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--nccl", action="store_true", help="on GPUs, or on simulated ones")
-    parser.add_argument("count", type=int, nargs="?", default=30)
-    parser.add_argument("first", type=int, nargs="?", default=0)
-    options = parser.parse_args()
-    gpus = find_gpus() if options.nccl else None
-    zygote = gpus.zygote() if gpus else Zygote()
-
-    def make_job():
-        return new_job(GpuJob, zygote, gpus) if gpus else new_job(Job, zygote)
-
-    seeds = range(options.first, options.first + options.count)
-    with contextlib.closing(zygote), ThreadPoolExecutor(3) as pool:
+    seeds, on_nccl = parse_seeds(default_count=30)
+    with job_maker(on_nccl) as make_job, ThreadPoolExecutor(3) as pool:
         counts = sum(pool.map(lambda seed: judge_job(seed, make_job), seeds), Counter())
     figure = f"{counts['reports']:,} of {counts['rounds']:,}"
-    show(f"Rounds in {options.count} healthy jobs that led to a report", figure, "0")
+    show(f"Rounds in {len(seeds)} healthy jobs that led to a report", figure, "0")
     figure = f"{counts['wrong blame']} of {counts['timeouts']}"
     show("Timeouts in a pause that got another verdict or culprit", figure, "0")
     return bool(counts["reports"] or counts["wrong blame"])

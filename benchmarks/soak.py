@@ -5,7 +5,6 @@
 Eight jobs run at once, on purpose more than a small machine can take, so ranks are also starved.
 """
 
-import argparse
 import atexit
 import contextlib
 import ctypes
@@ -209,25 +208,12 @@ def outcome(seed, with_fault, on_nccl, make_job):
 
 
 def main():
-    from harness.gpus import GpuJob, find_gpus
-    from harness.job import Job, new_job
-    from harness.processes import Zygote
+    from seeded_jobs import job_maker, parse_seeds
 
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--nccl", action="store_true", help="on GPUs, or on simulated ones")
-    parser.add_argument("count", type=int, nargs="?", default=100)
-    parser.add_argument("first", type=int, nargs="?", default=0)
-    options = parser.parse_args()
-    gpus = find_gpus() if options.nccl else None
-    zygote = gpus.zygote() if gpus else Zygote()
-
-    def make_job():
-        return new_job(GpuJob, zygote, gpus) if gpus else new_job(Job, zygote)
-
-    seeds = range(options.first, options.first + options.count)
+    seeds, on_nccl = parse_seeds(default_count=100)
     jobs = [(seed, with_fault) for seed in seeds for with_fault in (False, True)]
-    with contextlib.closing(zygote), ThreadPoolExecutor(8) as pool:
-        outcomes = Counter(pool.map(lambda job: outcome(*job, options.nccl, make_job), jobs))
+    with job_maker(on_nccl) as make_job, ThreadPoolExecutor(8) as pool:
+        outcomes = Counter(pool.map(lambda job: outcome(*job, on_nccl, make_job), jobs))
     for name in sorted({name for name, _ in outcomes}):
         print(f"{name}: {outcomes[name, True]} right, {outcomes[name, False]} wrong")
     return any(not right for _, right in outcomes)

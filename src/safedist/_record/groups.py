@@ -109,9 +109,9 @@ class Group:
         self.transfers: dict[str, int] | None = {}
         #: The same by operation and peer alone; None once those are too many.
         self.transfer_totals: dict[str, int] | None = {}
-        #: A digest of all signatures so far, and earlier ones, ever sparser with their age.
-        #: Each has the number and the position of its last call.
+        #: A digest of all signatures so far.
         self.digest = 0
+        #: Earlier ones, ever sparser with their age: a call's number, its position, and the digest.
         self.checkpoints: dict[int, tuple[int, int, int]] = {}
         #: The call at which each of the latest new signatures was first seen.
         self.firsts: dict[str, tuple[int, Frame | None]] = {}

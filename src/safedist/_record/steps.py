@@ -124,7 +124,8 @@ class Steps:
         try:
             stack = recorder.stacks.backward = recorder.stacks.number_of_usual(frame)
             if self._expects_backward and group is not None:
-                key, group.is_in_backward = (stack, BACKWARD), True
+                group.is_in_backward = True
+                key = (stack, BACKWARD)
                 site = group.sites.get(key) or group.add_site(key, BACKWARD, caller(frame))
                 recorder.note(site, 0, group.counter_in_use() + 1)
         except Exception as error:

@@ -1,0 +1,28 @@
+"""For the benchmarks that run one real job for each seed, on gloo or on NCCL."""
+
+import argparse
+import contextlib
+import functools
+
+
+def parse_seeds(default_count):
+    """From `[--nccl] [COUNT [FIRST]]`: the seeds, and whether the jobs are to use NCCL."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--nccl", action="store_true", help="on GPUs, or on simulated ones")
+    parser.add_argument("count", type=int, nargs="?", default=default_count)
+    parser.add_argument("first", type=int, nargs="?", default=0)
+    options = parser.parse_args()
+    return range(options.first, options.first + options.count), options.nccl
+
+
+@contextlib.contextmanager
+def job_maker(on_nccl):
+    """Yields a function that makes a job of the tests' harness, which must be on the path."""
+    from harness.gpus import GpuJob, find_gpus
+    from harness.job import Job, new_job
+    from harness.processes import Zygote
+
+    gpus = find_gpus() if on_nccl else None
+    with contextlib.closing(gpus.zygote() if gpus else Zygote()) as zygote:
+        arguments = (GpuJob, zygote, gpus) if gpus else (Job, zygote)
+        yield functools.partial(new_job, *arguments)
