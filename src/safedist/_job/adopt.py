@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .._durations import format_duration
 from .._launchers import detect
 from .._log import log
-from .._record.registry import GroupRegistry
+from .._record.registry import GroupRegistry, unique_name
 from .._settings import Settings
 from .._store.client import StoreClient
 from .._timing import margin_for
@@ -73,22 +73,42 @@ def watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job
 def _adopt_groups(
     registry: GroupRegistry, client: StoreClient, timeout: float, worlds_timeout: float
 ) -> None:
-    """Counting starts here, which is sound where every member has issued equally much so far."""
-    adopted = []
-    for process_group in groups.registered():
+    """Take in the groups that all of their members acknowledge as this job's.
+
+    Counting starts here, which is sound where every member has issued equally much so far.
+    """
+    offered = [(pg, _key_of(pg), groups.sequence_number(pg)) for pg in _candidates()]
+    for _, key, issued in offered:
+        client.add(key)
+        client.add(f"{key}/{issued}")
+    client.add("attach/counted")
+    client.wait_for_count("attach/counted", dist.get_world_size(), min(timeout, 60))
+    for process_group, key, issued in offered:
+        size, is_world = process_group.size(), process_group is groups.world()
+        if not is_world and client.read_counter(key) != size:
+            continue  # some of its members are processes outside the job
         own = groups.timeout_in_force(process_group) or worlds_timeout
         is_default = own == worlds_timeout or own in groups.default_timeouts()
-        wanted = timeout if is_default or process_group is groups.world() else own
+        wanted = timeout if is_default or is_world else own
         if not groups.set_timeout(process_group, wanted + margin_for(wanted)):
             wanted = min(wanted, own)
         group = registry.adopt(process_group, wanted)
-        issued = groups.sequence_number(process_group)
-        if group is not None and issued is not None:
-            adopted.append((group, process_group, f"attach/{group.name}/{issued}"))
-            client.add(adopted[-1][2])
-    client.add("attach/counted")
-    client.wait_for_count("attach/counted", dist.get_world_size(), min(timeout, 60))
-    for group, process_group, key in adopted:
-        if client.read_counter(key) == len(group.members):
+        if issued is not None and client.read_counter(f"{key}/{issued}") == size:
             registry.attach(group, process_group)
             group.irregular = group.skewed = False
+
+
+def _candidates() -> list[Any]:
+    """The groups that meet on the job's store, and list this rank at the place that it has."""
+    return [
+        group
+        for group in groups.registered()
+        if len(members := groups.members_of(group)) == group.size()
+        if members[group.rank()] == dist.get_rank()
+        if stores.share_server(groups.store_of(group), groups.default_store())
+    ]
+
+
+def _key_of(process_group: Any) -> str:
+    members = groups.members_of(process_group)
+    return f"attach/{unique_name(groups.name_of(process_group), members)}"

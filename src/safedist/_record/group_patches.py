@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 from datetime import timedelta
+from sys import _getframe
+from types import FrameType
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch.distributed as dist
 
-from .._state.snapshot import WORLD
+from .._state.snapshot import IN_UNRECORDED, WORLD
 from .._torch import groups, hooks
 from .._torch.groups import c10d
 from .._torch.patching import AnyFunction, Patches, missing
@@ -21,12 +23,22 @@ _ONE_TIMEOUT = "giving new groups the job's timeout"
 def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, margin: float) -> None:
     """Give each new group the job's timeout unless it has its own, and record it.
 
+    A group that is not the job's is left as its maker wants it.
+
     `default` is the job's timeout with the margin added. It is recognised by identity.
     """
 
+    def serves_job(caller: FrameType) -> bool:
+        """Libraries also call torch's private helpers, for worlds of their own."""
+        return recorder.active and groups.is_c10d(caller) and recorder.groups.has_torchs_world()
+
     def defaulting(original: AnyFunction) -> AnyFunction:
         def get_default_timeout(*args: Any, **kwargs: Any) -> Any:
-            return default if recorder.active else original(*args, **kwargs)
+            caller = _getframe(1)
+            existing = groups.group_in(caller)
+            if serves_job(caller) and (existing is None or recorder.groups.group_of(existing)):
+                return default
+            return original(*args, **kwargs)
 
         return get_default_timeout
 
@@ -39,7 +51,7 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
 
     def making(original: AnyFunction) -> AnyFunction:
         signature = inspect.signature(original)
-        if "timeout" not in signature.parameters or len(signature.parameters) < 4:
+        if not {"store", "timeout"} <= signature.parameters.keys():
             missing(_ONE_TIMEOUT, "_new_process_group_helper of a known shape")
             return original
 
@@ -48,6 +60,11 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
                 return original(*args, **kwargs)
             call = signature.bind(*args, **kwargs)
             given = call.arguments
+            # The first parameters are size, rank and members, under names that have changed.
+            size, rank, members = list(given.values())[:3]
+            if not _is_jobs(recorder, size, rank, members, given["store"]):
+                with recorder.unrecorded_wait(IN_UNRECORDED):
+                    return original(*args, **kwargs)
             timeout = given["timeout"] = with_margin(given.get("timeout"))
             if not isinstance(timeout, timedelta):
                 return original(*args, **kwargs)
@@ -57,8 +74,6 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
                 fresh = type(options)()._timeout
                 timeout = timeout if options._timeout == fresh else with_margin(options._timeout)
                 options._timeout = timeout
-            # The first parameters are size, rank and members, under names that have changed.
-            members = list(given.values())[2]
             name = given.get("group_name") or getattr(c10d, "_group_count", "")
             seconds = timeout.total_seconds() - margin
             with splitting_world(given, seconds), _creating_group(
@@ -119,9 +134,10 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
         def store_barrier(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            world = recorder.groups.by_name.get(WORLD)
-            if not recorder.active or world is None or "timeout" not in given:
-                return original(*args, **kwargs)
+            if not serves_job(_getframe(1)) or "timeout" not in given:
+                with recorder.unrecorded_wait(IN_UNRECORDED):
+                    return original(*args, **kwargs)
+            world = recorder.groups.by_name[WORLD]
             timeout = given["timeout"] = with_margin(given["timeout"])
             if given.get("rendezvous_count", len(world.members)) != len(world.members):
                 return original(*call.args, **call.kwargs)
@@ -140,10 +156,10 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
         return set_sequence_number
 
     patches.wrap(c10d, "_get_default_timeout", defaulting)
-    patches.wrap(c10d, "_new_process_group_helper", making, _ONE_TIMEOUT)
+    patches.wrap_everywhere(c10d, "_new_process_group_helper", making, _ONE_TIMEOUT)
     patches.wrap_everywhere(c10d, "split_group", splitting)
     patches.wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", extending)
-    patches.wrap(c10d, "_store_based_barrier", synchronising)
+    patches.wrap_everywhere(c10d, "_store_based_barrier", synchronising)
     patches.wrap(dist.ProcessGroup, "_set_sequence_number_for_group", numbering)
 
 
@@ -175,6 +191,16 @@ def around_destroy(patches: Patches, before: Callable[[], None], after: Callable
     patches.wrap_everywhere(c10d, "destroy_process_group", destroying)
     # For a function that was kept under another name, and for torch's ways to abort a group.
     patches.wrap(c10d, "_update_default_pg", forgetting, "noticing destroy_process_group")
+
+
+def _is_jobs(recorder: Recorder, size: int, rank: int, members: Sequence[int], store: Any) -> bool:
+    """Whether a group that is about to be made meets on the job's store, with the job's ranks."""
+    if WORLD not in recorder.groups.by_name:
+        return not members and not dist.is_initialized()
+    if not recorder.groups.has_torchs_world() or store is not groups.default_store():
+        return False
+    has_its_place = recorder.rank not in members or list(members).index(recorder.rank) == rank
+    return len(members) == size and has_its_place
 
 
 @contextlib.contextmanager

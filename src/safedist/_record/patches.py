@@ -50,6 +50,8 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
     patches.wrap(store, "check", partial(_polling_unrecorded, recorder))
     for name in methods.BLOCKING_ON_STORE:
         patches.wrap(store, name, partial(_waiting_unrecorded, IN_STORE, recorder))
+    for owner, name in methods.outside_groups():
+        patches.wrap(owner, name, partial(_waiting_unrecorded, IN_UNRECORDED, recorder))
     patches.wrap(group, "_start_coalescing", partial(_starting_batch, recorder))
     patches.wrap(group, "_end_coalescing", partial(_ending_batch, recorder))
     patches.wrap(group, "abort", partial(_aborting, recorder))
@@ -111,7 +113,8 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
         except Exception as error:
             log.trouble("record a collective", error)
         if call is None:
-            return original(*args, **kwargs)
+            with recorder.unrecorded_wait(IN_UNRECORDED):
+                return original(*args, **kwargs)
         try:
             work = original(*args, **kwargs) if kwargs else original(*args)
         except BaseException as error:
@@ -137,7 +140,8 @@ def _issuing(
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
         call = begin(group, method, args, kwargs)
         if call is None:
-            return original(group, *args, **kwargs)
+            with recorder.unrecorded_wait(IN_UNRECORDED):
+                return original(group, *args, **kwargs)
         try:
             work = original(group, *args, **kwargs)
         except BaseException as error:
@@ -218,15 +222,8 @@ def _taking_future(recorder: Recorder, original: AnyFunction) -> AnyFunction:
 
 def _waiting_unrecorded(activity: str, recorder: Recorder, original: AnyFunction) -> AnyFunction:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        thread = get_ident()
-        recorder.unrecorded_waits[thread] = activity
-        try:
+        with recorder.unrecorded_wait(activity):
             return original(self, *args, **kwargs)
-        except RuntimeError:
-            recorder.gave_up_at[thread] = monotonic()
-            raise
-        finally:
-            recorder.unrecorded_waits.pop(thread, None)
 
     return wait
 

@@ -101,6 +101,23 @@ class Recorder:
             raise
         self.set_state(call, RETURNED)
 
+    @contextlib.contextmanager
+    def unrecorded_wait(self, activity: str) -> Iterator[None]:
+        """This thread may wait for another process, and nothing says for which."""
+        thread, waits = get_ident(), self.unrecorded_waits
+        call = self.current.get(thread)
+        if thread in waits or (call is not None and call.state == ISSUING):
+            yield  # it is part of a wait that is known already
+            return
+        try:
+            waits[thread] = activity
+            yield
+        except RuntimeError:
+            self.gave_up_at[thread] = monotonic()
+            raise
+        finally:
+            waits.pop(thread, None)
+
     def stack_of_call(self, frame: FrameType) -> int:
         """For the next call, unless that takes the hot path."""
         self.handled.note(self.latest + 1)

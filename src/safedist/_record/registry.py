@@ -1,4 +1,4 @@
-"""The process groups that this rank is in, under names that are the same on every member."""
+"""The job's groups that this rank is in, under names that are the same on every member."""
 
 from __future__ import annotations
 
@@ -39,33 +39,33 @@ class GroupRegistry:
         return next((group.gpu for group in self.all() if group.gpu is not None), None)
 
     def group_of(self, process_group: Any) -> Group | None:
-        """None for a group that torch does not list, whose members are unknown."""
-        group = self.by_object.get(id(process_group))
-        if group is None and groups.is_registered(process_group):
-            members = groups.members_of(process_group)
-            if members:
-                name = WORLD if process_group is groups.world() else groups.name_of(process_group)
-                group = self.add(name, members, groups.timeout_in_force(process_group))
-                self.attach(group, process_group)
-                # It may have been used before we saw it.
-                for part in group.parts:
-                    part.comparable = part.shares_positions = False
-                    part.irregular, part.transfers = True, None
-        return group
+        """None for a group that is not known to be this job's.
 
-    def adopt(self, process_group: Any, timeout: float | None) -> Group | None:
+        torch's tables do not tell: a script may enter a second world there, with ranks of its own.
+        """
+        return self.by_object.get(id(process_group))
+
+    def has_torchs_world(self) -> bool:
+        """Whether torch's default group is this job's, and so each group that torch derives."""
+        group = self.group_of(groups.world())
+        return group is not None and group.name == WORLD
+
+    def adopt(self, process_group: Any, timeout: float | None) -> Group:
         """Take in a group that existed before the watch, with the timeout that is to hold."""
-        group = self.group_of(process_group)
-        for part in group.parts if group else ():
-            part.timeout, part.skewed = timeout, True
+        name = WORLD if process_group is groups.world() else groups.name_of(process_group)
+        group = self.add(name, groups.members_of(process_group), timeout)
+        self.attach(group, process_group)
+        for part in group.parts:
+            part.comparable = part.shares_positions = False
+            part.irregular, part.skewed, part.transfers = True, True, None
         return group
 
     def note_call(self, name: str, members: Sequence[int]) -> None:
-        self.made.append(f"{_unique_name(name, members)}={pack_ranks(members)[:60]}")
+        self.made.append(f"{unique_name(name, members)}={pack_ranks(members)[:60]}")
 
     def add(self, name: str, members: Sequence[int], timeout: float | None) -> Group:
         if name != WORLD:
-            name = _unique_name(name, members)
+            name = unique_name(name, members)
             # torch can give a destroyed group's name to the next.
             self._times_made[name] += 1
             if self._times_made[name] > 1:
@@ -88,6 +88,6 @@ class GroupRegistry:
                         callback(part, process_group)
 
 
-def _unique_name(name: str, members: Sequence[int]) -> str:
+def unique_name(name: str, members: Sequence[int]) -> str:
     """Disjoint groups can share torch's name."""
     return f"group {name[:12]}-{zlib.crc32(pack_ranks(members).encode()):08x}"

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 from datetime import timedelta
+from types import FrameType
 from typing import Any, Callable
 
 import torch
@@ -35,6 +36,22 @@ def world() -> Any:
 
 def default_store() -> Any:
     return c10d._get_default_store()
+
+
+def store_of(group: Any) -> Any:
+    """Of a group that torch lists."""
+    return _table("pg_map")[group][1]
+
+
+def is_c10d(frame: FrameType) -> bool:
+    return frame.f_globals is vars(c10d)
+
+
+def group_in(frame: FrameType) -> Any:
+    """The group that one of torch's functions was given, if it takes one."""
+    code = frame.f_code
+    takes_one = is_c10d(frame) and "group" in code.co_varnames[: code.co_argcount]
+    return frame.f_locals["group"] if takes_one else None
 
 
 def registered() -> list[Any]:

@@ -79,6 +79,12 @@ _ISSUERS = {
 }
 
 
+def outside_groups() -> list[tuple[Any, str]]:
+    """The methods that wait for other processes, with no ProcessGroup to say for which."""
+    connecting = [(_bindings.get(name), "__init__") for name in ("ProcessGroupGloo", "TCPStore")]
+    return [*connecting, *((_bindings.get("Backend"), name) for name in (*COLLECTIVES, *UNCOUNTED))]
+
+
 def first_tensor(args: Any, at: int) -> tuple[Any, Any, Any]:
     """Of the argument at that place, with its dtype and shape; or None for each."""
     tensor = args[at] if len(args) > at else None

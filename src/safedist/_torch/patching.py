@@ -50,14 +50,18 @@ class Patches:
         self._made.append((owner, name, saved, wrapper))
 
     def wrap_everywhere(
-        self, module: object, name: str, make: Callable[[Any], AnyFunction]
+        self, module: object, name: str, make: Callable[[Any], AnyFunction], feature: str = ""
     ) -> None:
         """As `wrap`, for a function that other modules import by name."""
         original = vars(module).get(name)
         if original is not None:
-            wrapper = functools.update_wrapper(make(original), original)
+            wrapper = make(original)
+            if wrapper is not original:
+                functools.update_wrapper(wrapper, original)
             rebind(name, original, wrapper)
             self.on_undo(lambda: rebind(name, wrapper, original))
+        elif feature:
+            missing(feature, name)
 
     def on_undo(self, action: Callable[[], None]) -> None:
         self._actions.append(action)

@@ -99,6 +99,13 @@ def ports_of(store: Any) -> list[int]:
     return [port] if isinstance(port, int) else []
 
 
+def share_server(store: Any, other: Any) -> bool:
+    """Whether both lead to the same keys, under whichever prefixes. A clone does."""
+    first, second = _innermost(store), _innermost(other)
+    addresses = [[getattr(s, n, None) for n in ("host", "port", "path")] for s in (first, second)]
+    return first is second or (any(addresses[0]) and addresses[0] == addresses[1])
+
+
 def _innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
         store = store.underlying_store
