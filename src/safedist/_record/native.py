@@ -14,7 +14,7 @@ from .._host.blackbox import ISSUED, ISSUING, RETURNED
 from .._log import log
 from .._state.signatures import signature_of
 from .._state.snapshot import DDP_BACKWARD, DDP_CONSTRUCTOR
-from .._torch import hooks
+from .._torch import hooks, methods
 from .._torch.flight_recorder import Entry
 from .._torch_source import frames as torch_frames
 from .groups import Group, OpenCall
@@ -72,6 +72,8 @@ def _note(
     method, tensor, root = hooks.read(arguments)
     if method is None or not group.is_counted or not (group.comparable or is_on_device(tensor)):
         return
+    if methods.is_fake(tensor):
+        return  # the hook runs before torch chooses the fake kernel
     from_python = outer is not None and not outer.site.meeting
     in_ddp = group.steps > 0 and (frame is None or torch_frames.is_ddp_issuing(frame))
     frame_of_script = frame and stacks.caller(frame)

@@ -75,7 +75,7 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
     tensor_at, reduces, rooted = method.tensor_at + 1, method.reduces, method.rooted
     by_object, ring, begin = recorder.groups.by_object, recorder.ring, recorder.begin
     option_types, code_of = methods.OPTIONS, methods.code_of_reduction
-    table = recorder.stacks
+    table, fake_work = recorder.stacks, methods.FAKE_WORK
 
     def issue(*args: Any, **kwargs: Any) -> Any:
         call = None
@@ -102,14 +102,15 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
                 if group.cpu_part is not None and methods.runs_on_cpu(tensor, options):
                     group = group.cpu_part
                 key = issue, choice, dtype, shape, table.backward
-                site = group.routes.find(key)
-                if site is None:
-                    site = recorder.describe(group, method, tensor, options, key)
-                if group.comparable:
-                    counted = group.read_counter(self)
-                else:
-                    counted = group.count(self) if group.is_counted else None
-                call = begin(group, site, counted, options)
+                site = group.routes.find(key) or recorder.describe(
+                    group, method, tensor, options, key
+                )
+                if site is not None:
+                    if group.comparable:
+                        counted = group.read_counter(self)
+                    else:
+                        counted = group.count(self) if group.is_counted else None
+                    call = begin(group, site, counted, options)
         except Exception as error:
             log.trouble("record a collective", error)
         if call is None:
@@ -118,9 +119,14 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
         try:
             work = original(*args, **kwargs) if kwargs else original(*args)
         except BaseException as error:
-            recorder.fail(call, error)
+            recorder.fail_to_issue(call, error)
             raise
-        if recorder.latest != call.index or recorder.destroyed or call.group.tie:
+        if (
+            recorder.latest != call.index
+            or recorder.destroyed
+            or call.group.tie
+            or type(work) is fake_work
+        ):
             recorder.issued(call, work)
         elif work is None:  # NCCL's answer to a call that is not asynchronous
             call.group.finished += 1
@@ -138,14 +144,15 @@ def _issuing(
     recorder: Recorder, begin: AnyFunction, method: Any, original: AnyFunction
 ) -> AnyFunction:
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
-        call = begin(group, method, args, kwargs)
+        is_fake = methods.is_fake(methods.read_transfer(args)[0])
+        call = None if is_fake else begin(group, method, args, kwargs)
         if call is None:
             with recorder.unrecorded_wait(IN_UNRECORDED):
                 return original(group, *args, **kwargs)
         try:
             work = original(group, *args, **kwargs)
         except BaseException as error:
-            recorder.fail(call, error)
+            recorder.fail_to_issue(call, error)
             raise
         recorder.issued(call, work)
         return work

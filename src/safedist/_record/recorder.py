@@ -27,16 +27,19 @@ from .._state.snapshot import DDP_FORWARD, JOIN
 from .._torch import methods
 from .._torch.methods import Method
 from .._torch_source.errors import echo_of
-from . import ties, transfers
+from . import ties, transfers, untaken
 from .exceptions import HandledError
 from .groups import Group, OpenCall, no_work
 from .registry import GroupRegistry
 from .sites import CallSite, is_on_device, name_tensor, signature_for
 from .stack_table import StackTable
+from .untaken import PRIME
 
 _MOST_REMEMBERED = 4096
-# Python computes much faster below 2**30, so counts and digests stay there.
-_MOST_COUNTED, _PRIME = 2**30 - 2, 2**25 - 39
+#: The state of a slot of the ring that holds no call.
+_EMPTY = 0
+# Python computes much faster below 2**30, so counts stay there.
+_MOST_COUNTED = 2**30 - 2
 
 
 class Recorder:
@@ -71,6 +74,8 @@ class Recorder:
         self.gave_up_at: dict[int, float] = {}
         self._by_work: dict[int, OpenCall] = {}
         self._promised_at = -SLOTS
+        #: What was its group's latest collective before the one that has begun last.
+        self._displaced: OpenCall | None = None
 
     def open_calls(self) -> list[OpenCall]:
         """The calls in which a thread is, or which one polls."""
@@ -125,8 +130,10 @@ class Recorder:
 
     def describe(
         self, group: Group, method: Method, tensor: Any, options: Any, quick_key: tuple[Any, ...]
-    ) -> CallSite:
-        """For a collective that the hot path has not found under its `quick_key`."""
+    ) -> CallSite | None:
+        """For a collective that the hot path has not found under its `quick_key`. None if fake."""
+        if methods.is_fake(tensor):
+            return None
         wrapper = _getframe(1)
         key = (self.stacks.number_of(wrapper), *quick_key[:4])
         site = group.sites.get(key)
@@ -155,7 +162,7 @@ class Recorder:
     def begin(self, group: Group, site: CallSite, counted: int | None, options: Any) -> OpenCall:
         """Record a collective that is about to be issued. `counted` is torch's counter."""
         number = group.calls = group.calls + 1
-        digest = group.digest = (group.digest * 31 + site.checksum) % _PRIME
+        digest = group.digest = (group.digest * 31 + site.checksum) % PRIME
         is_counted = group.comparable or group.waits_on_host or site.is_on_device
         position = counted - group.baseline + 1 if is_counted and counted is not None else 0
         group.checkpoints[number & -number] = number, position, digest
@@ -177,7 +184,7 @@ class Recorder:
             self._set_aside(previous)
         start = call.slot = SLOT_STARTS[index % SLOTS]
         count = call.count = tally[0] = tally[0] % _MOST_COUNTED + 1
-        previous = group.last_call
+        previous = self._displaced = group.last_call
         if previous is not None and previous.thread != thread and previous.position == position > 0:
             group.tie = previous, call
         current[thread] = group.last_call = call
@@ -213,6 +220,9 @@ class Recorder:
             self.ring[SLOT_STARTS[index % SLOTS]] = state
 
     def issued(self, call: OpenCall, work: Any, batch: list[OpenCall] | None = None) -> None:
+        if type(work) is methods.FAKE_WORK:
+            self._take_back(call)
+            return
         if call.group.tie:
             with log.guard("record a collective"):
                 ties.break_tie(self.box, self.latest, call, work)
@@ -275,6 +285,27 @@ class Recorder:
         if call.is_logged and call.is_transfer:
             transfers.awaited(call)
         self.set_state(call, RETURNED)
+
+    def fail_to_issue(self, call: OpenCall, error: BaseException) -> None:
+        with log.guard("record a collective"):
+            if untaken.was_refused(call, error):
+                self._take_back(call)
+                return
+        self.fail(call, error)
+
+    def _take_back(self, call: OpenCall) -> None:
+        """The backend never took it."""
+        group = call.group
+        untaken.uncount(call)
+        self.set_state(call, RAISED)
+        self.revise(call.index, _EMPTY)
+        call.site.tally[0] -= 1
+        if group.last_call is call:
+            displaced = self._displaced
+            group.last_call = displaced if displaced and displaced.group is group else None
+        if call.index == self.latest:
+            # The next call gets its slot, or many such calls would push the real ones out.
+            self._indices, self.latest = itertools.count(call.index), call.index - 1
 
     def fail(self, call: OpenCall, error: BaseException) -> None:
         self.set_state(call, RAISED)

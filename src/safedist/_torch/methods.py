@@ -67,6 +67,9 @@ BLOCKING_ON_STORE = ("get", "wait", "multi_get", "queue_pop")
 
 _bindings = vars(torch._C._distributed_c10d)
 OPTIONS = frozenset(kind for name, kind in _bindings.items() if name.endswith("Options"))
+#: What torch answers with where no backend is called. None in releases that refuse such a call.
+FAKE_WORK = _bindings.get("FakeWork")
+_FAKE_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
 # ReduceOp became a class in 1.13, which at first could not be hashed.
 code_of_reduction: Callable[[Any], int] = dist.ReduceOp.__hash__ or (lambda op: hash(op.op))  # type: ignore[truthy-function]
 _WRAPPERS = ("/distributed_c10d.py", "/c10d_logger.py")
@@ -91,6 +94,13 @@ def first_tensor(args: Any, at: int) -> tuple[Any, Any, Any]:
     while type(tensor) is list:
         tensor = tensor[0] if tensor else None
     return (tensor, tensor.dtype, tensor.shape) if isinstance(tensor, torch.Tensor) else (None,) * 3
+
+
+def is_fake(tensor: Any) -> bool:
+    """Whether a call with this tensor, or with None, only works out shapes and sends nothing."""
+    if _FAKE_MODE is not None and torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+        return True
+    return bool(getattr(tensor, "is_meta", False)) or hasattr(tensor, "fake_mode")
 
 
 def options_in(args: Any, kwargs: Mapping[str, Any]) -> Any:

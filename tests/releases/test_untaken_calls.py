@@ -1,0 +1,52 @@
+"""A call that the backend never took leaves no trace in the record."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import safedist
+from harness.releases import from_torch
+
+
+@pytest.mark.parametrize("kind", ["refused", "meta", pytest.param("fake", marks=from_torch(2, 8))])
+def test_a_rank_that_makes_such_calls_alone_stays_in_step(job, kind):
+    def script(rank):
+        from safedist._job import sessions
+
+        def record():
+            recorder = sessions.current().recorder
+            world = recorder.groups.by_name["world"]
+            position = world.position(0)
+            sent = [n for n in (position.transfers or {}).values() if n]
+            ring = [(entry.index, entry.number) for entry in recorder.box.entries()]
+            return world.calls, world.digest, world.last_call, world.irregular, sent, ring
+
+        def communicate(is_real):
+            device = "meta" if kind == "meta" and not is_real else "cpu"
+            length = 3 if kind == "refused" and not is_real else 2
+            with contextlib.suppress(RuntimeError, ValueError):
+                pieces = [torch.ones(length, device=device) for _ in range(2)]
+                dist.all_gather(pieces, torch.ones(2, device=device))
+            if not is_real:
+                with contextlib.suppress(RuntimeError, ValueError):
+                    if kind != "meta" or hasattr(torch._C._distributed_c10d, "FakeWork"):
+                        dist.send(torch.ones(2, 2, device=device).t(), 1)
+            if kind == "fake":
+                dist.barrier()
+
+        mode = contextlib.nullcontext
+        if kind == "fake":
+            from torch._subclasses.fake_tensor import FakeTensorMode as mode
+            from torch.distributed._tools import fake_collectives  # noqa: F401
+
+        safedist.init(timeout=60)
+        # The same stack makes real calls too, so that the hot path knows it.
+        for is_real in [True, *[False] * (70 * (rank == 0)), True]:
+            before = record()
+            with contextlib.nullcontext() if is_real else mode():
+                communicate(is_real)
+            assert (record() != before) == is_real
+
+    job.run(script).assert_healthy()
