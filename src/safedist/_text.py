@@ -6,10 +6,9 @@ import re
 import signal
 from typing import Sequence
 
-from ._secrets import REDACTED as REDACTED
-from ._secrets import is_secret as is_secret
-from ._secrets import redact as redact
-from ._secrets import redact_lines as redact_lines
+from ._secrets.patterns import REDACTED as REDACTED
+from ._secrets.redaction import redact as redact
+from ._secrets.redaction import redact_lines as redact_lines
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -25,6 +25,7 @@ LAYERS = [
     "__init__ __main__",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS, 1) for name in names.split()}
+LEVELS["_secrets"] = 0  # the top-level modules use it
 ROOT = Path(safedist.__file__).parent
 FILES = {
     ".".join(("safedist", *path.relative_to(ROOT).with_suffix("").parts)): path

@@ -9,8 +9,9 @@ from typing import Any, Mapping
 from .._durations import format_duration
 from .._frames import frame_line
 from .._host import stacks
+from .._secrets.names import hints_at_secret
 from .._state.checkin import CheckIn, Setup
-from .._text import REDACTED, is_secret, redact, shorten
+from .._text import REDACTED, excerpt
 from .._torch import cuda
 from .._version import __version__
 from .job import Job
@@ -71,7 +72,7 @@ def facts_of(job: Job, launcher: str) -> dict[str, Any]:
 
 def relevant_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
-        name: REDACTED if is_secret(name) else shorten(redact(value, environ), 200)
+        name: REDACTED if hints_at_secret(name) else excerpt(value, 200)
         for name, value in sorted(environ.items())
         if name.startswith(_PREFIXES) or name in _NAMES
     }

@@ -13,7 +13,16 @@ from .._state.snapshot import Snapshot
 
 
 def write_file(path: str, content: str | bytes) -> None:
-    write_private(path, content, report_umask(os.environ))
+    umask = report_umask(os.environ)
+    _hide_from_git(os.path.dirname(path), umask)
+    write_private(path, content, umask)
+
+
+def _hide_from_git(folder: str, umask: int) -> None:
+    """Only an attempt's folder is safedist's alone: those above it may hold the user's files."""
+    path = os.path.join(folder, ".gitignore")
+    if os.path.basename(folder).startswith("attempt-") and not os.path.exists(path):
+        write_private(path, "*\n", umask)
 
 
 def write_state(folder: str, snapshot: Snapshot) -> None:

@@ -41,10 +41,12 @@ class Webhook:
     def post_report(self, report: Report, folder: str) -> None:
         """`folder` is the attempt's report folder, which has the job's name."""
         fields = {name: getattr(report, name) for name in _FIELDS}
+        fields.update(summary=redact(report.summary), advice=redact(report.advice))
         self._post("failure", str(report), folder, fields)
 
     def post_notice(self, notice: Notice, folder: str) -> None:
-        self._post("notice", str(notice), folder, {"kind": notice.kind, "summary": notice.summary})
+        fields = {"kind": notice.kind, "summary": redact(notice.summary)}
+        self._post("notice", str(notice), folder, fields)
 
     def wait(self) -> None:
         """Until each post is through, or its time is up."""

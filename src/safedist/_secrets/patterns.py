@@ -1,20 +1,12 @@
-"""Finding secrets in text that will be printed or stored."""
+"""Credentials that the text around them, or their own form, gives away."""
 
 from __future__ import annotations
 
-import os
 import re
-from functools import lru_cache
-from typing import Iterable, Mapping
-from urllib.parse import quote
+
+from .shapes import SHORTEST, is_path, is_readable
 
 REDACTED = "<redacted>"
-# Shorter values, such as "1" or "true", would be blanked all over an ordinary message.
-_SHORTEST = 8
-_SECRET_VARIABLE = re.compile(
-    r"TOKEN(?!IZ)|SECRET|PASS(WORD|WD|PHRASE|$|_)|CREDENTIAL|AUTH(?!OR)|AUTHORIZATION|KEY|WEBHOOK",
-    re.I,
-)
 
 _PASSWORD = r"pass(?:word|wd|phrase)"
 _WORD = rf"(?:token|secret|key|{_PASSWORD}|credentials?|auth|authorization|signature|sig|cookie)"
@@ -22,7 +14,7 @@ _WORD = rf"(?:token|secret|key|{_PASSWORD}|credentials?|auth|authorization|signa
 _NAME = rf"(?:(?<![a-z])|(?<=api)|(?<=access)|(?<=pg)|(?-i:(?<=[a-z])(?=[A-Z][a-z]))){_WORD}"
 _QUOTE = r"""\\?["']"""
 _BARE = r"""[^\s&"'\\,;)]"""
-_LONG = f"{{{_SHORTEST},}}"
+_LONG = f"{{{SHORTEST},}}"
 #: In each, the first group stays and the rest of the match is the secret.
 _PATTERNS = [
     re.compile(pattern, re.I)
@@ -39,6 +31,9 @@ _PATTERNS = [
         rf"(\blogin(?: |{_QUOTE}, ?{_QUOTE}))(?=[a-z-]*\d)[\w-]{{20,}}",
         # The address of a chat's webhook is its password.
         rf"((?:hooks\.slack\.com/\w+|/api/webhooks|\.webhook\.office\.com)/){_BARE}+",
+        rf"(/services/)(?-i:T[A-Z\d]+/B[A-Z\d]+/){_BARE}+",
+        # Server=db;Pwd=...;
+        r"""(; ?(?:pwd|password)=)(?![/{$])[^\s;"'\\]+""",
         # key="...", "key": "...", environ["KEY"] = "...", key: str = "..."
         rf"""({_NAME}(?:{_QUOTE} ?: ?|(?:{_QUOTE}\]|: str)? ?= ?)[bru]?{_QUOTE})[^\s"'\\]{_LONG}""",
         rf"""({_PASSWORD}(?:{_QUOTE}\]?)? ?[:=] ?[bru]?{_QUOTE})[^\n"'\\]+""",
@@ -56,40 +51,31 @@ _PATTERNS = [
         r"|(?:sk|glpat|xox[abp])-[\w-]{20,}|eyJ[\w-]{10,}(?:\.[\w-]+)*))",
     )
 ]
+#: After such a name, in any layout, only the value's shape tells a credential from code or prose.
+_AFTER_NAME = re.compile(
+    rf"((?:{_NAME}|(?<![a-z])(?:pwd|pat|pass))(?:{_QUOTE})?"
+    rf"(?:[ \t]{{0,40}}(?:=>|[:=])[ \t]{{0,40}}| is | )(?:{_QUOTE})?)([\w+/.~-]{_LONG}=*)",
+    re.I,
+)
+#: Between the lines of a key: a newline, also escaped, indentation, and the quotes of source code.
+_GAP = r"""(?:\\{1,4}[nr]|[\s"',|]){0,80}"""
+_PRIVATE_KEY = re.compile(
+    r"(-----BEGIN [A-Z\d ]{0,20}PRIVATE KEY(?: BLOCK)?-----)"
+    rf"(?:{_GAP}(?:[A-Za-z\d+/=]{{16,}}|(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*))+"
+    rf"(?:{_GAP}[A-Za-z\d+/=]{{1,15}}(?={_GAP}(?:=\S{{4}}{_GAP})?-----END))?"
+)
 
 
-@lru_cache(maxsize=4096)
-def is_secret(name: str) -> bool:
-    return bool(_SECRET_VARIABLE.search(name))
+def blank_private_keys(text: str) -> str:
+    return _PRIVATE_KEY.sub(rf"\1{REDACTED}", text)
 
 
-def redact(text: str, environ: Mapping[str, str] | None = None) -> str:
-    """Blank what looks like a credential, and the values of variables whose names look secret.
-
-    Call it before the text is shortened: half a secret can no longer be recognised.
-    """
-    return _blank(text, _secrets_in(os.environ if environ is None else environ))
-
-
-def redact_lines(lines: Iterable[str]) -> list[str]:
-    """As `redact`, for the lines of source that the stacks of an idle job show again and again."""
-    secrets = _secrets_in(os.environ)
-    return [_blank_line(line, secrets) for line in lines]
-
-
-def _secrets_in(environ: Mapping[str, str]) -> tuple[str, ...]:
-    # Another thread may be changing the environment.
-    values = {environ.get(name, "").strip() for name in list(environ) if is_secret(name)}
-    return tuple(sorted((v for v in values if len(v) >= _SHORTEST), key=len, reverse=True))
-
-
-def _blank(text: str, secrets: tuple[str, ...]) -> str:
-    for value in secrets:
-        for form in (value, repr(value)[1:-1], quote(value, safe="", errors="replace")):
-            text = text.replace(form, REDACTED)
+def blank_patterns(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{REDACTED}", text)
-    return text
+    return _AFTER_NAME.sub(_blank_unless_harmless, text)
 
 
-_blank_line = lru_cache(maxsize=512)(_blank)
+def _blank_unless_harmless(match: re.Match[str]) -> str:
+    before, value = match.groups()
+    return match.group() if is_readable(value) or is_path(value) else before + REDACTED

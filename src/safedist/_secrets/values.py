@@ -1,0 +1,126 @@
+"""Which of the values in a process's environment and arguments must not be shown.
+
+A value is a secret unless it is known to be harmless: by its shape, by its name, or because it is
+part of a path that the process was given. A name that declares a secret overrules all but a path.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import Iterable, Iterator, NamedTuple, Sequence
+from urllib.parse import unquote
+
+from . import names
+from .shapes import SHORTEST, is_path, is_readable
+
+#: A part of a list, of JSON, of a command line or of a query, with its name if it has one.
+_TERM = re.compile(r"""(?:([\w.-]{1,64})(?:=(?!=)|["']: ?|: )["']?)?([^\s"',;&?{}\[\]()]+)""")
+_ASSIGNMENT = re.compile(r"[+-]{0,2}([A-Za-z_][\w.-]{0,63})=([^=].*)", re.S)
+_URL = re.compile(r"([a-z][a-z\d+]{0,20})://(?:([^\s/]*)@)?([^\s/?]*)([^\s?]*)\??(\S*)")
+_STRUCTURED = re.compile(r"""\s|^[{\[]+["']|^[\w.-]{3,}=[^=]""")
+#: A password may have a slash or a dot, too.
+_SURE_PATH = re.compile(r"^[~.]*/|/.*\.[a-z]+$")
+_IDENTIFIER = re.compile(r"[a-z_./]+|\d+")
+#: A tokenizer's <|endoftext|>, or a switch.
+_NO_CREDENTIAL = re.compile(r"<[|/_a-z]+>|\[[A-Z_]+\]|disabled|required|optional", re.I)
+
+
+class Value(NamedTuple):
+    """A variable, or an argument with the option before it."""
+
+    name: str
+    text: str
+
+
+class _Parts(NamedTuple):
+    declared: set[str]
+    unknown: set[str]
+    public: set[str]
+
+
+def values_in(arguments: Sequence[str]) -> Iterator[Value]:
+    option = ""
+    for argument in arguments:
+        if assignment := _ASSIGNMENT.fullmatch(argument):
+            yield Value(*assignment.groups())
+        if not assignment or names.declares_secret(option):
+            yield Value("" if argument.startswith("--") else option, argument)
+        option = argument.lstrip("-") if argument.startswith("-") and not assignment else ""
+
+
+def secrets_among(values: Iterable[Value]) -> set[str]:
+    found = _Parts(set(), set(), set())
+    for value in values:
+        for all_of_kind, some in zip(found, _parts_of(value)):
+            all_of_kind.update(some)
+    return found.declared | (found.unknown - found.public)
+
+
+@lru_cache(maxsize=4096)
+def _parts_of(value: Value) -> _Parts:
+    """A message may quote only a part of a value, such as the password of a URL."""
+    name, text, parts = value.name, value.text.strip(), _Parts(set(), set(), set())
+    for url in _URL.finditer(text):
+        _add_url(name, url, parts)
+    if _is_declared(name, text) and not _URL.fullmatch(text):
+        parts.declared.add(text)
+    rest = _URL.sub(" ", text)
+    _add_terms(name, rest, parts)
+    # Punctuation cuts a generated password into terms that are too short to tell by.
+    has_both_cases = rest.lower() != rest != rest.upper()
+    if has_both_cases and not parts.public and not _STRUCTURED.search(rest):
+        _add_term(name, rest, parts)
+    return parts
+
+
+def _add_url(name: str, url: re.Match[str], parts: _Parts) -> None:
+    scheme, login, host, path, query = url.groups("")
+    user, _, password = login.partition(":")
+    parts.declared.update(filter(_stands_out, (password, unquote(password))))
+    _add_term("", user, parts)
+    _add_terms("", query, parts)
+    parts.public.add(host.partition(":")[0])
+    if names.declares_secret(name):
+        # HTTP libraries name the host and the path apart.
+        ends = (url.group(), path, path.rpartition("/")[2], query)
+        parts.declared.update(end for end in ends if len(end) >= SHORTEST and not end.isalpha())
+    for step in path.split("/"):
+        # A path on the web can be a password. One in a bucket is only a path.
+        _add_term("" if scheme.startswith(("http", "ws")) else "path", step, parts)
+
+
+def _add_terms(name: str, text: str, parts: _Parts) -> None:
+    for own_name, term in _TERM.findall(text):
+        if _is_declared(own_name, term):
+            parts.declared.add(term)
+        _add_term(own_name or name, term, parts)
+        if own_name and not is_readable(own_name):
+            _add_term(name, f"{own_name}={term}", parts)
+
+
+def _add_term(name: str, term: str, parts: _Parts) -> None:
+    if len(term) < SHORTEST or _NO_CREDENTIAL.fullmatch(term):
+        return
+    if is_path(term) or names.declares_public(name):
+        parts.public.update([term, *re.split("[/:]", term)])
+    elif not is_readable(term):
+        # As in user:password.
+        pieces = (piece for piece in re.split("[:@]", term) if len(piece) >= SHORTEST)
+        parts.unknown.update([term, *(p for p in pieces if not (is_readable(p) or is_path(p)))])
+
+
+def _is_declared(name: str, text: str) -> bool:
+    if not _stands_out(text) or _NO_CREDENTIAL.fullmatch(text):
+        return False
+    if names.declares_secret(name):
+        return not (is_path(text) and _SURE_PATH.search(text))
+    # A variable's KEY is mostly a credential, and an option's mostly that of a dict.
+    is_key = name.endswith(("KEY", "AUTH"))
+    return is_key and not (is_path(text) or _IDENTIFIER.fullmatch(text))
+
+
+def _stands_out(password: str) -> bool:
+    """Whether it can be told from the words and numbers of a message: hunter2 can, admin cannot."""
+    is_mixed = not (password.isalpha() or password.isdigit())
+    return len(password) >= (6 if is_mixed else SHORTEST)
