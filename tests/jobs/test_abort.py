@@ -46,13 +46,13 @@ def test_each_rank_dumps_its_state_in_private(job):
     traces = ["torch-trace-0", "torch-trace-1"] * hasattr(
         torch._C._distributed_c10d, "_dump_fr_trace"
     )
-    names = ["rank-0.json", "rank-1.json", "report.json", "report.txt", *traces]
+    names = [".gitignore", "rank-0.json", "rank-1.json", "report.json", "report.txt", *traces]
     assert [file.name for file in files] == names
     assert {stat.S_IMODE(f.stat().st_mode) for f in files} == {0o600}
     assert {stat.S_IMODE(f.stat().st_mode) for f in (folder, folder.parent)} == {0o700}
     everything = "".join(file.read_text("latin-1") for file in files) + job.log
     assert SECRET not in everything and "private-name" not in everything
-    state = json.loads(files[1].read_text())
+    state = json.loads(files[2].read_text())
     assert (state["host"], state["pid"], state["step"]) == ("node-0", job.processes[1].pid, 1)
     assert any(name.startswith("uploader") for name in state["threads"])
     last = state["calls"][-1]

@@ -224,8 +224,14 @@ def all_stacks() -> dict[int, list[Frame]]:
     return {ident: [next(frames) for _ in found] for ident, found in kept.items()}
 
 
+def thread_names() -> dict[int | None, str]:
+    """A script may name a thread after the URL that it fetches."""
+    threads = list(all_threads())
+    return dict(zip((t.ident for t in threads), redact_lines(t.name for t in threads)))
+
+
 def name_threads(stacks: dict[int, list[Frame]]) -> dict[str, list[Frame]]:
-    names = {thread.ident: thread.name for thread in all_threads()}
+    names = thread_names()
     named = {f"{names.get(ident, 'native')} ({ident:#x})": stack for ident, stack in stacks.items()}
     return {
         name: stack for name, stack in sorted(named.items()) if not name.startswith(THREAD_PREFIX)
@@ -241,7 +247,7 @@ def name_dumped(stacks: dict[int, list[Frame]], main: int) -> dict[str, list[Fra
 
 def helpers(stacks: dict[int, list[Frame]], waiting: Collection[int]) -> list[str]:
     """The threads that could go on while the `waiting` ones cannot."""
-    names = {thread.ident: thread.name for thread in all_threads()}
+    names = thread_names()
     return [
         f"thread {names.get(ident, hex(ident))}"
         for ident, stack in stacks.items()

@@ -13,6 +13,7 @@ from .._host import procfs, stacks
 from .._host.blackbox import SLOTS
 from .._record.recorder import Recorder
 from .._record.steps import Steps
+from .._text import redact
 from .._torch_source.frames import is_harmless, waits_for_thread
 from .stillness import Stillness
 
@@ -97,7 +98,7 @@ class ScriptThreads:
         for ident, thread in self._threads.items():
             own = [frame for frame in threads.get(ident, ()) if stacks.is_script(frame.file)]
             if own and ident != self.trainer and len(found) < _MOST_SHOWN:
-                found[thread.name] = own[-1]
+                found[redact(thread.name)] = own[-1]
         return found
 
     def _has_issued_collectives(self, thread: int) -> bool:
