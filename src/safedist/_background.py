@@ -34,6 +34,11 @@ def native_id_of(thread: int) -> int:
     return next((t.native_id or 0 for t in all_threads() if t.ident == thread), 0)
 
 
+def own_native_ids() -> list[int]:
+    """The kernel's numbers for safedist's threads."""
+    return [t.native_id or 0 for t in all_threads() if t.name.startswith(THREAD_PREFIX)]
+
+
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=target, name=f"{THREAD_PREFIX}-{name}", daemon=True)
     thread.start()

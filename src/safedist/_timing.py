@@ -26,6 +26,8 @@ SETTLED = 1.5
 #: A collective that a GPU has not finished may only be behind a long kernel.
 #: After this long, it is worth a word.
 LIKELY_AFTER = 5.0
+#: A proven hang is ended once no rank has done anything but wait for this long.
+QUIET_FOR = 2.0
 #: A rank for which others wait is named once it has been idle for this long.
 IDLE_NOTICE = 15.0
 #: The longest time between two looks at whether a rank is still idle.

@@ -3,17 +3,30 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+from safedist._core.state import Count, Need
 from safedist._frames import Frame
+from safedist._observe.rest import Rest
 from safedist._state import history
-from safedist._state.snapshot import BLOCKED, EXITED, WORLD, Call, Position, Snapshot, Wait
+from safedist._state.channels import COLLECTIVES
+from safedist._state.snapshot import (
+    BLOCKED,
+    EXITED,
+    FAILED,
+    WORLD,
+    Call,
+    Error,
+    Position,
+    Snapshot,
+    Wait,
+)
 from safedist._watchdog.exchange import Exchange
 from safedist._watchdog.local import LocalJudge
 from safedist._watchdog.notices import Notices
-from safedist._watchdog.policy import AbortPolicy
+from safedist._watchdog.policy import EndingPolicy
 from safedist._watchdog.reporter import Reporter
 from safedist._watchdog.rounds import post_state
 from safedist._watchdog.schedule import RoundSchedule
-from safedist._watchdog.sign_off import SignOff
+from safedist._watchdog.sign_off import FAILURE, SignOff
 from safedist._watchdog.watchdog import Watchdog
 
 from .simulation import Ended
@@ -27,18 +40,23 @@ _NO_NEIGHBOURS = SimpleNamespace(
 class Script:
     """In the observer's place. A test says what the rank issues, and when its wait ends."""
 
-    failed_group, seconds_standing_still = None, 0.0
+    failed_group = None
 
     def __init__(self, clock, rank, size):
         self._clock, self._size = clock, size
         self.status = Snapshot(rank, f"node-{rank}", 1, frames=[Frame("train.py", 1, "main")])
         self.progress, self._calls, self._wait = 0, [], None
+        #: What a test says is at work beside the trainer, and since when the rank is measured.
+        self.at_work, self._at_rest_since = "", None
 
     def enter(self, op, **facts):
         n = len(self._calls) + 1
         self._calls.append(Call(op, WORLD, n, "waiting", 0, position=n, signature=op))
         wait = Wait(f"{op}/{n}", WORLD, op, BLOCKED, 0, TIMEOUT, n, firm=True, signature=op)
-        self._wait = replace(wait, first=n, last=n, **facts), self._clock.now()
+        self._wait = (
+            replace(wait, span=Count(n, n), needs=[Need(COLLECTIVES, n)], **facts),
+            self._clock.now(),
+        )
 
     def complete(self):
         self._wait, self.progress = None, self.progress + 1
@@ -50,9 +68,26 @@ class Script:
 
     def snapshot(self):
         n = len(self._calls)
-        at = Position(f"0-{self._size - 1}", "gloo", n, 0, n, TIMEOUT)
+        at = Position(f"0-{self._size - 1}", "gloo", n, 0, TIMEOUT, {COLLECTIVES: Count(n, n)})
         at.recent = history.pack(self._calls)
-        return replace(self.status, positions={WORLD: at}, waits=self.waits())
+        state = replace(self.status, positions={WORLD: at}, waits=self.waits())
+        state.seconds_at_rest, _, state.at_work = self.read()
+        return state
+
+    # In the place of the meter of rest.
+
+    def start(self):
+        self._at_rest_since = self._at_rest_since or self._clock.now()
+
+    def stop(self):
+        self._at_rest_since = None
+
+    def read(self):
+        now = self._clock.now()
+        if self.at_work:
+            self._at_rest_since = self._at_rest_since and now
+        seconds = now - (self._at_rest_since or now)
+        return Rest(seconds if self._wait else 0.0, seconds, self.at_work)
 
     def seconds_idle(self):
         return 0.0
@@ -72,8 +107,9 @@ class Rank:
         self.script = script = Script(simulation, rank, size)
         self.reports, self.notices, self.reported_at, self.aborted_at = [], [], None, None
         self.agent_files = SimpleNamespace(retract_report=lambda: None)
-        self.script_is_failing = False
-        policy = AbortPolicy(mode, TIMEOUT)
+        #: For how long its script works on after the error, before it fails.
+        self.handler_takes, self.released_at = 0.0, None
+        policy = EndingPolicy(mode, TIMEOUT)
         self.exchange = exchange = Exchange(
             self.client, size, script, _NO_NEIGHBOURS, policy.may_abort
         )
@@ -89,12 +125,16 @@ class Rank:
             ),
             "reporter": Reporter(self, dumps, script, exchange, policy, lambda report: report),
         }
+        self._reporter = shared["reporter"]
+        exchange.has_report = lambda: self._reporter.has_failed
         self._watchdog = Watchdog(
             signals=SimpleNamespace(got_sigterm=lambda: False),
             local_judge=LocalJudge(node_folder=None, store_hosts=[0], **shared),
             schedule=RoundSchedule(size, False, TIMEOUT),
             sign_off=self.sign_off,
             aborter=self,
+            rest=script,
+            releaser=self,
             on_unneeded=lambda: None,
             **shared,
         )
@@ -119,7 +159,7 @@ class Rank:
     def verdicts(self):
         return [(report.kind, report.culprits) for report in self.reports]
 
-    # In the places of the publisher and the aborter.
+    # In the places of the publisher, the releaser and the aborter.
 
     def publish(self, report, occasion):
         self.reports.append(report)
@@ -130,7 +170,23 @@ class Rank:
         self.notices.append(event)
         return False
 
-    def abort(self, report, decision):
+    def raises(self, wait):
+        return True
+
+    def release(self, wait):
+        def fail():
+            self.script.status.error = Error("closed", "", [], "timeout")
+            self.script.complete()
+            self._simulation.sleep(self.handler_takes)
+            self.script.status.phase, self.script.status.has_ended = FAILED, True
+            self._reporter.tell_of_end()
+            self.sign_off.finish(FAILURE)
+            self.aborted_at, self.client.link.is_cut = self._simulation.now(), True
+
+        self.released_at = self._simulation.now()
+        self._simulation.start_thread("script", fail)
+
+    def abort(self, report):
         self.aborted_at, self.client.link.is_cut = self._simulation.now(), True
         raise Ended
 

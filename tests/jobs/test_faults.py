@@ -75,6 +75,7 @@ def test_every_kind_of_wait_leads_to_the_stuck_rank(job, call):
             work = dist.all_reduce(torch.ones(1), async_op=True)
             while not work.is_completed():
                 time.sleep(0.05)
+            work.wait()
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert job.codes == [ABORTED] * 2

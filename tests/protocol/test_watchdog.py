@@ -3,7 +3,7 @@
 import pytest
 
 from harness.watched import TIMEOUT, start_job
-from safedist._watchdog.policy import GRACE
+from safedist._timing import QUIET_FOR
 
 
 def enter(ranks, op="barrier", **facts):
@@ -28,9 +28,11 @@ def test_a_stuck_rank_is_named_everywhere_at_the_timeout_and_before_any_abort(si
     enter(ranks[:2] + ranks[3:])
     simulation.run(TIMEOUT - 0.1)
     assert [(rank.reports, rank.notices) for rank in ranks] == [([], ["long-wait"])] * 4
-    simulation.run(4)
+    simulation.run(10)
     assert [rank.verdicts for rank in ranks] == [[("rank-stuck", [2])]] * 4
-    assert max(rank.reported_at for rank in ranks) <= min(rank.aborted_at for rank in ranks)
+    released = [rank.released_at for rank in ranks if rank is not ranks[2]]
+    assert max(rank.reported_at for rank in ranks) <= min(released)
+    assert ranks[2].released_at is None and ranks[2].aborted_at > max(released)
 
 
 def test_waits_that_end_just_in_time_are_never_reported(simulation):
@@ -56,30 +58,73 @@ def test_a_mismatch_is_reported_in_seconds_and_ended_as_the_mode_says(simulation
     simulation.run(TIMEOUT + 5)
     for rank in ranks:
         if mode == "proof":
-            assert GRACE <= rank.aborted_at - rank.reported_at < GRACE + 1
+            assert 0 < rank.released_at - rank.reported_at < QUIET_FOR + 2
         else:
-            assert rank.aborted_at is None if mode == "never" else rank.aborted_at > began + TIMEOUT
+            assert not rank.released_at if mode == "never" else rank.released_at > began + TIMEOUT
 
 
-def test_a_rank_whose_wait_ends_during_the_grace_is_spared(simulation):
+def test_what_only_one_round_has_seen_is_not_reported(simulation):
     ranks = start_job(simulation, 3)
-    enter(ranks[:2], "broadcast")
+
+    def end_the_waits_once_claimed(method, key):
+        if key.startswith("verdict/"):
+            complete(ranks)
+
+    for rank in ranks:
+        rank.client.link.pause = end_the_waits_once_claimed
+    enter(ranks[:2])
     enter(ranks[2:], "all_reduce")
-    while not ranks[0].reports:
-        simulation.run(0.1)
-    complete(ranks[:1])
-    simulation.run(GRACE + 3)
-    assert [rank.aborted_at is not None for rank in ranks] == [False, True, True]
+    simulation.run(10)
+    assert [(rank.reports, rank.script.waits()) for rank in ranks] == [([], [])] * 3
 
 
-def test_one_ranks_handler_puts_off_the_abort_of_all_but_not_for_ever(simulation):
+@pytest.mark.parametrize("cause", ["a thread", "a rank that does not wait"])
+def test_work_on_one_rank_puts_off_the_end_of_all_until_it_is_over(simulation, cause):
+    ranks = start_job(simulation, 4)
+    enter(ranks[:3])
+    enter(ranks[3:], "all_reduce")
+    if cause == "a thread":
+        ranks[1].script.at_work = "thread saver"
+    else:
+        complete(ranks[1:2])
+    simulation.run(10)
+    assert [(r.verdicts, r.released_at) for r in ranks] == [
+        ([("collective-mismatch", [3])], None)
+    ] * 4
+    assert all("no-abort" in rank.notices for rank in ranks)
+    ranks[1].script.at_work = ""
+    enter(ranks[1:2] * (cause != "a thread"))
+    simulation.run(7)
+    assert None not in [rank.released_at for rank in ranks]
+
+
+def test_work_puts_off_the_end_no_longer_than_the_timeout(simulation):
+    ranks, began = start_job(simulation, 2), simulation.now()
+    enter(ranks[:1])
+    enter(ranks[1:], "all_reduce")
+    ranks[0].script.at_work = "thread saver"
+    simulation.run(TIMEOUT + 4)
+    assert all(rank.released_at >= began + TIMEOUT for rank in ranks)
+
+
+def test_waits_end_in_the_order_of_their_timeouts(simulation):
+    ranks = start_job(simulation, 2)
+    ranks[0].handler_takes = 100
+    enter(ranks[:1])
+    enter(ranks[1:], "all_reduce", timeout=TIMEOUT + 8)
+    simulation.run(TIMEOUT)
+    assert ranks[1].released_at - ranks[0].released_at > 4
+
+
+@pytest.mark.parametrize("slow", [0, 1], ids=["store's host", "other"])
+def test_the_stuck_rank_is_ended_only_after_the_last_handler(simulation, slow):
     ranks = start_job(simulation, 3)
-    enter(ranks[:1], is_left_to_script=True)
-    enter(ranks[1:2])
-    simulation.run(TIMEOUT + 10)
-    assert [(r.verdicts, r.aborted_at) for r in ranks] == [([("rank-stuck", [2])], None)] * 3
-    simulation.run(15)
-    assert None not in [rank.aborted_at for rank in ranks]
+    ranks[slow].handler_takes = 30
+    enter(ranks[:2])
+    simulation.run(TIMEOUT + 29)
+    assert ranks[2].aborted_at is None and ranks[1 - slow].aborted_at
+    simulation.run(10)
+    assert ranks[2].aborted_at
 
 
 def test_a_rank_that_does_not_answer_is_named(simulation):
@@ -98,7 +143,7 @@ def test_without_the_store_a_wait_still_ends_and_nobody_is_blamed(simulation, fa
     enter(ranks[1:])
     simulation.run(TIMEOUT + 5)
     assert [rank.verdicts for rank in ranks] == [[], [("unknown", [])], [("unknown", [])]]
-    assert [rank.aborted_at is not None for rank in ranks] == [False, True, True]
+    assert [rank.released_at is not None for rank in ranks] == [False, True, True]
     assert ranks[0].notices == ["store-lost"]
 
 
@@ -110,7 +155,7 @@ def test_the_others_go_on_when_a_judge_freezes_between_two_calls(simulation, bef
     simulation.run(2)
     enter(ranks[1:])
     simulation.run(TIMEOUT + 15)
-    assert all(len(rank.reports) == 1 and rank.aborted_at for rank in ranks[1:])
+    assert all(len(rank.reports) == 1 and rank.released_at for rank in ranks[1:])
     assert all(set(rank.reports[0].culprits) <= {0} for rank in ranks[1:])
 
 

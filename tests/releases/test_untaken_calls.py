@@ -19,7 +19,7 @@ def test_a_rank_that_makes_such_calls_alone_stays_in_step(job, kind):
             recorder = sessions.current().recorder
             world = recorder.groups.by_name["world"]
             position = world.position(0)
-            sent = [n for n in (position.transfers or {}).values() if n]
+            sent = [n for name, n in position.issued.items() if name[:4] == "send" and n.least]
             ring = [(entry.index, entry.number) for entry in recorder.box.entries()]
             return world.calls, world.digest, world.last_call, world.irregular, sent, ring
 

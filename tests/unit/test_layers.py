@@ -8,7 +8,7 @@ import safedist
 
 #: A package imports from lower layers, and from the top-level modules such as `_log`.
 LAYERS = [
-    "_torch_source",
+    "_torch_source _core",
     "_state _launchers",
     "_diagnose _store _host",
     "_report _machine",
@@ -89,7 +89,7 @@ def test_the_lower_layers_need_no_torch():
 def test_diagnosis_has_no_clock_no_files_and_no_words():
     allowed = {"__future__", "collections", "dataclasses", "functools", "itertools", "math"}
     allowed |= {"statistics", "typing", "_diagnose", "_state", "_frames", "_ranks", "_timing"}
-    allowed |= {"_torch_source", "bisect", "difflib", "re"}
+    allowed |= {"_torch_source", "bisect", "difflib", "re", "_core", "sys", "zlib"}
     used = {
         package_of(other) if other in FILES else other
         for module in FILES

@@ -1,52 +1,65 @@
-"""When a rank ends itself. The protocol tests have the usual cases, and these are the rest."""
+"""What a rank does about a verdict. The protocol tests have the usual cases, and these the rest."""
+
+from dataclasses import replace
 
 import pytest
 
-from safedist._report.report import Report
 from safedist._report.verdict import Verdict
-from safedist._state.snapshot import STALLED, WORLD, Snapshot, Wait
-from safedist._watchdog import policy
-from safedist._watchdog.policy import GRACE, SHORTEST_AFTERMATH, AbortPolicy, Look
+from safedist._state.snapshot import BLOCKED, FAILED, LEFT, WORLD, Error, Snapshot, Wait
+from safedist._timing import QUIET_FOR
+from safedist._watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, Look
 
-ON_GPU = Wait("key", WORLD, "all_reduce", STALLED, 5, 600, runs_on_device=True)
-MISMATCH = Report("collective-mismatch", [1], "", "")
-
-
-def after_proof():
-    decider, own = AbortPolicy("proof", 600), Snapshot(0, waits=[ON_GPU])
-    assert decider.after_verdict(0, Verdict(doomed={"key": "0"}), MISMATCH, own, False) is None
-    return decider
+WAIT = Wait("key", WORLD, "all_reduce", BLOCKED, 5, 600, firm=True)
+OTHERS_TIMED_OUT = Verdict(overdue=True, ending={"key": "1"})
+THEY_HAVE_GONE = Verdict(has_failed_rank=True, have_waiters_gone=True)
 
 
-def test_a_script_whose_gpu_is_blocked_is_ended_only_once_it_stands_still():
-    decider = after_proof()
-    assert decider.after_look(100, Look([ON_GPU], seconds_standing_still=1)) is None
-    assert decider.after_look(103, Look([ON_GPU], seconds_standing_still=GRACE)) is policy.ON_PROOF
+def after(*verdicts, waits=(), mode="proof", timeout=600):
+    policy = EndingPolicy(mode, timeout)
+    for verdict in verdicts:
+        policy.note_verdict(100, verdict, Snapshot(0, waits=list(waits)))
+    return policy
 
 
-def test_the_backends_error_calls_the_abort_off():
-    decider = after_proof()
-    assert decider.after_look(GRACE, Look([ON_GPU], True, seconds_standing_still=9)) is None
-    assert decider.after_look(100, Look([ON_GPU], seconds_standing_still=9)) is None
+@pytest.mark.parametrize(("mode", "ends"), [("proof", True), ("timeout", False), ("never", False)])
+def test_a_proven_wait_is_ended_once(mode, ends):
+    policy = after(Verdict(ending={"key": "0"}, hurry=595), waits=[WAIT], mode=mode)
+    assert policy.waits_to_end([replace(WAIT, key="the next")]) == []
+    assert [policy.waits_to_end([WAIT]) for _ in range(2)] == [[WAIT] * ends, []]
 
 
-def test_a_script_that_is_failing_by_itself_keeps_its_exit_code():
-    decider, overdue = AbortPolicy("proof", 600), Verdict(overdue=True)
-    assert decider.after_verdict(0, overdue, MISMATCH, Snapshot(0), is_exiting=True) is None
-    assert decider.after_verdict(0, overdue, MISMATCH, Snapshot(0), False) is policy.AT_TIMEOUT
-
-
-@pytest.mark.parametrize(("timeout", "allowed"), [(5, SHORTEST_AFTERMATH), (600, 600)])
-def test_threads_that_outlive_a_failed_script_get_the_timeout(timeout, allowed):
-    decider = AbortPolicy("proof", timeout)
-    decider.is_left_to_script = True
-    assert [decider.after_failing(100 + later) for later in (0, allowed)] == [None, None]
-    assert decider.after_failing(101 + allowed) is policy.OUTLIVED_BY_THREADS
+def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
+    policy = after(Verdict(ending={"key": "0"}, hurry=595), waits=[WAIT])
+    policy.waits_to_end([WAIT])
+    looks = [Look(Snapshot(0), [replace(WAIT, seconds=age)]) for age in (630, 700)]
+    assert [policy.must_exit(100, look) for look in looks] == [False, True]
 
 
 @pytest.mark.parametrize(
-    ("mode", "rank", "ends"), [("proof", 1, True), ("proof", 0, False), ("timeout", 1, False)]
+    ("verdicts", "status", "ends"),
+    [
+        ([OTHERS_TIMED_OUT, THEY_HAVE_GONE], {}, True),
+        ([OTHERS_TIMED_OUT, Verdict(have_waiters_gone=True)], {}, False),
+        ([OTHERS_TIMED_OUT, Verdict(has_failed_rank=True)], {}, False),
+        ([THEY_HAVE_GONE], {}, False),
+        ([OTHERS_TIMED_OUT, THEY_HAVE_GONE], {"phase": LEFT}, False),
+        ([OTHERS_TIMED_OUT, THEY_HAVE_GONE], {"error": Error("", "", [], "closed")}, False),
+    ],
+    ids=["last", "they coped", "one still saves", "no hang", "works alone", "in its handler"],
 )
-def test_only_the_rank_that_left_too_soon_loses_its_success(mode, rank, ends):
-    decision = AbortPolicy(mode, 600).after_finishing(Report("rank-exited", [1], "", ""), rank)
-    assert decision is (policy.LEFT_TOO_SOON if ends else None)
+def test_a_rank_that_does_not_wait_is_ended_last(verdicts, status, ends):
+    look = Look(Snapshot(0, **status), seconds_without_writing=QUIET_FOR)
+    assert after(*verdicts).must_exit(101, look) == ends
+
+
+@pytest.mark.parametrize(("timeout", "allowed"), [(5, SHORTEST_AFTERMATH), (600, 600)])
+def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
+    policy = after(OTHERS_TIMED_OUT, THEY_HAVE_GONE, timeout=timeout)
+    ends = [policy.must_exit(100 + allowed + later, Look(Snapshot(0))) for later in (0, 1)]
+    assert ends == [False, True]
+
+
+def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
+    policy, failed = after(OTHERS_TIMED_OUT), Snapshot(0, phase=FAILED)
+    assert not policy.must_exit(1e6, Look(failed, seconds_without_writing=1e6))
+    assert policy.must_exit(101, Look(failed, seconds_at_rest=QUIET_FOR))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Callable, Collection, Iterable, Sequence, TypeVar
 
+from .._core.proof import Claim, claim, prove
 from .._state.snapshot import (
     BROKEN,
     DDP_CONSTRUCTOR,
@@ -15,11 +16,12 @@ from .._state.snapshot import (
     Wait,
 )
 from .._timing import SETTLED
-from .deadlock import find_deadlock, is_certain, is_tied
+from .deadlock import certain_deadlock, is_tied
 from .findings import Finding
 from .graph import Graph, WaitSet
 from .mismatch import find_mismatches
 from .stalls import expired_stall
+from .states import states_of
 
 _Evidence = TypeVar("_Evidence")
 
@@ -35,7 +37,13 @@ class LostStore:
 class Case:
     """What is worked out once from the snapshots, for all rules to read."""
 
-    def __init__(self, snapshots: Sequence[Snapshot], lost_store: LostStore | None) -> None:
+    def __init__(
+        self,
+        snapshots: Sequence[Snapshot],
+        lost_store: LostStore | None,
+        earlier: Claim | None = None,
+    ) -> None:
+        """`earlier` is what the last look has claimed. It is None for states that are final."""
         self.ranks = {snapshot.rank: snapshot for snapshot in snapshots}
         self.graph = graph = Graph(self.ranks)
         self.lost_store = lost_store
@@ -53,9 +61,26 @@ class Case:
         #: Idleness that has outlasted the stall timeout.
         self.stall = expired_stall(graph)
         self.mismatches = list(find_mismatches(graph))
-        deadlock = find_deadlock(graph, is_certain)
+        deadlock = certain_deadlock(graph)
         self.has_tied_deadlock = deadlock is not None and is_tied(deadlock, graph)
         self.deadlock = None if self.has_tied_deadlock else deadlock
+        self.states = states_of(graph, self._disputed_waits())
+        self.claim = claim(self.states)
+        self.proof = prove(self.states, self.claim if earlier is None else earlier)
+
+    @property
+    def needs_proof(self) -> bool:
+        """Whether nothing has happened yet, so that only the waits could show a fault."""
+        has_failed = any(snapshot.has_failed for snapshot in self.ranks.values())
+        return not (has_failed or self.victims or self.terminated or self.overdue or self.stall)
+
+    def _disputed_waits(self) -> dict[int, Wait]:
+        return {
+            rank: wait
+            for mismatch in self.mismatches
+            for rank, wait in mismatch.waits.items()
+            if mismatch.proven and (wait.cannot_be_dropped or wait.runs_on_device)
+        }
 
     def wait_sets_of(self, snapshots: Iterable[Snapshot]) -> list[WaitSet]:
         return self.graph.wait_sets_of({snapshot.rank for snapshot in snapshots})
@@ -103,8 +128,8 @@ def _is_first(snapshot: Snapshot, wait: Wait) -> bool:
     groups = snapshot.positions.values()
     if wait.meeting and wait.op not in ("init", DDP_CONSTRUCTOR):
         return False  # it waits on the store
-    issued = sum(max(at.counter or 0, at.calls + at.steps) for at in groups)
+    issued = sum(max(at.collectives.least, at.calls + at.steps) for at in groups)
     # Where the host runs ahead, only the backend's record can say that nothing has completed.
-    is_only_group = issued <= (snapshot.positions[wait.group].enqueued or 0)
-    has_run_ahead = wait.is_unfinished and wait.first == 1 and is_only_group
+    is_only_group = issued <= snapshot.positions[wait.group].collectives.least
+    has_run_ahead = wait.is_unfinished and wait.span.least == 1 and is_only_group
     return wait.evidence != ISSUED and (issued <= 1 or has_run_ahead)

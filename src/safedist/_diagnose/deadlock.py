@@ -1,4 +1,4 @@
-"""Finding ranks that wait for each other."""
+"""Showing ranks that wait for each other as a cycle."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Callable, Mapping
 
-from .._state.snapshot import ISSUED, POINT_TO_POINT, Snapshot, Wait
+from .._core.proof import endless
+from .._core.state import Demand, Pending, State
+from .._state.snapshot import ISSUED, Snapshot, Wait
 from .._timing import LIKELY_AFTER
-from .graph import Graph, WaitSet, needs_everyone, source_of
+from .graph import Graph, WaitSet
 from .mismatch import TIE_PATIENCE
+from .states import is_held_by
 
 Believes = Callable[[Snapshot, Wait], bool]
 
@@ -24,61 +27,64 @@ class Deadlock:
     caught: dict[int, Wait]
 
 
-def is_certain(snapshot: Snapshot, wait: Wait) -> bool:
-    """Firm, and no other thread could do what this one does not."""
-    return is_likely(snapshot, wait) and wait.firm and not snapshot.helpers and not snapshot.gone
+def certain_deadlock(graph: Graph) -> Deadlock | None:
+    return _find(graph, is_held_by, lambda wait_set: (wait_set.missing, wait_set.demand.spare))
 
 
-def is_likely(snapshot: Snapshot, wait: Wait) -> bool:
+def likely_deadlock(graph: Graph) -> Deadlock | None:
+    """It also trusts where ranks are, and the order of a GPU's calls."""
+    return _find(graph, _is_likely, lambda s: (s.awaited & s.demand.peers, s.demand.spare))
+
+
+def possible_deadlock(graph: Graph) -> Deadlock | None:
+    """For waits that have timed out, and so did need every rank that they lack."""
+
+    def lacks(wait_set: WaitSet) -> tuple[frozenset[int], int]:
+        return wait_set.awaited, wait_set.demand.spare if wait_set.longest.op == "recv" else 0
+
+    return _find(graph, _is_possible, lacks)
+
+
+def _is_likely(snapshot: Snapshot, wait: Wait) -> bool:
     if snapshot.positions[wait.group].semantics.wait_means_done or wait.meeting:
         return wait.firm
-    return wait.evidence != ISSUED and (wait.firm or wait.seconds >= LIKELY_AFTER)
+    is_long = wait.firm or wait.seconds >= LIKELY_AFTER
+    return wait.evidence != ISSUED and is_long and not wait.is_queued
 
 
-def is_possible(snapshot: Snapshot, wait: Wait) -> bool:
-    return wait.evidence != ISSUED or wait.runs_on_device
+def _is_possible(snapshot: Snapshot, wait: Wait) -> bool:
+    # A GPU is held by its oldest call, and not by those that are queued behind it.
+    return (wait.evidence != ISSUED or wait.runs_on_device) and not wait.is_queued
 
 
-def find_deadlock(graph: Graph, believes: Believes) -> Deadlock | None:
-    """Release each rank whose wait could end, until only those are left whose waits cannot."""
-    set_of: dict[int, WaitSet] = {}
-    needs: dict[WaitSet, tuple[frozenset[int], bool]] = {}
-    for wait_set in graph.wait_sets:
-        needs[wait_set] = _needs(graph, wait_set, believes)
-        for rank, wait in wait_set.waits.items() if needs[wait_set][0] else ():
-            # A GPU is held by its oldest call, and not by those that are queued behind it.
-            is_behind = wait.is_queued and believes is not is_certain
-            if believes(graph.ranks[rank], wait) and not is_behind:
-                set_of.setdefault(rank, wait_set)
-    wanted_by = defaultdict(list)
-    #: How many more ranks must be released before the wait set is.
-    hold: dict[WaitSet, int] = {}
-    for wait_set in dict.fromkeys(set_of.values()):
-        needed, one_will_do = needs[wait_set]
-        held = needed & set_of.keys()
-        hold[wait_set] = int(held == needed) if one_will_do else len(held)
-        for rank in held:
-            wanted_by[rank].append(wait_set)
-    released = [wait_set for wait_set, count in hold.items() if count == 0]
-    for wait_set in released:
-        for rank in wait_set.waits:
-            if set_of.get(rank) is wait_set:
-                del set_of[rank]
-                for other in wanted_by[rank]:
-                    hold[other] -= 1
-                    if hold[other] == 0:
-                        released.append(other)
-    if not set_of:
+def _find(
+    graph: Graph, holds: Believes, lacks: Callable[[WaitSet], tuple[frozenset[int], int]]
+) -> Deadlock | None:
+    """`lacks` gives the ranks that a wait set lacks, and how many of them it can spare."""
+    wait_sets: dict[Demand, WaitSet] = {}
+    waits: dict[int, list[Pending]] = {rank: [] for rank in graph.ranks}
+    for number, wait_set in enumerate(graph.wait_sets):
+        lacking, spare = lacks(wait_set)
+        demand = Demand(str(number), lacking, (), spare)
+        wait_sets[demand] = wait_set
+        for rank, wait in wait_set.waits.items():
+            if holds(graph.ranks[rank], wait):
+                waits[rank].append(Pending(demand, wait.key, holds=True))
+    job = {rank: State(s.issued, tuple(waits[rank])) for rank, s in graph.ranks.items()}
+    caught = {r: own[0].demand for r, own in endless(job, lambda demand: demand.peers).items()}
+    if not caught:
         return None
-    path: dict[WaitSet, int] = {}
-    wait_set = set_of[min(set_of)]
-    while wait_set not in path:
-        path[wait_set] = len(path)
-        wait_set = set_of[min(rank for rank in needs[wait_set][0] if rank in set_of)]
-    cycle = list(path)[path[wait_set] :]
+    path: dict[Demand, int] = {}
+    demand = caught[min(caught)]
+    while demand not in path:
+        path[demand] = len(path)
+        demand = caught[min(demand.peers & caught.keys())]
     return Deadlock(
-        [{r: w for r, w in q.waits.items() if set_of.get(r) is q} for q in cycle],
-        {rank: wait_set.waits[rank] for rank, wait_set in set_of.items()},
+        [
+            {r: w for r, w in wait_sets[step].waits.items() if caught.get(r) is step}
+            for step in list(path)[path[demand] :]
+        ],
+        {rank: wait_sets[demand].waits[rank] for rank, demand in caught.items()},
     )
 
 
@@ -106,52 +112,3 @@ def crossed_groups(graph: Graph, waits: Mapping[int, Wait]) -> list[list[int]]:
         if (second, first) in orders:
             return [side, orders[second, first]]
     return []
-
-
-def _needs(graph: Graph, wait_set: WaitSet, believes: Believes) -> tuple[frozenset[int], bool]:
-    """The ranks without which the wait cannot end, and whether one of them will do."""
-    rank, wait = next(iter(wait_set.waits.items()))
-    # That a call is queued behind another is no proof: it may be on a stream of its own.
-    missing = wait_set.absent if believes is is_certain else wait_set.awaited
-    if wait.meeting or needs_everyone(wait):
-        return missing, False
-    if believes is is_possible:
-        return missing, wait.op == "recv" and wait.peer is None
-    needs_receiver = graph.ranks[rank].positions[wait.group].semantics.send_needs_receiver
-    if wait.op in POINT_TO_POINT:
-        theirs = (graph.ranks[peer].positions.get(wait.group) for peer in missing)
-        counted = wait.ordinal and all(at and at.transfers is not None for at in theirs)
-        return missing if counted and (needs_receiver or wait.op == "recv") else frozenset(), False
-    if (source := source_of(wait)) in missing:
-        return missing & {source}, False
-    if needs_receiver and (held_by := _wait_for_all_inside(graph, wait_set, wait)):
-        return held_by, False
-    # Other collectives can finish on some ranks before all have come, but not with no receiver.
-    alone = needs_receiver and len(missing) == len(wait_set.members) - 1
-    return missing if alone else frozenset(), True
-
-
-def _wait_for_all_inside(graph: Graph, wait_set: WaitSet, wait: Wait) -> frozenset[int]:
-    """The absent members of a rooted collective that wait for every rank still inside it.
-
-    Some member has to exchange data with an absent one. If the others are through, it is one of
-    those inside, and it does not matter which.
-    """
-    others = wait_set.members - wait_set.absent - wait_set.waits.keys()
-    if not all(_is_through(graph.ranks[rank], wait) for rank in others):
-        return frozenset()
-    return frozenset(
-        rank
-        for other in graph.wait_sets
-        if other.absent.issuperset(wait_set.waits)
-        for rank, theirs in other.waits.items()
-        if rank in wait_set.absent and (theirs.meeting or needs_everyone(theirs))
-    )
-
-
-def _is_through(member: Snapshot, wait: Wait) -> bool:
-    """Whether a member that has issued the call has also completed it."""
-    at = member.positions.get(wait.group)
-    inside = (w for w in member.waits if w.evidence != ISSUED and not w.meeting)
-    is_inside = any((w.group, w.number) == (wait.group, wait.number) for w in inside)
-    return bool(wait.number and at and at.is_synchronous and not is_inside)

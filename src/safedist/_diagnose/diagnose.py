@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Sequence
 
+from .._core.proof import Claim
 from .._state.snapshot import Snapshot
 from .case import Case, first_finding
 from .case import LostStore as LostStore
 from .departures import departure, termination
 from .disputes import likely_dispute, proven_dispute
-from .ending import Ending, decide_ending
+from .ending import Ending, decide_ending, have_waiters_gone
 from .findings import Finding
 from .graph import Graph
 from .hangs import backend_error, stall_timeout, timeout
@@ -29,6 +30,9 @@ class Diagnosis:
     graph: Graph
     #: Seconds until the job should be judged again, if it should.
     recheck: float | None
+    #: The waits that seem endless at this look, for the next one to confirm.
+    claim: Claim
+    have_waiters_gone: bool
     finding: Finding | None = None
     ending: Ending | None = None
     #: A mismatch or a deadlock that is likely but not proven.
@@ -38,22 +42,26 @@ class Diagnosis:
     stall: Stall | None = None
 
 
-def diagnose(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) -> Diagnosis:
-    return diagnose_case(Case(snapshots, lost_store))
+def diagnose(
+    snapshots: Sequence[Snapshot], lost_store: LostStore | None = None, earlier: Claim | None = None
+) -> Diagnosis:
+    """`earlier` is what the last look has claimed. It is None for states that are final."""
+    return diagnose_case(Case(snapshots, lost_store, earlier))
 
 
 def diagnose_case(case: Case) -> Diagnosis:
     finding, recheck = name_unreachable(first_finding(_RULES, case), case), next_timeout(case)
-    if finding is None:
-        stall = stall_to_announce(case.graph)
-        return Diagnosis(
-            case.graph,
-            recheck,
-            suspicion=likely_dispute(case),
-            long_wait=find_long_wait(case, stall),
-            stall=stall if stall and not stall.wait_sets else None,
-        )
-    ending = decide_ending(case)
-    if ending.recheck is not None:
-        recheck = min(recheck or ending.recheck, ending.recheck)
-    return Diagnosis(case.graph, recheck, finding, ending)
+    look = Diagnosis(case.graph, recheck, case.claim, have_waiters_gone(case))
+    if finding is not None and (case.proof or not case.needs_proof):
+        ending = decide_ending(case)
+        rechecks = [seconds for seconds in (recheck, ending.recheck) if seconds is not None]
+        return replace(look, recheck=min(rechecks, default=None), finding=finding, ending=ending)
+    if finding is not None and case.claim:
+        return replace(look, recheck=0.0)
+    stall = stall_to_announce(case.graph)
+    return replace(
+        look,
+        suspicion=likely_dispute(case),
+        long_wait=find_long_wait(case, stall),
+        stall=stall if stall and not stall.wait_sets else None,
+    )

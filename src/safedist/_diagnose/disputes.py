@@ -6,7 +6,7 @@ from typing import Collection, Sequence
 
 from .._timing import SETTLED
 from .case import Case
-from .deadlock import Deadlock, find_deadlock, is_likely
+from .deadlock import Deadlock, likely_deadlock
 from .divergence import explain_absence, explain_mismatch
 from .findings import BlockedInHandler, Deadlocked, Finding, Mismatched
 from .mismatch import Mismatch
@@ -25,7 +25,7 @@ def likely_dispute(case: Case) -> Finding | None:
     for mismatch in case.mismatches:
         if mismatch.is_complete and max(w.seconds for w in mismatch.waits.values()) >= SETTLED:
             return mismatched(case, mismatch)
-    likely = find_deadlock(case.graph, is_likely)
+    likely = likely_deadlock(case.graph)
     if likely is None or case.has_tied_deadlock:
         return None
     involved = (case.ranks[rank] for step in likely.cycle for rank in step)

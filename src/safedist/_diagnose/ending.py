@@ -1,73 +1,90 @@
-"""Which ranks a finding ends, and when. An abort is the last resort."""
+"""Which waits of a failed job are ended, and when the ranks that do not wait may follow."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Mapping
+from dataclasses import dataclass, field
+from typing import Iterable, Mapping, Sequence
 
-from .._state.snapshot import BROKEN, Wait
-from .._timing import margin_for
+from .._core.ending import door_for
+from .._state.snapshot import BROKEN, DEAD, LIVE, RUNNING, Snapshot, Wait
 from .case import Case
+from .graph import WaitSet
+from .states import is_over
 
-#: How often the job is judged anew while work that is under way puts off an abort.
-_RECHECK = 5.0
+#: How often a proven hang is judged anew: while its ranks are measured, and while one is at work.
+_SOON, _LATER = 0.4, 2.0
 
 
 @dataclass(frozen=True)
 class Ending:
     """What the ranks of a failed job should do."""
 
-    #: A wait has outlasted its timeout, or idleness the stall timeout: every rank ends.
+    #: A wait has outlasted its timeout, or idleness the stall timeout.
     is_overdue: bool
-    #: The ranks that end now, each with its wait that can never finish.
-    unfinishable: Mapping[int, Wait]
-    #: The script would go on working after the error that torch raises.
-    is_left_to_script: bool
-    #: Seconds until an abort that was put off should be considered again.
-    recheck: float | None
+    #: The waits that are to end as they would at their timeouts, by rank.
+    waits: Mapping[int, Sequence[Wait]] = field(default_factory=dict)
+    #: By how many seconds those timeouts are brought forward.
+    hurry: float = 0.0
+    #: The ranks that put off the end of a proven hang, and the seconds until torch would end it.
+    awaited: Sequence[Snapshot] = ()
+    seconds_left: float = 0.0
+    #: Seconds until that should be considered again.
+    recheck: float | None = None
 
 
 def decide_ending(case: Case) -> Ending:
-    ranks, expired = case.ranks.values(), _expired_waits(case)
-    unfinishable = case.graph.unfinishable(_disputed_waits(case))
-    broken = [wait for snapshot in ranks for wait in snapshot.waits if wait.evidence == BROKEN]
-    # One exit makes the launcher end all ranks, so what one of them still has to do holds for all.
-    is_left_to_script = any(
-        wait.is_left_to_script for wait in (*expired, *unfinishable.values(), *broken)
+    if case.stall is not None:
+        waits = _unfinished(case, case.stall.wait_sets)
+        left = (w.timeout - w.seconds for own in waits.values() for w in own if w.timeout)
+        return Ending(True, waits, hurry=max(min(left, default=0.0), 0.0))
+    waits = _unfinished(case, case.overdue)
+    if any(wait.has_expired for own in waits.values() for wait in own):
+        return Ending(True, waits)
+    return _early_ending(case)
+
+
+def have_waiters_gone(case: Case) -> bool:
+    """Whether no rank is left that has met an error, or is about to, and may still be saving."""
+    waiting = _unfinished(case, case.overdue).keys()
+    return not any(
+        (snapshot.rank in waiting or snapshot.error or snapshot.has_failed)
+        and not case.states[snapshot.rank].is_quiet
+        for snapshot in case.ranks.values()
+        if snapshot.presence == LIVE
     )
-    is_overdue = any(not is_left_to_script or _torch_is_late(wait) for wait in expired)
-    is_overdue |= case.stall is not None
-    is_put_off = is_left_to_script or any(s.has_work and not s.gone for s in ranks)
-    if is_put_off:
-        recheck = _RECHECK if expired or unfinishable else None
-        return Ending(is_overdue, {}, is_left_to_script, recheck)
-    ending_now = {rank: wait for rank, wait in unfinishable.items() if not wait.is_aside}
-    return Ending(is_overdue, ending_now, is_left_to_script, recheck=None)
 
 
-def _expired_waits(case: Case) -> list[Wait]:
-    """Only evidence that a collective has not completed may end the job."""
-    return [
-        wait
-        for wait_set in case.overdue
-        for rank, wait in wait_set.waits.items()
-        if wait.has_expired
-        and case.ranks[rank].can_wait
-        and case.graph.is_unfinished(rank, wait, wait_set)
-    ]
+def _early_ending(case: Case) -> Ending:
+    proof = case.proof
+    door = proof and door_for(proof, case.states)
+    if proof is None or door is None:
+        return Ending(False, recheck=_SOON if case.claim and proof is None else None)
+    awaited = [case.ranks[rank] for rank in door.awaited]
+    if any(map(_has_set_off_launcher, case.ranks.values())):
+        awaited = [snapshot for snapshot in awaited if snapshot.presence == LIVE]
+    if awaited:
+        at_work = [
+            s for s in awaited if s.at_work or s.presence != LIVE or s.rank not in proof.waits
+        ]
+        recheck = _LATER if at_work else _SOON
+        return Ending(False, awaited=at_work, seconds_left=door.seconds_left, recheck=recheck)
+    keys = {(rank, wait.key) for rank, own in proof.waits.items() for wait in own}
+    waits = {r: [w for w in case.ranks[r].waits if (r, w.key) in keys] for r in proof.waits}
+    return Ending(False, waits, door.seconds_left, recheck=_LATER)
 
 
-def _disputed_waits(case: Case) -> dict[int, Wait]:
-    """The waits that a deadlock or a mismatch proves endless."""
-    waits = dict(case.deadlock.caught) if case.deadlock else {}
-    for mismatch in case.mismatches:
-        if mismatch.proven:
-            for rank, wait in mismatch.waits.items():
-                if wait.cannot_be_dropped or (wait.runs_on_device and wait.is_awaited):
-                    waits[rank] = wait
-    return waits
+def _has_set_off_launcher(snapshot: Snapshot) -> bool:
+    """After a failed exit or NCCL's error, waiting for a rank that is unheard of saves nothing."""
+    is_aborting = any(wait.evidence == BROKEN and wait.runs_on_device for wait in snapshot.waits)
+    has_died = snapshot.presence == DEAD and snapshot.phase == RUNNING
+    return is_aborting or has_died or (snapshot.has_failed and is_over(snapshot))
 
 
-def _torch_is_late(wait: Wait) -> bool:
-    """Its error is due one margin after the timeout."""
-    return wait.timeout is not None and wait.seconds > wait.timeout + 3 * margin_for(wait.timeout)
+def _unfinished(case: Case, wait_sets: Iterable[WaitSet]) -> dict[int, list[Wait]]:
+    """Only evidence that a call has not completed may end the job."""
+    found: dict[int, list[Wait]] = {}
+    for wait_set in wait_sets:
+        for rank, wait in wait_set.waits.items():
+            if case.ranks[rank].can_wait and case.graph.is_unfinished(wait, wait_set):
+                found.setdefault(rank, []).append(wait)
+    return found

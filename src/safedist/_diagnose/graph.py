@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Collection, Hashable, Iterable, Mapping
 
+from .._core.proof import missing_from
+from .._core.state import Demand, State
 from .._ranks import unpack_ranks
 from .._state.history import Comparison
-from .._state.signatures import parse_signature
 from .._state.snapshot import (
     BLOCKED,
     BROKEN,
     CRASHED,
-    DDP_FORWARD,
     DEAD,
     FAILED,
     ISSUED,
@@ -24,13 +25,13 @@ from .._state.snapshot import (
     RUNNING,
     STALLED,
     TERMINATED,
-    UNSEEN,
     Snapshot,
     Wait,
     needs_everyone_in,
 )
 from .._timing import SETTLED
-from .absence import is_absent, is_delayed, is_frozen_outside, is_later, may_have_been_answered
+from .absence import absent_from, is_delayed, is_later
+from .demands import demand_of, root_of
 from .victims import find_aborted_victims
 
 
@@ -39,11 +40,12 @@ class WaitSet:
     """Ranks that stand at the same point of one group, and those that have not come to it."""
 
     members: frozenset[int]
+    demand: Demand
+    #: The peers that it needs and certainly lacks. The two sets below are only for blame.
+    missing: frozenset[int]
     absent: frozenset[int]
-    #: Those, and the members whose host has issued the call while their GPU is not there yet.
+    #: The absent ones, and the members whose host has issued the call while their GPU lags.
     awaited: frozenset[int]
-    #: Whether one of the absent ranks will never come.
-    abandoned: bool
     waits: dict[int, Wait] = field(default_factory=dict)
 
     @property
@@ -60,16 +62,15 @@ class Graph:
         self._comparisons: dict[str, Comparison] = {}
         self._disputed: dict[str, list[int]] = {}
         self._unanimous: dict[WaitSet, bool] = {}
-        wait_sets: dict[Hashable, WaitSet] = {}
-        for snapshot in ranks.values():
-            for wait in self._open_waits(snapshot):
-                situation = _situation(snapshot, wait)
-                if situation not in wait_sets:
-                    wait_sets[situation] = self._wait_set(snapshot, wait)
-                wait_set = wait_sets[situation]
-                if self._is_real(snapshot, wait, wait_set):
-                    wait_set.waits.setdefault(snapshot.rank, wait)
-        self.wait_sets = [wait_set for wait_set in wait_sets.values() if wait_set.waits]
+        self._waits = {rank: self._open_waits(snapshot) for rank, snapshot in ranks.items()}
+        self._counts = {rank: counts_of(snapshot) for rank, snapshot in ranks.items()}
+        #: The ranks with an unfinished call that the other members neither bear out nor refute.
+        self._may_be_waiting: set[int] = set()
+        alike: dict[Hashable, list[tuple[int, Wait]]] = defaultdict(list)
+        for rank, waits in self._waits.items():
+            for wait in waits:
+                alike[_situation(rank, wait)].append((rank, wait))
+        self.wait_sets = [s for s in map(self._wait_set, alike.values()) if s.waits]
         self._by_rank: dict[int, list[WaitSet]] = defaultdict(list)
         for wait_set in self.wait_sets:
             for rank in wait_set.waits:
@@ -91,9 +92,12 @@ class Graph:
     def roots(self, start: Iterable[WaitSet]) -> set[int]:
         """Follow the waits from `start` to the ranks that wait for nobody."""
         wait_sets = self.reachable(start)
-        roots = {r for q in wait_sets for r in q.awaited if not self._keeping_from(r, q)}
+        late = [(r, q) for q in wait_sets for r in q.awaited if r not in self._may_be_waiting]
+        roots = {rank for rank, missed_in in late if not self._keeping_from(rank, missed_in)}
         # Or else to a rank that waits only on other threads than the one that is missed.
-        return roots or {r for q in wait_sets for r in q.awaited if not self._thread_waits(r, q)}
+        return roots or {
+            rank for rank, missed_in in late if not self._thread_waits(rank, missed_in)
+        }
 
     def reachable(self, start: Iterable[WaitSet]) -> list[WaitSet]:
         """`start`, and the wait sets of the ranks that it waits for, and so on."""
@@ -108,40 +112,21 @@ class Graph:
 
     @cached_property
     def awaited(self) -> set[int]:
-        """The ranks for which another is certainly waiting, or was."""
+        """The ranks that have gone, and without which another's wait cannot end, or could not."""
         ranks: set[int] = set()
         for wait_set in self.wait_sets:
-            if any(self._is_certain(rank, wait) for rank, wait in wait_set.waits.items()):
-                ranks |= self._lost_to(
-                    wait_set, {r for r in wait_set.members if self.ranks[r].gone}
-                )
+            gone = {rank for rank in wait_set.missing if self.ranks[rank].gone}
+            is_awaited = any(self._is_certain(rank, wait) for rank, wait in wait_set.waits.items())
+            if is_awaited and len(gone) > wait_set.demand.spare:
+                ranks |= gone
         return ranks
 
-    def unfinishable(self, known: Mapping[int, Wait]) -> dict[int, Wait]:
-        """The `known` endless waits, and all that lead to one or to a rank that is gone."""
-        found = dict(known)
-        lost = {rank for rank, snapshot in self.ranks.items() if snapshot.gone} | found.keys()
-        missing_from = defaultdict(list)
-        for wait_set in self.wait_sets:
-            for rank in wait_set.absent:
-                missing_from[rank].append(wait_set)
-        pending, endless = dict.fromkeys(self.wait_sets), set()
-        while pending:
-            wait_set, _ = pending.popitem()
-            if wait_set not in endless and self._lost_to(wait_set, lost):
-                endless.add(wait_set)
-                for rank, wait in wait_set.waits.items():
-                    waits = self.ranks[rank].can_wait and wait.evidence != BROKEN
-                    if waits and rank not in found and self._is_certain(rank, wait):
-                        found[rank] = wait
-                        lost.add(rank)
-                        pending.update(dict.fromkeys(missing_from[rank]))
-        return found
-
-    def is_unfinished(self, rank: int, wait: Wait, wait_set: WaitSet) -> bool:
-        """Whether there is evidence that the call has not completed."""
+    def is_unfinished(self, wait: Wait, wait_set: WaitSet) -> bool:
+        """Whether there is evidence that the call has not completed, and still goes on."""
         if wait.evidence == STALLED and not wait.cannot_be_dropped:
-            return bool(self._needed(rank, wait, wait_set))
+            unheard = (r for r in wait_set.absent if not self.ranks[r].positions)
+            lacking = wait_set.missing | wait_set.demand.peers.intersection(unheard)
+            return len(lacking) > wait_set.demand.spare
         return wait.evidence in (BLOCKED, STALLED) or wait.is_unfinished
 
     def members_of(self, group: str, member: int) -> dict[int, Snapshot]:
@@ -150,32 +135,8 @@ class Graph:
 
     def comparison(self, group: str, member: int) -> Comparison:
         if group not in self._comparisons:
-            members = self.members_of(group, member).items()
-            positions = {r: s.positions[group] for r, s in members if group in s.positions}
-            self._comparisons[group] = Comparison(positions)
+            self._comparisons[group] = Comparison(self.members_of(group, member), group)
         return self._comparisons[group]
-
-    def _lost_to(self, wait_set: WaitSet, lost: set[int]) -> set[int]:
-        """Those of the `lost` ranks without which the set's wait cannot end."""
-        rank, wait = next(iter(wait_set.waits.items()))
-        if wait.op == "recv" and wait.peer is None:
-            are_all_absent = len(wait_set.absent) == len(wait_set.members) - 1
-            return set(wait_set.absent) if are_all_absent and wait_set.absent <= lost else set()
-        # A rank that dies inside a collective has issued it, and has not finished its part.
-        ends = (FAILED, CRASHED) if wait.is_unfinished else ()
-        members = (self.ranks[member] for member in wait_set.members & lost)
-        killed = {s.rank for s in members if s.presence == DEAD or s.phase in ends}
-        inside = wait.evidence in (BLOCKED, BROKEN) or wait.is_unfinished
-        needed = lost & self._needed(rank, wait, wait_set)
-        return needed | killed if inside and needs_everyone(wait) else needed
-
-    def _needed(self, rank: int, wait: Wait, wait_set: WaitSet) -> frozenset[int]:
-        """The absent members without which the call cannot complete."""
-        if self.ranks[rank].positions[wait.group].semantics.send_needs_receiver:
-            return wait_set.absent
-        if wait.meeting or wait.op == "recv" or needs_everyone(wait):
-            return wait_set.absent
-        return wait_set.absent & {source_of(wait)}
 
     def _is_certain(self, rank: int, wait: Wait) -> bool:
         """Whether the rank cannot go on until the call completes."""
@@ -214,12 +175,14 @@ class Graph:
             return wait.is_awaited and not snapshot.positions[wait.group].semantics.wait_means_done
         return True
 
-    def _is_real(self, snapshot: Snapshot, wait: Wait, wait_set: WaitSet) -> bool:
-        if wait.evidence in (BLOCKED, BROKEN) and (wait.counted or wait.number):
+    def _is_real(
+        self, snapshot: Snapshot, wait: Wait, wait_set: WaitSet, is_abandoned: bool
+    ) -> bool:
+        if wait.evidence in (BLOCKED, BROKEN):
             return True
         if wait.is_unfinished:
             return not wait.may_be_stale or self._is_confirmed(snapshot.rank, wait, wait_set)
-        if wait.cannot_be_dropped or wait_set.abandoned:
+        if wait.cannot_be_dropped or is_abandoned:
             return True
         if wait_set.absent and wait.seconds >= SETTLED:
             return True
@@ -242,7 +205,7 @@ class Graph:
             and w.op not in POINT_TO_POINT
             and (w.is_unfinished or w.evidence in (BLOCKED, BROKEN))
             and not is_later(w, wait)
-            for w in self._open_waits(member)
+            for w in self._waits[member.rank]
         )
 
     def _is_disputed(self, rank: int, wait: Wait) -> bool:
@@ -251,33 +214,26 @@ class Graph:
         span = span_of(wait, self.comparison(wait.group, rank).by_position)
         return any(place in span for place in self._disputed[wait.group])
 
-    def _wait_set(self, snapshot: Snapshot, wait: Wait) -> WaitSet:
-        members = unpack_ranks(snapshot.positions[wait.group].members)
+    def _wait_set(self, waits: list[tuple[int, Wait]]) -> WaitSet:
+        rank, wait = max(waits, key=lambda pair: pair[1].seconds)
+        waiter = self.ranks[rank]
+        members = unpack_ranks(waiter.positions[wait.group].members)
         if wait.peer is not None:
-            members = frozenset((snapshot.rank, wait.peer))
-        members = frozenset(rank for rank in members if rank in self.ranks)
-        absent, delayed = set(), set()
-        for rank in members - {snapshot.rank}:
-            its_waits = self._open_waits(self.ranks[rank])
-            if is_absent(self.ranks[rank], its_waits, snapshot, wait):
-                absent.add(rank)
-            elif is_delayed(its_waits, snapshot.rank, wait):
-                delayed.add(rank)
-        if snapshot.presence == LIVE and not absent:
-            absent = self._frozen_outside(members, wait)
-        left = {rank for rank in absent if self.ranks[rank].has_left}
-        peers = (self.ranks[rank] for rank in members - {snapshot.rank})
-        if left and may_have_been_answered(snapshot, wait, list(peers)):
-            absent -= left
-        abandoned = any(self.ranks[rank].gone for rank in absent)
-        return WaitSet(members, frozenset(absent), frozenset(absent | delayed), abandoned)
-
-    def _frozen_outside(self, members: frozenset[int], wait: Wait) -> set[int]:
-        """Only where no member that can speak has got past the call, and none is out of sight."""
-        ranks = [self.ranks[rank] for rank in members]
-        frozen = {s.rank for s in ranks if is_frozen_outside(s, wait)}
-        is_held = frozen and all(s.presence != UNSEEN and self._agrees(s, wait) for s in ranks)
-        return frozen if is_held else set()
+            members = frozenset((rank, wait.peer))
+        members = frozenset(member for member in members if member in self.ranks)
+        others = {member: self.ranks[member] for member in members - {rank}}
+        absent = frozenset(absent_from(wait, waiter, others, self._waits))
+        delayed = {r for r in others.keys() - absent if is_delayed(self._waits[r], rank, wait)}
+        demand = demand_of(waiter, wait, members)
+        missing = missing_from(self._counts, demand)
+        found = WaitSet(members, demand, missing, absent, absent | delayed)
+        is_abandoned = any(self.ranks[member].gone for member in absent)
+        for rank, wait in waits:
+            if self._is_real(self.ranks[rank], wait, found, is_abandoned):
+                found.waits.setdefault(rank, wait)
+            elif wait.cannot_be_dropped and not needs_everyone_in(wait.op):
+                self._may_be_waiting.add(rank)  # such a call can end for some members alone
+        return found
 
     def _open_waits(self, snapshot: Snapshot) -> list[Wait]:
         if snapshot.presence == DEAD and snapshot.rank not in self.aborted_victims:
@@ -288,42 +244,27 @@ class Graph:
         return []
 
 
-def needs_everyone(wait: Wait) -> bool:
-    return needs_everyone_in(wait.op)
-
-
-def source_of(wait: Wait) -> int | None:
-    """The one rank whose data the call spreads, if it is of that kind."""
-    root = parse_signature(wait.signature).root
-    return int(root) if root and wait.op in ("broadcast", "scatter", DDP_FORWARD) else None
+def counts_of(snapshot: Snapshot) -> State:
+    """A rank's state, less its waits."""
+    has_died = snapshot.presence == DEAD or snapshot.phase in (CRASHED, FAILED)
+    return State(snapshot.issued, is_gone=snapshot.gone, has_died=has_died)
 
 
 def span_of(wait: Wait, by_position: bool) -> range:
     """The places in its group's history of the collectives that a wait may be for."""
+    first, last = wait.span
     if by_position:
-        return range(wait.first, wait.last + 1) if wait.first else range(0)
+        return range(first, sys.maxsize if last is None else last + 1) if first else range(0)
     # A host that has run ahead may be held up by any of its earlier calls.
-    ahead = wait.first != wait.last
+    ahead = first and first != last
     return range(1 if ahead else wait.number, wait.number + 1) if wait.number else range(0)
 
 
-def _situation(snapshot: Snapshot, wait: Wait) -> Hashable:
+def _situation(rank: int, wait: Wait) -> Hashable:
     if wait.op in POINT_TO_POINT:
-        return snapshot.rank, wait.key
+        return rank, wait.key
     if wait.meeting:
         return wait.meeting, wait.number, wait.peer
-    at = snapshot.positions[wait.group]
-    what = wait.op, parse_signature(wait.signature).root, wait.last, wait.evidence
-    if wait.is_unfinished and at.enqueued is not None and wait.last:
-        # How far the host has run ahead makes no difference.
-        return wait.group, what, wait.is_queued, wait.has_begun
-    return (
-        wait.group,
-        what,
-        wait.number,
-        wait.is_queued,
-        wait.counted,
-        at.counter,
-        at.calls,
-        at.steps,
-    )
+    root = root_of(wait)
+    what = wait.group, wait.op, root, root == rank, wait.number, *wait.needs
+    return what, wait.evidence, wait.is_known_unfinished, wait.is_queued, wait.has_begun

@@ -17,8 +17,9 @@ from .._state.snapshot import (
 )
 from .._timing import SETTLED
 from . import findings
+from .absence import is_later
 from .case import Case, first_finding, waits_in
-from .deadlock import crossed_groups, find_deadlock, is_possible
+from .deadlock import crossed_groups, possible_deadlock
 from .departures import exited
 from .disputes import deadlocked, mismatched
 from .divergence import Explanation
@@ -193,7 +194,7 @@ def _never_began(hang: _Hang) -> Finding | None:
 
 
 def _cycle(hang: _Hang) -> Finding | None:
-    possible = find_deadlock(hang.graph, is_possible)
+    possible = possible_deadlock(hang.graph)
     return deadlocked(hang.case, possible) if possible else None
 
 
@@ -225,9 +226,10 @@ def _entered_by_all(graph: Graph, wait_set: WaitSet) -> dict[int, Wait]:
 
 
 def _is_another_call(wait: Wait, than: Wait) -> bool:
-    """Whether a member's GPU is held up by a call of another group, or of another kind."""
+    """Whether a member's GPU is held up by a call of another group, kind or place."""
     is_alike = (wait.op in POINT_TO_POINT) == (than.op in POINT_TO_POINT)
-    return wait.is_unfinished and not (is_alike and wait.group == than.group)
+    is_level = not is_later(wait, than) and not is_later(than, wait)
+    return wait.is_unfinished and not (is_alike and wait.group == than.group and is_level)
 
 
 def _possibly_ahead_of(graph: Graph, waits: Mapping[int, Wait]) -> list[WaitSet]:

@@ -27,8 +27,7 @@ class LongWait:
     def is_certain(self) -> bool:
         """Whether it is known not to have completed, so that its timeout would end the job."""
         waits = self.waits.values()
-        is_unfinished = any(wait.evidence != ISSUED or wait.is_unfinished for wait in waits)
-        return is_unfinished and not any(wait.is_left_to_script for wait in waits)
+        return any(wait.evidence != ISSUED or wait.is_unfinished for wait in waits)
 
 
 def find_long_wait(case: Case, stall: Stall | None) -> LongWait | None:

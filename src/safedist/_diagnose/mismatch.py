@@ -7,21 +7,18 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping
 
 from .._state import history
-from .._state.signatures import can_block, parse_signature
+from .._state.channels import CALLS
+from .._state.signatures import parse_signature
 from .._state.snapshot import (
-    BLOCKED,
     BROKEN,
-    DDP_BACKWARD,
     DDP_CONSTRUCTOR,
-    ISSUED,
     POINT_TO_POINT,
-    SILENT,
     UNNAMED,
     UNSEEN,
     Snapshot,
     Wait,
 )
-from .._timing import LIKELY_AFTER, SETTLED
+from .._timing import LIKELY_AFTER
 from .graph import Graph, span_of
 
 #: How long a tie waits for members that could still decide it.
@@ -81,8 +78,9 @@ def _comes_before(wait: Wait, other: Wait) -> bool:
     if _is_collective(wait) != _is_collective(other):
         return _is_collective(wait)
     # One thread's call can overtake another's on its way into torch.
-    if wait.first and other.first and wait.first != other.first:
-        return wait.first < other.first
+    mine, theirs = wait.span.least, other.span.least
+    if mine and theirs and mine != theirs:
+        return mine < theirs
     return wait.seconds > other.seconds
 
 
@@ -154,7 +152,7 @@ def _before_constructor(graph: Graph, group: str, waits: dict[int, Wait]) -> Mis
     entered = {
         rank: at.construction
         for rank, at in positions.items()
-        if at.construction and not (at.skewed or at.irregular)
+        if at.construction and CALLS in at.issued
         if all(wait.number == at.construction.number for wait in inside.values())
     }
     # One rank may rightly issue from C++ what another issues from Python.
@@ -170,7 +168,7 @@ def _before_constructor(graph: Graph, group: str, waits: dict[int, Wait]) -> Mis
     if len(variants) < 2:
         return None
     comparison = graph.comparison(group, next(iter(inside)))
-    latest = positions[variants[DDP_CONSTRUCTOR][0]].counter
+    latest = positions[variants[DDP_CONSTRUCTOR][0]].collectives.least
     is_disputed = comparison.by_position and latest in comparison.disputed_places()
     are_all_held = len(inside) == len(members) and all(wait.firm for wait in inside.values())
     return Mismatch(group, variants, waits, place, proven=is_disputed and are_all_held)
@@ -183,12 +181,9 @@ def _decide_if_proven(found: Mismatch, graph: Graph, inside: Mapping[int, Wait])
     came = {rank for ranks in found.variants.values() for rank in ranks}
     absent = [snapshot for rank, snapshot in members.items() if rank not in came]
     found.is_complete = not absent
-    if not failed and _rests_on_guess(found, graph):
+    comparison = graph.comparison(found.group, next(iter(inside)))
+    if not failed and not comparison.is_known_to_differ(found.place):
         found.is_tied, found.is_complete = True, False
-        return
-    further_on = (wait for rank, wait in found.waits.items() if rank not in inside)
-    if not failed and any(map(_may_be_behind_unseen_call, further_on)):
-        found.is_tied = True
         return
     if failed or not sure or not absent:
         found.proven = bool(failed or sure)
@@ -202,28 +197,3 @@ def _decide_if_proven(found: Mismatch, graph: Graph, inside: Mapping[int, Wait])
     may_come = any(not s.gone and s.presence != UNSEEN for s in absent)
     found.proven = has_majority or not may_come or min(w.seconds for w in sure) >= TIE_PATIENCE
     found.is_tied = not found.proven
-
-
-def _rests_on_guess(found: Mismatch, graph: Graph) -> bool:
-    """An unrecorded collective is taken for DDP's, but it may be the one that the others made."""
-    guessed = [graph.ranks[rank] for rank in found.variants.get(DDP_BACKWARD, ())]
-    have_passed = bool(guessed) and all(_may_have_passed(s, found.group) for s in guessed)
-    return have_passed and not can_block([name for name in found.variants if name != DDP_BACKWARD])
-
-
-def _may_have_passed(snapshot: Snapshot, group: str) -> bool:
-    """Whether nothing shows that DDP holds it up. A wait on the host does not freeze a rank."""
-    at = snapshot.positions[group]
-    if not at.semantics.wait_means_done or snapshot.error:
-        return False
-    is_free = at.counter is not None and all(
-        wait.evidence == ISSUED or (wait.op != DDP_BACKWARD and wait.seconds < LIKELY_AFTER)
-        for wait in snapshot.waits
-        if wait.group == group
-    )
-    return is_free or snapshot.presence == SILENT
-
-
-def _may_be_behind_unseen_call(wait: Wait) -> bool:
-    """A backend takes a second to say which earlier call holds up the GPU, and so the host."""
-    return wait.evidence == BLOCKED and wait.runs_on_device and wait.seconds < SETTLED

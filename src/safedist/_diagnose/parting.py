@@ -122,9 +122,7 @@ def find_parting(
     if one is None or other is None:
         return None
     paths = one, _rerooted(other, one)
-    counted = {
-        n for n in groups if all(s.positions[n].counter or s.positions[n].reached for s in pair)
-    }
+    counted = {n for n in groups if all(s.positions[n].has_positions for s in pair)}
     visits, branches = _first_difference(paths, counted, spelling.functions)
     members = [_alike(side, ranks, visit, spelling) for side, visit in zip(sides, visits)]
     first, second = (_side(members[n], paths[n], visits[n], visits[1 - n]) for n in (0, 1))

@@ -96,7 +96,9 @@ def _stands_at_its_end(snapshot: Snapshot, end: Goal | Wait | None) -> bool:
     if end is None:
         return True
     at = snapshot.positions[end.group]
-    is_past_it = isinstance(end, Goal) and (snapshot.has_left or (at.counter or 0) > end.position)
+    is_past_it = isinstance(end, Goal) and (
+        snapshot.has_left or at.collectives.least > end.position
+    )
     return at.semantics.wait_means_done and not is_past_it
 
 
@@ -107,7 +109,7 @@ def _index_of(end: Goal | Wait | None, marks: Sequence[Mark]) -> int | None:
         return found[-1] if found else None
     if end is None:
         return None
-    position = end.first if isinstance(end, Wait) else end.position
+    position = end.span.least if isinstance(end, Wait) else end.position
     if end.number:
         found = [at for at, m in on_group if m.signature and m.number == end.number]
         return found[0] if found else None

@@ -8,7 +8,6 @@ from typing import Sequence
 from .._state.snapshot import (
     BROKEN,
     DEAD,
-    EXITED,
     ISSUED,
     LEFT,
     LIVE,
@@ -85,8 +84,7 @@ def expired_stall(graph: Graph) -> Stall | None:
 
 def _may_work_alone(snapshot: Snapshot) -> bool:
     """Nothing more is heard of a rank that has destroyed its group, until its script ends."""
-    has_work = snapshot.phase == LEFT or (snapshot.phase == EXITED and snapshot.has_work)
-    return has_work and snapshot.presence != DEAD
+    return snapshot.phase == LEFT and snapshot.presence != DEAD
 
 
 def _timeout_of(snapshot: Snapshot) -> float | None:

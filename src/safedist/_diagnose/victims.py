@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Mapping
 
-from .._state.snapshot import DEAD, ISSUED, LIVE, RUNNING, TERMINATED, Snapshot, Wait, lead
+from .._state.channels import is_of_transfers
+from .._state.snapshot import DEAD, ISSUED, LIVE, RUNNING, TERMINATED, Snapshot, Wait
 
 
 def find_aborted_victims(ranks: Mapping[int, Snapshot]) -> frozenset[int]:
@@ -53,12 +54,16 @@ class _Job:
         return any(
             wait.has_expired
             and wait.group in dead.positions
-            and (
-                wait.is_unfinished or lead(dead.positions[wait.group], s.positions[wait.group]) > 0
-            )
+            and (wait.is_unfinished or _is_ahead(dead, s, wait.group))
             for s in self._live
             for wait in s.waits
         )
+
+
+def _is_ahead(one: Snapshot, other: Snapshot, group: str) -> bool:
+    counts = one.positions[group].issued.items()
+    collectives = (pair for pair in counts if not is_of_transfers(pair[0]))
+    return any(other.issued(group, channel).is_below(count.least) for channel, count in collectives)
 
 
 def _may_be_lost(snapshot: Snapshot) -> bool:

@@ -93,6 +93,21 @@ class Activity:
             or moved[True] > _SERVICE_BYTES * seconds
         )
 
+    def has_moved_data(self) -> bool:
+        """As `has_worked`, for files and connections alone. Ask one object only one of the two."""
+        old, self._last = self._last, self._sample()
+        new, moved = self._last, 0
+        for pid in new.processes.keys() & old.processes.keys():
+            if not new.processes[pid].is_service:
+                moved += _bytes_between(old.processes[pid], new.processes[pid]).calls
+                moved += _traffic_between(old.traffic[pid], new.traffic[pid]) or 0
+                threads = _counted(new.processes[pid])
+                if any(
+                    t.state == "D" and _is_flushing(pid, i, old, new) for i, t in threads.items()
+                ):
+                    return True
+        return moved > _BYTES * (new.at - old.at)
+
     def _sample(self) -> _Sample:
         processes = usage_of_tree(self._pid, set(self._ignored_threads()), self._last.processes)
         sockets = {pid: tcp_traffic.sockets_of(pid) for pid in processes}

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from pathlib import PurePosixPath
-from typing import Iterable
+from typing import Collection, Iterable
 
 # These remove shared memory and semaphores once their parent is gone, and then end.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
@@ -181,9 +181,14 @@ def descendants(pids: Iterable[int], session: int | None = None) -> dict[int, li
     return families
 
 
-def kill_descendants() -> None:
+def is_in_disk_wait(pid: int) -> bool:
+    return _stat(pid)[:1] == ["D"]
+
+
+def kill_descendants(spared: Collection[int] = ()) -> None:
     """End workers and pools. A child that began a session of its own is meant to outlive us."""
     for pid in descendants([os.getpid()], os.getsid(0))[os.getpid()]:
-        if not any(name in read(f"/proc/{pid}/cmdline") for name in _CLEANERS):
+        is_cleaner = any(name in read(f"/proc/{pid}/cmdline") for name in _CLEANERS)
+        if not is_cleaner and pid not in spared:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

@@ -6,8 +6,10 @@ import dataclasses
 from typing import Sequence
 
 from .._codec import decode
+from .._core.state import Count
 from .._frames import name_place
 from .._state import history
+from .._state.migration import read_snapshot
 from .._state.snapshot import (
     BACKWARD,
     BLOCKED,
@@ -26,14 +28,13 @@ from .._state.snapshot import (
     Wait,
 )
 from .blackbox import STATE_NAMES, Contents, Entry
+from .box_counts import bound_counts, needs_in_box
 from .stacks import as_places, with_codes
 from .trails import build_trail, stack_in, with_source
 
 _CALLS_SHOWN = 20
 #: A stack that was taken sooner than this after a call says little about where a rank stayed.
 _STILL = 0.5
-#: More collectives than DDP issues in one step.
-_LONGEST_STEP = 1 << 16
 
 
 def add_calls(snapshot: Snapshot, entries: Sequence[Entry], now: float) -> list[Call]:
@@ -72,8 +73,8 @@ def add_trail(snapshot: Snapshot, contents: Contents) -> None:
 
 def replay(contents: Contents, presence: str, now: float) -> Snapshot:
     """`now` is on the clock of the host that wrote the box."""
-    identity = decode(Snapshot, contents.identity["snapshot"])
-    snapshot = decode(Snapshot, contents.state["snapshot"]) if contents.state else identity
+    identity = read_snapshot(contents.identity["snapshot"])
+    snapshot = read_snapshot(contents.state["snapshot"]) if contents.state else identity
     snapshot.facts, snapshot.presence = identity.facts, presence
     calls = add_calls(snapshot, contents.entries, now)
     if presence == LIVE or snapshot.phase != RUNNING:
@@ -85,7 +86,8 @@ def replay(contents: Contents, presence: str, now: float) -> Snapshot:
         snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
         snapshot.obstacle = None
     calls = [call for call in calls if call.group in snapshot.positions]
-    _catch_up(snapshot, calls, _groups_in_backward(contents.entries))
+    _catch_up(snapshot, calls)
+    bound_counts(snapshot, contents)
     latest = {call.group: call for call in calls if _is_counted(call)}
     inside = [call for call in calls if call.state in ("issuing", "waiting")]
     behind_it = [call for call in latest.values() if call.group not in {c.group for c in inside}]
@@ -98,35 +100,15 @@ def _is_counted(call: Call) -> bool:
     return bool(call.number or call.signature) and not call.meeting
 
 
-def _groups_in_backward(entries: Sequence[Entry]) -> set[str]:
-    """Those on which a backward pass has begun since the latest DDP step did."""
-    calls = [entry.description for entry in entries]
-    latest = {c.get("group"): c["op"] for c in calls if c.get("op") in (DDP_STEP, BACKWARD)}
-    return {str(group) for group, op in latest.items() if op == BACKWARD}
-
-
 def _is_after_last_call(contents: Contents) -> bool:
     last_call = max((entry.at for entry in contents.entries), default=0.0)
     return bool(contents.state) and contents.state["at"] >= last_call + _STILL
 
 
-def _catch_up(snapshot: Snapshot, calls: Sequence[Call], in_backward: set[str]) -> None:
-    for name, position in snapshot.positions.items():
-        reached = 0 if position.counter is None else position.counter or -1
-        snapshot.positions[name] = dataclasses.replace(
-            position,
-            counter=None,
-            enqueued=None,
-            reached=reached,
-            transfers=None,
-            owes_backward=False,
-            is_in_backward=name in in_backward or snapshot.presence == DEAD,
-        )
+def _catch_up(snapshot: Snapshot, calls: Sequence[Call]) -> None:
+    snapshot.positions = {name: dataclasses.replace(at) for name, at in snapshot.positions.items()}
     for call in calls:
         position = snapshot.positions[call.group]
-        # A step's first collective is known to be issued only if the backend ended the process.
-        if position.reached and call.position and (call.signature or snapshot.presence == DEAD):
-            position.reached = max(position.reached, call.position)
         if call.meeting:
             snapshot.meetings[call.meeting] = call.number
         elif call.op == DDP_STEP:
@@ -161,8 +143,9 @@ def _wait(snapshot: Snapshot, call: Call, evidence: str) -> Wait:
         peer=call.peer,
         meeting=call.meeting,
         signature=call.signature,
-        first=call.position,
-        last=call.position + _LONGEST_STEP if is_step else call.position,
+        needs=needs_in_box(snapshot, call),
+        # DDP issues its buckets from C++, so the box has where a step began and not its end.
+        span=Count(call.position, None if is_step or not call.position else call.position),
     )
 
 
@@ -189,7 +172,7 @@ def arrivals_in(entries: Sequence[Entry]) -> list[tuple[str, str, str, int, floa
     return [
         (call.group, call.op, name_place(call.site) if call.site else "", call.number, entry.at)
         for call, entry in zip(_calls(entries, 0.0), entries)
-        if call.number and (not call.meeting or call.op == TIMED_BARRIER)
+        if call.number and call.op != BACKWARD and (not call.meeting or call.op == TIMED_BARRIER)
     ]
 
 

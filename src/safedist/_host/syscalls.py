@@ -63,6 +63,16 @@ class Syscall(NamedTuple):
         return self.name == "sleep" or (self.name == "select" and self.integer(0) == 0)
 
     @property
+    def has_timer(self) -> bool:
+        """Whether it is a sleep, or a wait for a lock or an event with a time limit."""
+        return self.is_sleep or (self.name == "futex" and bool(self.arguments[3]))
+
+    def awaited_descriptor(self) -> int | None:
+        """The one descriptor that it reads from or polls."""
+        polled = self.only_polled() if self.name == "poll" else None
+        return self.integer(0) if self.name == "read" else polled[0] if polled else None
+
+    @property
     def needs_own_process(self) -> bool:
         """Whether it has no time limit, and only a thread of the same process can end it."""
         if self.name != "futex":

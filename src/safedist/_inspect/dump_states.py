@@ -7,9 +7,10 @@ import re
 from collections import defaultdict
 from typing import Collection, Mapping, Sequence
 
+from .._core.state import Count, Need
 from .._host import stacks
 from .._ranks import pack_ranks
-from .._state import history
+from .._state import channels, history
 from .._state.signatures import signature_of
 from .._state.snapshot import (
     BLOCKED,
@@ -175,7 +176,9 @@ class DumpedJob:
         seconds = age if is_fresh else max(record.timeout or 0.0, 10 * SETTLED)
         wait = Wait(f"{id(record)}", call.group, call.op, BLOCKED, seconds, None)
         wait.timeout = None if is_fresh else min(record.timeout or seconds, seconds)
-        wait.number = wait.first = wait.last = call.number
+        wait.number, wait.span = call.number, Count(call.number, call.number or None)
+        if call.number and _is_counted(self._records[record.group][one.rank]):
+            wait.needs = [Need(channels.COLLECTIVES, call.number)]
         wait.signature, wait.peer, wait.is_unfinished = call.signature, call.peer, True
         wait.detail = (
             f"{call.detail} of a backward pass".strip() if record.is_of_autograd else call.detail
@@ -205,10 +208,9 @@ def _is_counted(records: Sequence[Record]) -> bool:
 
 
 def _count(position: Position, records: Sequence[Record], calls: Sequence[Call]) -> None:
-    position.skewed = not _is_counted(records)
-    if not position.skewed:
+    if _is_counted(records):
         last = max((record.sequence for record in records), default=0)
-        position.calls = position.counter = position.enqueued = last
+        position.calls, position.issued = last, {channels.COLLECTIVES: Count.exactly(last)}
         position.recent = history.pack(calls[: history.LONGEST])
         position.nearby = history.pack(calls[history.LONGEST : 2 * history.LONGEST])
 

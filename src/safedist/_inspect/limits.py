@@ -127,6 +127,8 @@ def check_groups(states: Iterable[Snapshot]) -> None:
         groups.update(at.members for at in state.positions.values())
         for wait in state.waits:
             if wait.peer is None and (at := state.positions.get(wait.group)) is not None:
-                waits[wait.group, wait.op, wait.meeting, wait.last, at.counter] = at.members
+                waits[
+                    wait.group, wait.op, wait.meeting, wait.span, at.collectives, tuple(wait.needs)
+                ] = at.members
     check_lists(groups)
     check_lists(waits.values())

@@ -101,7 +101,7 @@ def _snapshot(state: Snapshot, looks: list[_Look], world_size: int) -> Snapshot:
         for number, thread in enumerate(last.threads)
     }
     state.trail = trail_of([], stack, started)
-    state.positions[WORLD] = Position(pack_ranks(range(world_size)), "", skewed=True)
+    state.positions[WORLD] = Position(pack_ranks(range(world_size)), "")
     has_gpu = _may_use_gpu(state.pid)
     # A GPU is waited for in a busy loop. Without one, a thread that runs is at work.
     is_asleep = first.call == last.call and first.wakeups == last.wakeups

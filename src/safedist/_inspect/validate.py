@@ -9,6 +9,7 @@ from typing import Any, Dict, List
 from .._codec import decode, to_plain
 from .._report.report import SCHEMA, Report
 from .._state import snapshot
+from .._state.migration import read_snapshot
 from .limits import LimitError, check_entries, check_groups, check_lists, check_world_size
 
 _HISTORY = re.compile(r"(\d{1,18} -?\d{1,18} [^|]*(\||$))*")
@@ -41,7 +42,7 @@ class _Overview:
 
 
 def read_state(data: object) -> snapshot.Snapshot:
-    state = decode(snapshot.Snapshot, data, "the state")
+    state = read_snapshot(data, "the state")
     check_lists([str(state.rank)])
     check_groups([state])
     if not all(_HISTORY.fullmatch(position.recent) for position in state.positions.values()):

@@ -12,13 +12,20 @@ from .._host import stacks
 from .._observe.observer import Observer
 from .._record.groups import OpenCall
 from .._report.report import Report
+from .._state import kinds
 from .._state.snapshot import CRASHED, EXITED, FAILED, LEAVING, RUNNING, TERMINATED
 from .._torch_source.errors import echo_of
-from .._watchdog.abort import Aborter
+from .._watchdog.abort import Aborter, exit_as_aborted
 from .._watchdog.exchange import Exchange
-from .._watchdog.policy import AbortPolicy
+from .._watchdog.policy import EndingPolicy
+from .._watchdog.release import Releaser
 from .._watchdog.reporter import Reporter
 from .._watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
+
+#: A finished rank that has to stay closes its connections after this long, as its exit would have.
+_TIME_TO_EXIT = 1.5
+#: The store's host stays for the ranks that are ended last, once they have stopped writing.
+_AFTER_ENDING = FAILURE._replace(linger=4.0)
 
 
 class Exit(NamedTuple):
@@ -41,8 +48,9 @@ class Lifecycle:
         exchange: Exchange,
         sign_off: SignOff,
         reporter: Reporter,
-        policy: AbortPolicy,
+        policy: EndingPolicy,
         aborter: Aborter,
+        releaser: Releaser,
         timeout: float,
         compare_last_digests: Callable[[], None],
         run_hooks: Callable[[Report], None],
@@ -50,7 +58,7 @@ class Lifecycle:
         self._observer, self._exchange, self._sign_off = observer, exchange, sign_off
         self._reporter, self._policy, self._aborter = reporter, policy, aborter
         self._timeout, self._compare_last_digests = timeout, compare_last_digests
-        self._run_hooks_on = run_hooks
+        self._run_hooks_on, self._releaser = run_hooks, releaser
         self._has_raised = False
         #: Whether the session ends as soon as no other rank needs this one, and not only at exit.
         self.closes_when_unneeded = False
@@ -75,11 +83,17 @@ class Lifecycle:
         else:
             self._judge_backend_error(error, call)
 
+    def is_released(self) -> bool:
+        """Whether a wait on the store is to give up before its timeout."""
+        return self._releaser.is_released()
+
     def give_up(self, reason: str) -> NoReturn:
-        """End a wait on the store that has outlasted the watchdog, with its verdict if any."""
+        """End a wait on the store as its timeout does, with the verdict if there is one."""
         self.block_if_aborting()
         report = self._reporter.report
-        raise SafedistError(report.summary if report else reason)
+        error = SafedistError(report.summary if report else reason)
+        self._observer.note_backend_error(stacks.describe_error(error, "timeout"), None)
+        raise error
 
     def leave_group(self, phase: str) -> None:
         """The script calls destroy_process_group (LEAVING), or is past it (LEFT)."""
@@ -96,10 +110,10 @@ class Lifecycle:
         if phase != LEAVING:
             self._exchange.submit(self._compare_last_digests)
 
-    def crash(self, error: BaseException) -> None:
-        """An exception has ended the script."""
+    def crash(self, error: BaseException, is_uncaught: bool = True) -> None:
+        """An exception has ended the script. If it has caught that, it has chosen an exit code."""
         self.block_if_aborting()
-        self._has_raised = self._aborter.script_is_failing = True
+        self._has_raised = True
         self.closes_when_unneeded = False
         described = stacks.describe_error(error, echo_of(error))
         if isinstance(attached := attached_report(error), Report):
@@ -117,11 +131,15 @@ class Lifecycle:
             self._sign_off.depart()
             self._reporter.await_verdict()
         self._sign_off.depart()
+        if is_uncaught and (described.echo or is_safedists) and self._is_ended_by_safedist():
+            exit_as_aborted()
         self._run_hooks()
 
     def exit_at_once(self, code: int) -> None:
         """The script calls os._exit."""
         self._observer.leave(EXITED, stacks.here(), None, code, self._observer.own_stack())
+        self._observer.status.has_ended = True
+        self._end_the_rest()
         self._sign_off.finish(HARD_EXIT)
 
     def describe_exit(self, code: int, error: BaseException | None) -> Exit:
@@ -134,17 +152,19 @@ class Lifecycle:
         self.block_if_aborting()
         self.closes_when_unneeded = False
         if error is not None and not self._has_raised:
-            self.crash(error)
+            self.crash(error, is_uncaught=how.stack == 0 and sys.exc_info()[1] is None)
         if not self._has_raised:
-            self._aborter.script_is_failing = bool(code)
             self._observer.leave(EXITED, list(how.frames), None, code, how.stack)
+            self._observer.status.has_ended = not code
             self._sign_off.depart()
             if code:
                 self._judge_failing_exit()
             else:
                 self._stay_for_the_others(code)
+        self._observer.status.has_ended = True
+        self._end_the_rest()
         if not self._sign_off.may_exit.is_set():
-            self._sign_off.finish(FAILURE)
+            self._sign_off.finish(_AFTER_ENDING if self._is_ended_by_safedist() else FAILURE)
 
     def _judge_backend_error(self, error: BaseException, call: OpenCall | None) -> None:
         self._observer.note_backend_error(stacks.describe_error(error, echo_of(error)), call)
@@ -168,14 +188,50 @@ class Lifecycle:
     def _stay_for_the_others(self, code: int | None) -> None:
         reporter = self._reporter
         self._exchange.submit(self._compare_last_digests)
-        self._sign_off.finish(self._sign_off.success(self._timeout), lambda: reporter.has_failed)
+        ending = self._sign_off.success(self._timeout)
+        self._sign_off.announce(ending)
+        first = ending._replace(linger=_TIME_TO_EXIT)
+        if not self._sign_off.wait_until_unneeded(first, lambda: reporter.has_failed):
+            self._releaser.close_unused_groups()
+            self._sign_off.wait_until_unneeded(ending, self._has_nobody_to_stay_for)
         report = reporter.report
         if report is not None and reporter.has_failed:
             reporter.wait_until_all_reported()
-            if decision := self._policy.after_finishing(report, self._exchange.rank):
-                self._aborter.abort(report, decision)
-            if code is None and self._observer.status.error:
+            # A rank that has left the others to fail must not pass for a success.
+            if self._has_left_too_soon() and self._policy.has_failed_rank:
                 self._run_hooks()
+                exit_as_aborted()
+            elif code is None and self._observer.status.error:
+                self._run_hooks()
+
+    def _has_nobody_to_stay_for(self) -> bool:
+        """One that has left too soon stays to hear whether the others' scripts cope with that."""
+        if self._has_left_too_soon():
+            return self._policy.has_job_failed
+        return self._reporter.has_failed
+
+    def _has_left_too_soon(self) -> bool:
+        report = self._reporter.report
+        is_culprit = (
+            report and report.kind == kinds.RANK_EXITED and self._exchange.rank in report.culprits
+        )
+        return bool(is_culprit) and self._policy.may_abort_early
+
+    def _is_ended_by_safedist(self) -> bool:
+        """A peer's release can reach this rank before the verdict that has led to it."""
+        report, policy = self._reporter.report, self._policy
+        is_hang = (
+            report is not None and self._reporter.has_failed and report.kind not in kinds.FINAL
+        )
+        return policy.ending_since is not None or (is_hang and policy.may_abort)
+
+    def _end_the_rest(self) -> None:
+        """The ranks that do not wait are ended once this one and its like have gone."""
+        report, is_ending = self._reporter.report, self._is_ended_by_safedist()
+        if report is not None and (is_ending or report.kind == kinds.RANK_EXITED):
+            self._reporter.tell_of_end()
+            if is_ending and self._observer.status.has_failed:
+                self._aborter.end_frozen_culprits(report)
 
     def _run_hooks(self) -> None:
         if self._reporter.report is not None:

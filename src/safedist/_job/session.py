@@ -18,6 +18,7 @@ from .._host.neighbours import Neighbours
 from .._log import log
 from .._observe.machine import MachineEvidence
 from .._observe.observer import Observer
+from .._observe.rest import RestMeter
 from .._observe.signals import Signals
 from .._record import group_patches, native
 from .._record.patches import record_collectives
@@ -41,7 +42,8 @@ from .._watchdog.dumps import Dumps
 from .._watchdog.exchange import Exchange
 from .._watchdog.local import LocalJudge
 from .._watchdog.notices import Notices
-from .._watchdog.policy import AbortPolicy
+from .._watchdog.policy import EndingPolicy
+from .._watchdog.release import Releaser
 from .._watchdog.reporter import Reporter
 from .._watchdog.schedule import RoundSchedule
 from .._watchdog.sign_off import NEW_JOB, SHUTDOWN, SignOff
@@ -183,7 +185,7 @@ class Session:
 
     def _build_exchange(self, connection: Connection) -> None:
         job, member, observer, neighbours = self.job, self.member, self.observer, self._neighbours
-        self._policy = AbortPolicy(self.settings.abort, self.settings.timeout)
+        self._policy = EndingPolicy(self.settings.abort, self.settings.timeout)
         self._exchange = exchange = Exchange(
             self.client, job.world_size, observer, neighbours, self._policy.may_abort
         )
@@ -194,6 +196,7 @@ class Session:
         status = StatusRound(
             exchange, observer, neighbours, self.recorder.box, self.steps, len(member.ranks_on_host)
         )
+        self._store_ports = [member.store_port, *stores.ports_of(connection.store)]
         self.pacing = Pacing(
             settings=self.settings,
             recorder=self.recorder,
@@ -201,7 +204,7 @@ class Session:
             observer=observer,
             exchange=exchange,
             is_gpu_busy=self._machine.monitor.is_gpu_busy,
-            store_ports=[member.store_port, *stores.ports_of(connection.store)],
+            store_ports=self._store_ports,
         )
         status.own_pace = self.pacing.own.summary
         self._status = StatusServer(status, member.token, member.report_folder, job.world_size)
@@ -247,7 +250,10 @@ class Session:
             publisher=publisher,
             wait_for_alerts=self._alerts.wait,
             remove_black_box=self._remove_black_box,
+            tell_of_end=self.reporter.tell_of_end,
         )
+        rest = RestMeter(observer.script_at_rest, self._store_ports)
+        releaser = Releaser(self.recorder, self._background, self._store_ports)
         local_judge = LocalJudge(
             exchange=exchange,
             observer=observer,
@@ -266,6 +272,8 @@ class Session:
             local_judge=local_judge,
             schedule=RoundSchedule(self.job.world_size, client.is_append_only, timeout),
             policy=policy,
+            rest=rest,
+            releaser=releaser,
             notices=self._notices,
             reporter=self.reporter,
             sign_off=sign_off,
@@ -279,11 +287,13 @@ class Session:
             reporter=self.reporter,
             policy=policy,
             aborter=self._aborter,
+            releaser=releaser,
             timeout=self.job.timeouts.exit_barrier.total_seconds(),
             compare_last_digests=self._digests.finish,
             run_hooks=self._run_hooks,
         )
-        exchange.on_result = self._watchdog.deliver
+        exchange.on_result, observer.rest = self._watchdog.deliver, rest.read
+        exchange.has_report = lambda: self.reporter.has_failed
         observer.on_backend_failure = self.reporter.hold_back_torchs_abort
         self._machine.on_shortage = self._warn_of_shortage
         self.recorder.on_error = self.lifecycle.on_call_error
@@ -334,7 +344,10 @@ class Session:
     def _run_hooks(self, report: Report) -> None:
         # torchrun's @record has by now put the echo in the error file.
         self.publisher.write_error_file(report, self.job.rank, self.publisher.error_file)
-        self._hooks.run(report)
+        if self._policy.ending_since is None:
+            self._hooks.run(report)
+        else:
+            self._aborter.run_hooks(report)
 
     def _begin_teardown(self) -> None:
         """A backend that runs on a device may block in it, for calls that have yet to complete."""

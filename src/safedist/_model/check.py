@@ -41,11 +41,13 @@ class ModelCheck:
         reporter: Reporter,
         publisher: Publisher,
         job_timeout: float,
+        is_released: Callable[[], bool],
         give_up: Callable[[str], NoReturn],
     ) -> None:
         self._group, self._recorder, self._observer = group, recorder, observer
         self._client, self._reporter, self._publisher = client, reporter, publisher
         self._job_timeout, self._give_up = job_timeout, give_up
+        self._is_released = is_released
 
     def run(self, module: torch.nn.Module, arguments: Mapping[str, Any], verify: str) -> bool:
         """Returns whether the models are known to match."""
@@ -97,9 +99,9 @@ class ModelCheck:
         return self._observer.snapshot().to_dict()
 
     def _enforce_timeout(self, waited: float) -> None:
-        """With no backend to raise, this does so when the watchdog may not end the job."""
+        """With no backend to raise, this does so: when the watchdog says, or as torch would."""
         timeout = self._group.timeout or self._job_timeout
-        if waited > timeout + margin_for(timeout):
+        if self._is_released() or waited > timeout + margin_for(timeout):
             self._give_up(f"not every rank reached wrap_ddp in {format_duration(timeout)}")
 
     def _unless_store_hangs(self, calls: Callable[[], _Result]) -> _Result:

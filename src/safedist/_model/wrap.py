@@ -86,6 +86,7 @@ def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> 
         reporter=running.reporter,
         publisher=running.publisher,
         job_timeout=running.settings.timeout,
+        is_released=running.lifecycle.is_released,
         give_up=running.lifecycle.give_up,
     )
     detail = MODELS_MATCH if check.run(module, arguments, verify) else ""

@@ -44,16 +44,19 @@ class BoxWriter:
     def is_outdated(self, status: Snapshot, notes_sigterm: bool, groups: int) -> bool:
         return self._essentials(status, notes_sigterm, groups) != self._written
 
-    def write(self, snapshot: Snapshot) -> None:
+    def write(self, snapshot: Snapshot, counted_to: int) -> None:
+        """`counted_to` is the index of the latest call that the snapshot's counts include."""
         now = time.monotonic()
         self._written = self._essentials(snapshot, snapshot.notes_sigterm, len(snapshot.positions))
         place = self._recorder.latest, self._recorder.progress, snapshot.frames
         if place != self._place:
             self._place, self._place_since = place, now
         stands_still = bool(snapshot.frames) and now - self._place_since >= _FIRST_STACKS / 2
+        hooked = [group.name for group in self._recorder.groups.all() if group.has_hooks]
         for kept in _ever_smaller(dataclasses.replace(snapshot, facts={}, nearby_calls=[])):
             state = {"at": time.monotonic(), "snapshot": kept, "stands_still": stands_still}
             state.update(is_ending=self.is_ending, left_from=self.left_from)
+            state.update(counted_to=counted_to, hooked_groups=hooked[:_FEWEST_GROUPS])
             if self._recorder.box.write_state(state):
                 return
         log.warn_once("black box", "this rank's state is too large for its black box")

@@ -66,7 +66,8 @@ class DeviceWaits:
         wait.runs_on_device, wait.is_queued = True, is_behind
         wait.is_awaited = call.is_awaited and threads.holds_up_script(thread, call.is_transfer)
         if item.unfinished is not None and seconds >= QUIET:
-            wait.is_unfinished, wait.first = True, min(wait.first, item.unfinished.position)
+            wait.is_unfinished = True
+            wait.span = wait.span._replace(least=min(wait.span.least, item.unfinished.position))
             wait.may_be_stale = item.unfinished.may_be_stale
             wait.has_begun = item.unfinished.has_begun
         stands_in_torch = may_wait_for_collective(self._still.spot_outside_calls(thread).file)

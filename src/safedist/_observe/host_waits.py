@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._core.state import Count
 from .._frames import Frame
 from .._host.blackbox import RETURNED
 from .._record import native
@@ -47,15 +48,16 @@ class HostWaits:
         if may_wait_for_collective(file) or self._waits_for_future_of(call, file):
             wait.evidence, wait.firm = STALLED, self._is_asleep_in_ddp(tracked, file)
         if not group.comparable:
-            wait.first = wait.last = 0
-        elif not wait.number and wait.first <= wait.last:
+            wait.span = Count()
+        elif not wait.number and wait.span.least <= tracked.counter:
             frame = _name_native_collective(wait, tracked, trainer, records)
-        if self._is_in_torchs_check(tracked, file):
-            wait.counted, wait.seconds = False, min(seconds, self._still.age(still_since))
+        if is_uncounted := self._is_in_torchs_check(tracked, file):
+            wait.seconds = min(seconds, self._still.age(still_since))
+            wait.span = Count(wait.span.least, tracked.counter + 1) if group.comparable else Count()
         wait.timeout = timeout_of(group, seconds)
         if call is not None and seconds >= QUIET:
             wait.timeout = groups.timeout_of_call(call.options) or wait.timeout
-        return ObservedWait(wait, trainer, frame)
+        return ObservedWait(wait, trainer, frame, is_uncounted)
 
     def _waits_for_future_of(self, call: OpenCall | None, file: str) -> bool:
         activity = self._recorder.unrecorded_waits.get(self._threads.trainer)
@@ -85,11 +87,11 @@ def _latest_collective(
     wait = Wait(f"{group.name}/{tracked.counts}", group.name, UNNAMED, ISSUED, seconds, None)
     if _is_latest_of_ddp(group, call, file):
         wait.op = DDP_FORWARD if is_ddp(file) else DDP_BACKWARD
-        wait.first, wait.last = group.step_start + 1, tracked.counter
+        wait.span = Count(group.step_start + 1, tracked.counter)
         return wait, call, None
     if call is None or (call.state == RETURNED and 0 < call.position < tracked.counter):
         # DTensor and compiled code issue theirs from C++, as DDP does.
-        wait.first, wait.last = call.position + 1 if call else 1, tracked.counter
+        wait.span = Count(call.position + 1 if call else 1, tracked.counter)
         return wait, None, None
     from_python = wait_in(call, ISSUED, seconds, None)
     from_python.key = wait.key
@@ -106,9 +108,9 @@ def _name_native_collective(
     wait: Wait, tracked: TrackedGroup, thread: int, records: Records
 ) -> Frame | None:
     """Narrow a wait to the collective from C++ that holds it up. Returns that one's line."""
-    position = wait.last
+    position = tracked.counter
     if wait.evidence == STALLED and (oldest := _oldest_unfinished(wait, tracked, thread, records)):
-        position = wait.first = oldest
+        position, wait.span = oldest, Count(oldest, tracked.counter)
         wait.is_unfinished = True
     call = next((c for c in reversed(list(tracked.group.log)) if c.position == position), None)
     if call is None or wait.op == DDP_FORWARD:
@@ -121,11 +123,11 @@ def _name_native_collective(
 def _oldest_unfinished(wait: Wait, tracked: TrackedGroup, thread: int, records: Records) -> int:
     """Its position, or 0. Where torch has no hooks, this also fills the group's log."""
     group, source = tracked.group, tracked.source
-    unfinished = source.progress(group, wait.last, records).collective
-    if unfinished is None or unfinished.position < wait.first:
+    unfinished = source.progress(group, tracked.counter, records).collective
+    if unfinished is None or unfinished.position < wait.span.least:
         return 0
     if isinstance(source, Gloo) and not group.has_hooks:
-        from_cpp = [pair for pair in source.entries if pair[0] >= wait.first]
+        from_cpp = [pair for pair in source.entries if pair[0] >= wait.span.least]
         group.log.clear()
         group.log.extend(native.from_entries(group, from_cpp, thread))
     return unfinished.position

@@ -8,14 +8,14 @@ import time
 from typing import Callable, Collection, NamedTuple
 
 from .._background import (
-    THREAD_PREFIX,
     all_threads,
     is_started_by_script,
     native_id_of,
+    own_native_ids,
     start_thread,
     threads_of_script,
 )
-from .._host import descriptors, family, syscalls
+from .._host import family
 from .._host.activity import Activity
 from .._log import log
 from .._record.recorder import Recorder
@@ -23,16 +23,14 @@ from .._record.steps import Steps
 from .._state.obstacle import DEBUGGER
 from .._timing import IDLE_PERIOD
 from .._torch import cuda
-from .._torch_source.frames import is_torchs
 from .pace.stack_reading import read_stack
 from .stack_signs import signs_of
+from .thread_waits import may_wait_for_gpu
 
 #: Between two looks at the count of calls. Those at /proc cost far more, and are rarer.
 _PERIOD = 1.0
 #: A look that comes this late shows that the process was suspended.
 _SUSPENDED = 3.0
-#: A thread that stands in one of these waits for Python's own locks, queues or children.
-_WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchronize.py")
 
 
 class _Look(NamedTuple):
@@ -104,8 +102,10 @@ class Idleness:
 
     def _follow(self, calls: int) -> None:
         """Until the rank makes a call."""
-        whole = Activity(os.getpid(), _own_threads, self._store_ports)
-        beside = Activity(os.getpid(), _own_threads, self._store_ports, self._threads_that_may_spin)
+        whole = Activity(os.getpid(), own_native_ids, self._store_ports)
+        beside = Activity(
+            os.getpid(), own_native_ids, self._store_ports, self._threads_that_may_spin
+        )
         worked_at = others_worked_at = time.monotonic()
         seen: set[object] = set()
         while self._recorder.active and self._calls() == calls:
@@ -140,26 +140,8 @@ class Idleness:
         obstacles = (signs_of(thread).obstacle for thread in threads)
         if any(obstacle and obstacle.kind == DEBUGGER for obstacle in obstacles):
             return True
-        return cuda.is_in_use() and (any(map(_may_wait_for_gpu, threads)) or self._is_gpu_busy())
+        return cuda.is_in_use() and (any(map(may_wait_for_gpu, threads)) or self._is_gpu_busy())
 
 
 def _is_old(look: _Look) -> bool:
     return time.monotonic() - look.at > IDLE_PERIOD + _SUSPENDED
-
-
-def _may_wait_for_gpu(thread: int) -> bool:
-    """CUDA mostly spins while it waits, which is work. But it can be told to sleep."""
-    reading = read_stack(thread)
-    if reading is None or reading.file.endswith(_WAITS_OF_PYTHON):
-        return False
-    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
-    if call is not None and call.name == "poll" and (polled := call.only_polled()):
-        return not descriptors.target_of(os.getpid(), polled[0]).startswith(("socket:", "pipe:"))
-    if call is not None and (call.is_sleep or call.name not in ("futex", "poll", "select")):
-        return False
-    # An executor's idle thread waits on a queue of C's, with no frame but Python's own.
-    return reading.line is not None or is_torchs(reading.file)
-
-
-def _own_threads() -> list[int]:
-    return [t.native_id or 0 for t in all_threads() if t.name.startswith(THREAD_PREFIX)]

@@ -18,7 +18,8 @@ def add_nearby_calls(snapshot: Snapshot, groups: Iterable[Group]) -> None:
     """The black box lacks DDP's buckets, and the calls that a host has run far ahead of."""
     snapshot.positions, snapshot.nearby_calls = dict(snapshot.positions), []
     for group in groups:
-        waited_for = (w.first for w in snapshot.waits if w.group == group.name and w.is_unfinished)
+        unfinished = (w for w in snapshot.waits if w.group == group.name and w.is_unfinished)
+        waited_for = (wait.span.least for wait in unfinished)
         last = min(filter(None, waited_for), default=sys.maxsize) + history.LONGEST // 2
         logged = [c for c in list(group.log) if c.site.signature and c.position < last]
         calls = _as_calls(logged[-history.LONGEST :])

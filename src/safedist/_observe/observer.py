@@ -37,20 +37,22 @@ from .._state.snapshot import (
 )
 from .._state.trail import Trail
 from .._torch import cuda
-from . import handlers
+from .._torch_source.frames import may_wait_for_collective
 from .box_writer import BoxWriter
 from .clues import find_clues
 from .nearby_calls import add_nearby_calls
 from .obstacles import ObstacleFinder
 from .own_trail import current_trail, final_trail
 from .pace.timeline import Timeline
-from .script_threads import has_working_children
+from .rest import Rest, ScriptAtRest
 from .signals import Signals
+from .thread_waits import is_parked, may_wait_for_gpu
 from .tracking import ObservedWait
 from .waits import WaitFinder
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
+_SAFEDIST = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Observer:
@@ -69,6 +71,7 @@ class Observer:
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
         self.seconds_idle: Callable[[], float] = lambda: 0.0
         self.seconds_quiet: Callable[[], float] = lambda: 0.0
+        self.rest: Callable[[], Rest] = Rest
         self.timeline: Timeline | None = None
         self._broken: Wait | None = None
         self._progress_at_error = 0
@@ -170,15 +173,8 @@ class Observer:
         found = self._look()
         threads = stacks.all_stacks()
         script = self._finder.threads
-        waiting = {s.thread for s in found if s.wait.evidence != ISSUED}
-        working = script.at_work(threads, waiting | {c.thread for c in self._recorder.open_calls()})
-        has_children = has_working_children()
-        lasts = has_children or any(map(script.outlives_trainer, working))
-        snapshot = self._outline([self._with_stack(s, threads, lasts) for s in found])
-        stack, snapshot.has_work = (
-            threads.get(script.trainer, []),
-            bool(working) or has_children,
-        )
+        snapshot = self._outline([self._with_stack(s, threads) for s in found])
+        stack = threads.get(script.trainer, [])
         if snapshot.phase in (RUNNING, TERMINATED, FAILED) and not snapshot.frames:
             snapshot.frames = stacks.own_frames(stack)
             snapshot.activity = self._activity(script.trainer, stack)
@@ -187,6 +183,7 @@ class Observer:
                 snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
         snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
         snapshot.quiet = self.seconds_quiet()
+        snapshot.seconds_at_rest, _, snapshot.at_work = self.rest()
         snapshot.step_time = self.timeline.step_time() if self.timeline else None
         snapshot.threads = stacks.name_threads(threads)
         snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
@@ -197,8 +194,35 @@ class Observer:
             snapshot.helpers.append("a future's callback")
         snapshot.made = "|".join(list(self._recorder.groups.made))
         add_nearby_calls(snapshot, self._recorder.groups.all())
-        self._box.write(snapshot)
+        self._box.write(snapshot, self._finder.counted_to)
         return snapshot
+
+    def script_at_rest(self) -> ScriptAtRest:
+        with self._lock:
+            found, threads, script = self._look(), stacks.all_stacks(), self._finder.threads
+            waiting = self._waiting_threads(found, threads)
+            working = script.at_work(threads, waiting)
+            trainer, stack = script.trainer, threads.get(script.trainer, [])
+            if not self.status.can_wait:
+                is_blocked = trainer not in threads or is_parked(trainer, stack)
+            elif trainer in waiting:
+                is_blocked = True
+            else:
+                is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
+                stands_still = self._finder.seconds_standing_still() > 0
+                is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
+            name = f"thread {script.name_of(working[0])}" if working else ""
+            return ScriptAtRest(is_blocked, name, waiting | {trainer} if is_blocked else waiting)
+
+    def _waiting_threads(
+        self, found: list[ObservedWait], threads: dict[int, list[Frame]]
+    ) -> set[int]:
+        in_calls = {call.thread for call in self._recorder.open_calls()}
+        in_calls |= {seen.thread for seen in found if seen.wait.evidence == BLOCKED}
+        return {thread for thread in in_calls if not _has_left_call(threads.get(thread, []))}
+
+    def _write_outline(self) -> None:
+        self._box.write(self._outline([]), self._finder.counted_to)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """Only for a job that has failed."""
@@ -226,20 +250,20 @@ class Observer:
         with self._lock:
             self.status.gpu, self.status.signs = gpu, signs
             self._look()
-            self._box.write(self._outline([]))
+            self._write_outline()
 
     def mark_ending(self) -> None:
         """Tell the neighbours that the silence from here on is that of a rank that ends itself."""
         with self._lock:
             self._box.is_ending = True
-            self._box.write(self._outline([]))
+            self._write_outline()
 
     def add_group(self, group: Group, process_group: Any) -> None:
         """Put a new group in the black box before its first call, which may never return."""
         with self._lock:
             self._finder.add_group(group, process_group, time.monotonic())
             self._look()
-            self._box.write(self._outline([]))
+            self._write_outline()
 
     def update_box(self) -> None:
         """Keep the black box's counts fresh, in case this process is killed or frozen next."""
@@ -250,7 +274,7 @@ class Observer:
             elif self._box.is_outdated(
                 self.status, self._signals.catches_sigterm(), len(self._finder.positions)
             ):
-                self._box.write(self._outline([]))
+                self._write_outline()
 
     def _look(self) -> list[ObservedWait]:
         status = self.status
@@ -284,12 +308,7 @@ class Observer:
         trainer = self._finder.threads.trainer
         return find_clues(snapshot, self._steps, self._signals, trainer)
 
-    def _with_stack(
-        self,
-        observed: ObservedWait,
-        threads: dict[int, list[Frame]],
-        has_lasting_work: bool = False,
-    ) -> Wait:
+    def _with_stack(self, observed: ObservedWait, threads: dict[int, list[Frame]]) -> Wait:
         """Where the call was issued comes first, then where its thread is now."""
         wait, stack = observed.wait, threads.get(self._finder.threads.owner(observed.thread), [])
         stack = threads.get(observed.thread) or stack
@@ -299,14 +318,9 @@ class Observer:
         if observed.issued_from:
             first = stacks.with_code(observed.issued_from)
             frames = [first, *(frame for frame in frames if frame != first)]
-        group = self._recorder.groups.by_name.get(wait.group)
-        raises = group is not None and group.traits.raises_errors and wait.evidence != ISSUED
-        # An executor hands the error of its thread to the one that waits for the result.
-        receivers = [stack, *self._finder.threads.waiting_for_threads(threads)]
-        goes_on = raises and (
-            wait.is_aside or has_lasting_work or any(map(handlers.is_handled, receivers))
-        )
-        return dataclasses.replace(wait, frames=frames, is_left_to_script=goes_on)
+        if wait.evidence == BLOCKED and _has_left_call(threads.get(observed.thread, [])):
+            wait = dataclasses.replace(wait, evidence=ISSUED, firm=False, timeout=None)
+        return dataclasses.replace(wait, frames=frames)
 
     def _activity(self, trainer: int, stack: list[Frame]) -> str:
         is_retrying = time.monotonic() - self._recorder.gave_up_at.get(trainer, 0.0) < _RETRY_GAP
@@ -341,3 +355,13 @@ def _waits_for_no_rank(snapshot: Snapshot) -> bool:
     """Otherwise the socket on which the trainer sleeps is torch's own."""
     in_call = any(w.evidence != ISSUED and not w.in_background for w in snapshot.waits)
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
+
+
+def _has_left_call(stack: list[Frame]) -> bool:
+    """Whether the script's code runs inside a recorded call, as a signal's handler does."""
+    for frame in reversed(stack):
+        if frame.file.startswith(_SAFEDIST):
+            return False
+        if stacks.is_script(frame.file) or stacks.is_package(frame.file):
+            return any(outer.file.startswith(_SAFEDIST) for outer in stack)
+    return False

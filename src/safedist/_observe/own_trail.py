@@ -47,11 +47,12 @@ def _calls_before_ring(
     wait = max(waits, key=lambda wait: wait.seconds, default=None)
     if wait is None or (group := recorder.groups.by_name.get(wait.group)) is None:
         return []
-    if any(e.description["group"] == wait.group and 0 < e.position < wait.first for e in ring):
+    first = wait.span.least
+    if any(e.description["group"] == wait.group and 0 < e.position < first for e in ring):
         return []
-    near = (call for call in list(group.log) if abs(call.position - wait.first) <= _AROUND_WAIT)
+    near = (call for call in list(group.log) if abs(call.position - first) <= _AROUND_WAIT)
     return [
         Entry(c.index, c.number, c.position, c.state, c.since, json.loads(c.site.encoded), c.count)
         for c in near
-        if c.count and wait.first > 1
+        if c.count and first > 1
     ]

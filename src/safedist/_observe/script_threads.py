@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import multiprocessing.process
 import sys
 import threading
 from typing import Collection, Mapping, Sequence
 
 from .._background import all_threads, is_started_by_script
 from .._frames import Frame
-from .._host import procfs, stacks
+from .._host import stacks
 from .._host.blackbox import SLOTS
 from .._record.recorder import Recorder
 from .._record.steps import Steps
 from .._text import redact
 from .._torch_source.frames import is_harmless, waits_for_thread
 from .stillness import Stillness
+from .thread_waits import is_parked
 
 _MOST_SHOWN = 3
 
@@ -73,12 +73,8 @@ class ScriptThreads:
             for ident, stack in threads.items()
             if ident in self._threads and ident != self.trainer and ident not in waiting
             if stack and not is_harmless(stack) and self._has_work(ident, stack)
+            if not is_parked(ident, stack)
         ]
-
-    def waiting_for_threads(self, threads: Mapping[int, Sequence[Frame]]) -> list[Sequence[Frame]]:
-        """The main thread's stack, if it waits for another thread or in an event loop."""
-        stack = threads.get(self._still.main)
-        return [stack] if stack and waits_for_thread(stack[-1].file) else []
 
     def expected_to_call(self, threads: Mapping[int, Sequence[Frame]]) -> int:
         """The trainer, unless it only awaits another thread, which has made the latest call."""
@@ -89,7 +85,10 @@ class ScriptThreads:
         latest = {t: c.index for t, c in list(self._recorder.current.items()) if t in self._threads}
         return max(latest, key=latest.__getitem__, default=self.trainer)
 
-    def outlives_trainer(self, thread: int) -> bool:
+    def name_of(self, thread: int) -> str:
+        return self._threads[thread].name
+
+    def _outlives_trainer(self, thread: int) -> bool:
         return thread in self._threads and not self._threads[thread].daemon
 
     def lines(self, threads: Mapping[int, Sequence[Frame]]) -> dict[str, Frame]:
@@ -109,19 +108,9 @@ class ScriptThreads:
     def _has_work(self, ident: int, stack: Sequence[Frame]) -> bool:
         if ident == self._still.main:
             return not waits_for_thread(stack[-1].file)
-        return self.outlives_trainer(ident) or any(stacks.is_script(f.file) for f in stack)
+        return self._outlives_trainer(ident) or any(stacks.is_script(f.file) for f in stack)
 
     def _is_joined(self, thread: threading.Thread) -> bool:
         if self._still.spot(self._still.main).file != threading.__file__:
             return False
         return stacks.runs_method_of(sys._current_frames().get(self._still.main), thread)
-
-
-def has_working_children() -> bool:
-    """Python joins the processes that are no daemons before it exits. Managers only serve."""
-    # active_children() would collect their exit codes, on a thread that is not the script's.
-    children = list(vars(multiprocessing.process)["_children"])
-    return any(
-        not child.daemon and "Manager-" not in child.name and procfs.is_running(child.pid or 0)
-        for child in children
-    )

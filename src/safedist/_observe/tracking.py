@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .._core.state import Count, Need
 from .._frames import Frame
 from .._record.groups import Group, OpenCall
-from .._state.snapshot import Wait
+from .._state import channels
+from .._state.snapshot import DDP_BACKWARD, POINT_TO_POINT, Wait
 from .outstanding import IssueTimes
 from .progress import ProgressSource
 
@@ -21,6 +23,8 @@ class ObservedWait:
     wait: Wait
     thread: int
     issued_from: Frame | None
+    #: Whether it blocks before torch has counted its collective.
+    is_uncounted: bool = False
 
 
 class TrackedGroup:
@@ -55,7 +59,6 @@ def timeout_of(group: Group, seconds: float) -> float | None:
 
 def wait_in(call: OpenCall, evidence: str, seconds: float, timeout: float | None) -> Wait:
     site, group = call.site, call.group
-    position = call.position if group.shares_positions else 0
     return Wait(
         key=f"{group.name}/{site.meeting or site.op}/{call.number or call.index or call.position}",
         group=group.name,
@@ -68,8 +71,30 @@ def wait_in(call: OpenCall, evidence: str, seconds: float, timeout: float | None
         peer=site.peer,
         meeting=site.meeting,
         signature=site.signature,
-        first=position,
-        last=position,
+        span=Count.exactly(call.position) if group.shares_positions and call.position else Count(),
         tag=call.transfer[0],
         ordinal=call.transfer[1],
     )
+
+
+def needs_of(wait: Wait, group: Group, rank: int) -> list[Need]:
+    """What the peers must have issued before a wait of this `rank` can end."""
+    if wait.meeting:
+        return [Need(channels.of_meeting(wait.meeting), wait.number)]
+    if wait.op in POINT_TO_POINT:
+        counts = group.transfers
+        return counts.needs(rank, wait.op, wait.peer, wait.tag, wait.ordinal) if counts else []
+    needs = []
+    if wait.span.most and not group.skewed:
+        needs.append(Need(channels.COLLECTIVES, wait.span.most))
+    if group.compares_calls and wait.number:
+        needs.append(Need(channels.CALLS, wait.number))
+    elif group.compares_calls and wait.op == DDP_BACKWARD and _is_past_backward(wait, group):
+        # A peer that has begun the same pass may have stopped in the middle of it.
+        needs.append(Need(channels.BACKWARD_PASSES, group.backward_passes, suffices=False))
+    return needs
+
+
+def _is_past_backward(wait: Wait, group: Group) -> bool:
+    """Whether the wait is for the latest backward pass. A host may have run several steps ahead."""
+    return wait.span.most is None or wait.span.most >= group.backward_start

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._host.blackbox import RETURNED
+from .._core.state import Count, Need
+from .._host.blackbox import ISSUING
 from .._record.groups import Group, OpenCall
 from .._record.recorder import Recorder
 from .._record.steps import Steps
-from .._state.snapshot import BLOCKED, DDP_CONSTRUCTOR, ISSUED, Error, Position
+from .._state import channels
+from .._state.snapshot import BLOCKED, DDP_CONSTRUCTOR, ISSUED, Error, Position, Wait
 from .._timing import SETTLED
 from .._torch import groups
 from .._torch_source.frames import is_backward, may_wait_for_collective
@@ -17,7 +19,7 @@ from .host_waits import HostWaits
 from .progress import Records, source_for
 from .script_threads import ScriptThreads
 from .stillness import Stillness
-from .tracking import QUIET, ObservedWait, TrackedGroup, timeout_of, wait_in
+from .tracking import QUIET, ObservedWait, TrackedGroup, needs_of, timeout_of, wait_in
 
 #: A thread that has not polled a call for this long no longer waits for it.
 _POLLING_GAP = 5.0
@@ -34,6 +36,8 @@ class WaitFinder:
         self._on_device = DeviceWaits(recorder, self._still, self.threads)
         self._tracked: dict[Group, TrackedGroup] = {}
         self.positions: dict[str, Position] = {}
+        #: The index of the latest call that `positions` are sure to include.
+        self.counted_to = 0
 
     @property
     def failure(self) -> tuple[Error, Group] | None:
@@ -50,6 +54,7 @@ class WaitFinder:
         now, latest = self._still.begin_look(), self._recorder.latest
         self.threads.look()
         self._update_groups(now)
+        self.counted_to = latest
         if now - max((t.issued_at for t in self._tracked.values()), default=now) >= QUIET:
             self._still.sample({self._steps.thread, self.threads.trainer}, latest)
         inside = {call: self._in_open_call(call) for call in self._open_calls(now)}
@@ -59,6 +64,13 @@ class WaitFinder:
             wait, thread = observed.wait, self.threads.owner(observed.thread)
             wait.in_background = thread != self.threads.trainer
             wait.is_aside = self.threads.is_aside(thread)
+            wait.needs = self._needs_of(wait)
+        for call in inside:
+            if call.state == ISSUING and not call.is_transfer:
+                self._leave_count_open(call.group.name)
+        for observed in found:
+            if observed.is_uncounted:
+                self._leave_count_open(observed.wait.group)
         if self._recorder.latest != latest:
             # The script moved during this look, so the counts may be older than the waits.
             for wait in (observed.wait for observed in found):
@@ -78,9 +90,19 @@ class WaitFinder:
         if not holds_up_script and not call.number:
             timeout = None  # a listener may wait for ever
         wait = wait_in(call, BLOCKED if holds_up_script else ISSUED, seconds, timeout or None)
-        wait.counted = call.has_returned or call.state == RETURNED
+        wait.needs = needs_of(wait, call.group, self._recorder.rank)
         wait.is_awaited = holds_up_script
         return ObservedWait(wait, call.thread, call.site.frame)
+
+    def _needs_of(self, wait: Wait) -> list[Need]:
+        group = self._recorder.groups.by_name.get(wait.group)
+        return needs_of(wait, group, self._recorder.rank) if group else []
+
+    def _leave_count_open(self, group: str) -> None:
+        """torch counts a call at some moment before it returns, and may count it several times."""
+        at = self.positions[group]
+        if at.has_positions:
+            at.issued[channels.COLLECTIVES] = Count(at.collectives.least)
 
     def _start_of(self, call: OpenCall) -> float:
         """gloo starts a collective's clock when the ones queued before it are through."""

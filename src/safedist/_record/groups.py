@@ -8,17 +8,19 @@ from collections import defaultdict, deque
 from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
 
+from .._core.state import Count
 from .._frames import Frame
 from .._host.blackbox import ISSUED, RETURNED, WAITING
 from .._ranks import pack_ranks
+from .._state import channels
 from .._state.backends import semantics_of
 from .._state.snapshot import POINT_TO_POINT, Construction, Position
 from .._torch import groups, nccl_backend
 from .._torch.traits import Traits, traits_of
 from .routes import Routes
 from .sites import CallSite
+from .transfer_counts import TransferCounts
 
-_MOST_CHANNELS = 64
 _MOST_FIRSTS = 32
 _MOST_SITES = 1024
 #: A host runs ahead until CUDA's queue of about this many launches is full.
@@ -87,7 +89,10 @@ class Group:
         #: Collectives from C++ at the end of the latest DDP forward, until the next begins.
         self.unseen_after_forward: int | None = None
         self.step_began_at = 0.0
-        self.is_in_backward = False
+        #: The backward passes that have begun to reduce a DDP step's gradients.
+        self.backward_passes = 0
+        #: The position of the first collective of the latest of them.
+        self.backward_start = 0
         #: Waits that have returned.
         self.finished = 0
         #: The latest collective, or None if a DDP step came after it.
@@ -105,10 +110,8 @@ class Group:
         self.irregular = False
         #: Whether the members may have begun to count at different calls.
         self.skewed = False
-        #: Sends and receives issued, by channel; None where they cannot be paired by counting.
-        self.transfers: dict[str, int] | None = {}
-        #: The same by operation and peer alone; None once those are too many.
-        self.transfer_totals: dict[str, int] | None = {}
+        #: None where sends and receives cannot be paired by counting.
+        self.transfers: TransferCounts | None = TransferCounts()
         #: A digest of all signatures so far.
         self.digest = 0
         #: Earlier ones, ever sparser with their age: a call's number, its position, and the digest.
@@ -251,19 +254,13 @@ class Group:
 
     def count_transfer(self, op: str, peer: int | None, tag: object) -> tuple[int, int]:
         """Returns the tag that pairs this send or recv, and which one it is of its channel."""
-        if (totals := self.transfer_totals) is not None:
-            totals[f"{op} {peer}"] = totals.get(f"{op} {peer}", 0) + 1
-            self.transfer_totals = totals if len(totals) <= _MOST_CHANNELS else None
         backend = semantics_of(self.backend)
-        is_pairable = backend.pairs_in_order and peer is not None and isinstance(tag, int)
-        if not is_pairable or len(self.transfers or ()) > _MOST_CHANNELS:
+        if not backend.pairs_in_order or not isinstance(tag, int):
             self.transfers = None
         if self.transfers is None or not isinstance(tag, int):
             return 0, 0
         tag = tag if backend.pairs_by_tag else 0
-        channel = f"{op} {peer} {tag}"
-        ordinal = self.transfers[channel] = self.transfers.get(channel, 0) + 1
-        return tag, ordinal
+        return tag, self.transfers.count(op, peer, tag)
 
     def add_site(
         self, key: tuple[Any, ...], op: str, frame: FrameType | None, **facts: Any
@@ -288,28 +285,28 @@ class Group:
         in_force = groups.timeout_in_force(self._process_group())
         return self.timeout if in_force in (None, self._timeout_at_start) else in_force
 
+    @property
+    def compares_calls(self) -> bool:
+        """Whether every member makes the same calls from Python, and has counted them all."""
+        return not (self.skewed or self.irregular)
+
+    @property
+    def has_awaited_all(self) -> bool:
+        """Whether none of this rank's collectives can still be under way in the background."""
+        return not self.has_gone_ahead and getattr(self.last_call, "state", 0) != ISSUED
+
     def position(self, counter: int) -> Position:
-        has_enqueued = self.shares_positions and self._is_listed and not self.waits_on_host
-        return Position(
-            self._packed,
-            self.backend,
-            self.calls,
-            self.steps,
-            counter if self.comparable and self._is_listed else None,
-            self.timeout,
-            skipped=self.skipped,
-            owes_backward=self.unseen_after_forward == counter - self.calls,
-            irregular=self.irregular,
-            skewed=self.skewed,
-            transfers=None if (transfers := self.transfers) is None else dict(transfers),
-            enqueued=counter if has_enqueued else None,
-            is_synchronous=not self.has_gone_ahead
-            and getattr(self.last_call, "state", 0) != ISSUED,
-            construction=self.construction,
-            transfer_totals=None if (totals := self.transfer_totals) is None else dict(totals),
-            is_in_backward=self.is_in_backward,
-            records_native_calls=self.has_hooks,
-        )
+        at = Position(self._packed, self.backend, self.calls, self.steps, self.timeout)
+        at.skipped, at.irregular, at.construction = self.skipped, self.irregular, self.construction
+        if (transfers := self.transfers) is not None:
+            at.issued, at.unlisted_transfers = transfers.bounds()
+        if self.shares_positions and not self.skewed:
+            # The counter of a destroyed group was read some time before its end.
+            at.issued[channels.COLLECTIVES] = Count(counter, counter if self._is_listed else None)
+        if self.compares_calls:
+            at.issued[channels.CALLS] = Count.exactly(self.calls)
+            at.issued[channels.BACKWARD_PASSES] = Count.exactly(self.backward_passes)
+        return at
 
 
 def no_work() -> None:

@@ -284,6 +284,9 @@ class Recorder:
         self.progress += 1
         if call.is_logged and call.is_transfer:
             transfers.awaited(call)
+        elif call.is_transfer:
+            with log.guard("record a collective"):
+                transfers.completed(call, call.work())
         self.set_state(call, RETURNED)
 
     def fail_to_issue(self, call: OpenCall, error: BaseException) -> None:

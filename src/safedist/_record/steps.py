@@ -124,10 +124,11 @@ class Steps:
         try:
             stack = recorder.stacks.backward = recorder.stacks.number_of_usual(frame)
             if self._expects_backward and group is not None:
-                group.is_in_backward = True
+                group.backward_passes += 1
+                group.backward_start = group.counter_in_use() + 1
                 key = (stack, BACKWARD)
                 site = group.sites.get(key) or group.add_site(key, BACKWARD, caller(frame))
-                recorder.note(site, 0, group.counter_in_use() + 1)
+                recorder.note(site, group.backward_passes, group.backward_start)
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True
@@ -135,8 +136,6 @@ class Steps:
     def end_backward(self) -> None:
         model, group, stacks = self._model, self._model.group, self._recorder.stacks
         expected, self._expects_backward = self._expects_backward, False
-        if group is not None:
-            group.is_in_backward = False
         if expected and group is not None and group.is_counted:
             issued = group.counter_in_use() - (self.counter_before_backward or 0)
             if issued >= model.buckets:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._torch import methods
 from .groups import Group, OpenCall
 
 
@@ -33,6 +34,15 @@ def issued(call: OpenCall, work: Any, batch: list[OpenCall] | None) -> None:
     """The call has returned. A batch returns once more, as a whole."""
     if work is not None and (batch is not None or call.batch is None):
         call.group.on_transfers_issued(batch or [call], work)
+
+
+def completed(call: OpenCall, work: Any) -> None:
+    """A send or recv on the host has ended well. Only `work` knows who answered one from anyone."""
+    counts, peer = call.group.transfers, call.site.peer
+    if peer is None and work is not None:
+        peer = call.group.member(methods.source_of(work))
+    if counts is not None and peer is not None:
+        counts.note_completed(call.site.op, peer)
 
 
 def awaited(call: OpenCall) -> None:

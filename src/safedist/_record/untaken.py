@@ -61,8 +61,5 @@ def _uncount_transfer(group: Group, call: OpenCall) -> None:
         group.unawaited_transfers -= 1
     if call.batch is not None:
         call.batch.remove(call)
-    direction = f"{call.site.op} {call.site.peer}"
-    channel = f"{direction} {call.transfer[0]}"
-    for counts, key in ((group.transfer_totals, direction), (group.transfers, channel)):
-        if counts is not None and key in counts:
-            counts[key] -= 1
+    if group.transfers is not None:
+        group.transfers.take_back(call.site.op, call.site.peer, call.transfer[0])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Mapping, Sequence
+from typing import Iterable, Sequence
 
+from .._core.proof import Claim
 from .._diagnose.departures import crashed
 from .._diagnose.diagnose import LostStore, diagnose
 from .._diagnose.graph import Graph
@@ -12,20 +13,24 @@ from .._diagnose.long_waits import LongWait
 from .._diagnose.stalls import is_long_idle
 from .._frames import name_place
 from .._ranks import pack_ranks
-from .._state.snapshot import LIVE, Snapshot, Wait
-from . import wording, wording_idle, wording_pace
+from .._state.snapshot import LIVE, Snapshot
+from . import wording, wording_ending, wording_idle, wording_pace
 from .compose import report_on
 from .rank_groups import describe, group_ranks
 from .report import Report
 from .verdict import Verdict, WaitNotice
 
 
-def judge(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) -> Verdict:
-    """Judge a job from one snapshot for each rank."""
-    diagnosis = diagnose(snapshots, lost_store)
+def judge(
+    snapshots: Sequence[Snapshot], lost_store: LostStore | None = None, earlier: Claim | None = None
+) -> Verdict:
+    """Judge a job from one snapshot for each rank. `earlier` is as for `diagnose`."""
+    diagnosis = diagnose(snapshots, lost_store, earlier)
     graph = diagnosis.graph
     verdict = Verdict(
+        claim=_ranks_by_name(diagnosis.claim),
         recheck=diagnosis.recheck,
+        have_waiters_gone=diagnosis.have_waiters_gone,
         gone=pack_ranks(s.rank for s in snapshots if s.gone),
         answered=pack_ranks(s.rank for s in snapshots if s.presence == LIVE),
         has_failed_rank=any(s.has_failed for s in snapshots),
@@ -39,10 +44,12 @@ def judge(snapshots: Sequence[Snapshot], lost_store: LostStore | None = None) ->
         verdict.announcements.append(wording_idle.whole_job(diagnosis.stall, graph))
     if diagnosis.finding:
         verdict.report = report_on(diagnosis.finding, graph)
-    if diagnosis.ending:
-        verdict.overdue = diagnosis.ending.is_overdue
-        verdict.doomed = _ranks_by_key(diagnosis.ending.unfinishable)
-        verdict.is_left_to_script = diagnosis.ending.is_left_to_script
+    if ending := diagnosis.ending:
+        verdict.overdue, verdict.hurry = ending.is_overdue, ending.hurry
+        keys = ((rank, wait.key) for rank, waits in ending.waits.items() for wait in waits)
+        verdict.ending = _ranks_by_name(keys)
+        if ending.awaited:
+            verdict.put_off = wording_ending.put_off(ending.awaited, ending.seconds_left)
     if diagnosis.long_wait:
         verdict.notice = _notice(diagnosis.long_wait, graph)
     if diagnosis.suspicion:
@@ -58,11 +65,12 @@ def report_crash(state: Snapshot) -> Report:
     return report_on(crashed([state], world_size=1), Graph({state.rank: state}))
 
 
-def _ranks_by_key(waits: Mapping[int, Wait]) -> dict[str, str]:
-    by_key = defaultdict(list)
-    for rank, wait in waits.items():
-        by_key[wait.key].append(rank)
-    return {key: pack_ranks(ranks) for key, ranks in by_key.items()}
+def _ranks_by_name(pairs: Iterable[tuple[int, str]]) -> dict[str, str]:
+    """Most ranks of a large job share the name of their wait."""
+    by_name = defaultdict(list)
+    for rank, name in pairs:
+        by_name[name].append(rank)
+    return {name: pack_ranks(ranks) for name, ranks in by_name.items()}
 
 
 def _notice(long_wait: LongWait, graph: Graph) -> WaitNotice:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional
 
+from .._core.proof import Claim
+from .._ranks import unpack_ranks
 from .._state.announcement import Announcement
 from .report import Report
 
@@ -43,19 +45,29 @@ class Verdict:
     suspicion: Optional[Report] = None
     #: The lines that the suspicion shows, which tell it from another.
     suspected_places: List[str] = field(default_factory=list)
-    #: A wait has outlasted its timeout, or idleness the stall timeout: every rank ends.
+    #: The waits that seem endless, for the next round to confirm: the ranks in each, by its mark.
+    claim: Dict[str, str] = field(default_factory=dict)
+    #: A wait has outlasted its timeout, or idleness the stall timeout.
     overdue: bool = False
-    #: Waits that can never end: the key of each, and the ranks that are in it.
-    doomed: Dict[str, str] = field(default_factory=dict)
+    #: The waits that are to end as they would at their timeouts: the ranks in each, by its key.
+    ending: Dict[str, str] = field(default_factory=dict)
+    #: By how many seconds those timeouts are brought forward.
+    hurry: float = 0.0
+    #: What puts off the end of a proven hang.
+    put_off: Optional[Announcement] = None
     #: Seconds until the next timeout of a wait that was seen.
     recheck: Optional[float] = None
     gone: str = ""
     answered: str = ""
-    #: Nothing is ended, since the script would go on working after the error that torch raises.
-    is_left_to_script: bool = False
     has_failed_rank: bool = False
+    #: Whether every rank that has met an error is through with it, so that the rest may be ended.
+    have_waiters_gone: bool = False
     #: Whether a rank has been idle for long enough to be named, once others wait for it.
     has_idle_rank: bool = False
     #: What every node should print, by the group that it is about.
     warnings: Dict[str, str] = field(default_factory=dict)
     announcements: List[Announcement] = field(default_factory=list)
+
+    def claimed(self) -> Claim:
+        pairs = self.claim.items()
+        return frozenset((rank, mark) for mark, ranks in pairs for rank in unpack_ranks(ranks))

@@ -16,10 +16,6 @@ from .report import Report
 from .text import paragraph
 from .verdict import WaitNotice
 
-NO_ABORT = (
-    "the job is left to end on torch's own error, because the script catches that error or has "
-    "another thread that is still working"
-)
 LOST_STORE = (
     "the store does not answer; training goes on, but a report can now only cover the ranks of "
     "this node"

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Mapping, Sequence
 
+from .._timing import LIKELY_AFTER
 from .signatures import can_block, parse_signature
-from .snapshot import DDP_BACKWARD, DDP_STEP, Call, Position
+from .snapshot import DDP_BACKWARD, DDP_STEP, ISSUED, LIVE, SILENT, Call, Position, Snapshot
 
 LONGEST = 32
 
@@ -31,8 +32,10 @@ class History:
 class Comparison:
     """The histories of one group's members, side by side."""
 
-    def __init__(self, positions: Mapping[int, Position]) -> None:
-        self.by_position = all(at.counter is not None or at.reached for at in positions.values())
+    def __init__(self, members: Mapping[int, Snapshot], group: str) -> None:
+        self._members, self._group = members, group
+        positions = {r: s.positions[group] for r, s in members.items() if group in s.positions}
+        self.by_position = all(at.has_positions for at in positions.values())
         self._irregular = any(at.irregular for at in positions.values())
         self._holders: dict[History, list[int]] = defaultdict(list)
         for rank, at in positions.items():
@@ -60,8 +63,25 @@ class Comparison:
             )
         return variants
 
+    def is_known_to_differ(self, place: int) -> bool:
+        """An unrecorded collective is taken for DDP's, which is known only if DDP is held up."""
+        variants = self.variants(place)
+        unrecorded = (self._members[rank] for rank in variants.get(DDP_BACKWARD, ()))
+        if not any(_may_be_held_by_ddp(member, self._group) for member in unrecorded):
+            variants.pop(DDP_BACKWARD, None)
+        return can_block(list(variants))
+
     def has_native(self, place: int) -> bool:
         return any(place in record.native for record in self._holders)
+
+
+def _may_be_held_by_ddp(member: Snapshot, group: str) -> bool:
+    if not member.positions[group].semantics.wait_means_done or member.error:
+        return True
+    if member.presence != LIVE:
+        return member.presence != SILENT  # a wait on the host does not freeze a rank
+    waits = (w for w in member.waits if w.group == group and w.evidence != ISSUED)
+    return any(wait.op == DDP_BACKWARD or wait.seconds >= LIKELY_AFTER for wait in waits)
 
 
 def pack(calls: Sequence[Call]) -> str:
@@ -74,7 +94,7 @@ def pack(calls: Sequence[Call]) -> str:
 def read(at: Position, by_position: bool, with_ddp: bool) -> History:
     """Without `with_ddp`, it has only the calls that came from Python."""
     with_native = by_position and with_ddp
-    reached = (at.counter or at.reached) if with_native and at.steps else 0
+    reached = at.collectives.least if with_native and at.steps else 0
     return _read(at.recent, at.nearby, by_position, with_native, reached)
 
 

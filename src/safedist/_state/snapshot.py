@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Optional
 
 from .._codec import to_plain
+from .._core.state import Count, Need
 from .._frames import Frame
+from . import channels
 from .announcement import Announcement
 from .backends import Semantics, semantics_of
 from .obstacle import Obstacle
@@ -91,53 +93,42 @@ class Position:
     calls: int = 0
     #: DDP steps begun.
     steps: int = 0
-    #: All collectives issued, DDP's included; None where ranks cannot compare it.
-    counter: Optional[int] = None
     timeout: Optional[float] = None
-    #: For a rank that cannot speak: the least that its counter can be; -1 for none, 0 if unknown.
-    reached: int = 0
-    #: DDP steps that reduced no gradients, and whether the latest has yet to.
+    #: Bounds on its calls, by channel. It lacks the channels on which ranks cannot be compared.
+    issued: Dict[str, Count] = field(default_factory=dict)
+    #: The bounds for each channel of sends or receives that `issued` lacks.
+    unlisted_transfers: Count = field(default_factory=Count)
+    #: DDP steps that reduced no gradients.
     skipped: int = 0
-    owes_backward: bool = False
     #: Whether the members may rightly make different calls, as under DDP's join().
     irregular: bool = False
-    #: Whether the members may have begun to count at different calls.
-    skewed: bool = False
-    #: Sends and receives issued, by "op peer tag"; None where counting cannot pair them.
-    transfers: Optional[Dict[str, int]] = None
     #: The latest collectives, as `history.pack` writes them.
     recent: str = ""
     #: Orders this rank's groups by their latest collectives.
     last_used: int = 0
-    #: The collectives that it has given to a device, where ranks can compare that count.
-    enqueued: Optional[int] = None
-    #: As `recent`, those around the one that it waits for, with the ones that C++ has issued.
+    #: As `recent`, the collectives around the awaited one, with those that C++ has issued.
     nearby: str = ""
     #: Whether its latest call came from a thread other than the trainer, which is still there.
     is_used_in_background: bool = False
-    #: Whether it has waited for each of its collectives before it went on.
-    is_synchronous: bool = False
-    #: The latest one.
+    #: The group's counts when this rank last entered DDP's constructor.
     construction: Optional[Construction] = None
-    #: Sends and receives issued, by "op peer", whether they can be paired or not. None if too many.
-    transfer_totals: Optional[Dict[str, int]] = field(default_factory=dict)
-    #: Whether it is in the backward pass of a DDP step. From a black box: whether that has begun.
-    is_in_backward: bool = False
-    #: Whether its black box also gets the collectives from C++, apart from DDP's.
-    records_native_calls: bool = False
 
     @property
     def semantics(self) -> Semantics:
         return semantics_of(self.backend)
 
+    @property
+    def has_positions(self) -> bool:
+        """Whether each collective has a place in an order that all members share."""
+        return channels.COLLECTIVES in self.issued
 
-def lead(mine: Position, theirs: Position) -> int:
-    """Positive if `mine` is ahead, negative if behind, 0 if level or undecided."""
-    if mine.counter is not None and theirs.counter is not None:
-        return mine.counter - theirs.counter
-    calls, steps = mine.calls - theirs.calls, mine.steps - theirs.steps
-    # Under DDP's join(), a rank that ran out of data makes calls where the others make steps.
-    return 0 if calls * steps < 0 else calls or steps
+    @property
+    def collectives(self) -> Count:
+        return self.count(channels.COLLECTIVES)
+
+    def count(self, channel: str) -> Count:
+        unlisted = self.unlisted_transfers if channels.is_of_transfers(channel) else Count()
+        return self.issued.get(channel, unlisted)
 
 
 @dataclass
@@ -182,16 +173,15 @@ class Wait:
     peer: Optional[int] = None
     #: For a wait that is no collective, such as new_group: the tally that members must reach.
     meeting: str = ""
-    #: False while the call has not returned, so that torch may not have counted it yet.
-    counted: bool = True
+    #: What its peers must have issued. Empty where that is not known.
+    needs: List[Need] = field(default_factory=list)
     #: Whether the script can do nothing else until it ends: no polling, no limit, no guess.
     firm: bool = False
     #: Whether the backend's own record says that it has not completed.
     is_unfinished: bool = False
     signature: str = ""
-    #: The positions of the collectives that it may be waiting for; 0 if they are unknown.
-    first: int = 0
-    last: int = 0
+    #: Bounds on the position of the collective that holds it up.
+    span: Count = field(default_factory=Count)
     #: For a send or recv: its tag, and which one it is of those with this peer and tag.
     tag: int = 0
     ordinal: int = 0
@@ -208,12 +198,14 @@ class Wait:
     #: Whether it is not the trainer's own, and whether the trainer goes on meanwhile.
     in_background: bool = False
     is_aside: bool = False
-    #: Whether the backend would end it with an error after which the script still does work.
-    is_left_to_script: bool = False
 
     @property
     def has_expired(self) -> bool:
         return self.timeout is not None and self.seconds >= self.timeout
+
+    @property
+    def is_known_unfinished(self) -> bool:
+        return self.evidence in (BLOCKED, BROKEN) or self.cannot_be_dropped
 
     @property
     def cannot_be_dropped(self) -> bool:
@@ -271,8 +263,6 @@ class Snapshot:
     nearby_calls: List[Call] = field(default_factory=list)
     #: By their names, where other threads are that run the script's own code.
     side_frames: Dict[str, Frame] = field(default_factory=dict)
-    #: Whether a thread beside the trainer may be saving or uploading something.
-    has_work: bool = False
     #: What every node should print, by the group that it is about.
     warnings: Dict[str, str] = field(default_factory=dict)
     #: The exception in whose `except` or `finally` it has made its latest call.
@@ -290,6 +280,19 @@ class Snapshot:
     step_time: Optional[StepTime] = None
     #: What it has found out about the job, for every node to print.
     announcements: List[Announcement] = field(default_factory=list)
+    #: Whether nothing of the script is left to run, its threads and atexit functions included.
+    has_ended: bool = False
+    #: Measured once a hang is claimed: for how long nothing of the rank has done anything but wait.
+    seconds_at_rest: float = 0.0
+    #: What was last seen at work, such as "thread saver".
+    at_work: str = ""
+
+    def issued(self, group: str, channel: str) -> Count:
+        """A rank that has no record of a group has not acknowledged it, and nothing is known."""
+        at = self.positions.get(group)
+        if meeting := channels.meeting_of(channel):
+            return Count.exactly(self.meetings.get(meeting, 0)) if self.positions else Count()
+        return at.count(channel) if at else Count()
 
     @property
     def gone(self) -> bool:

@@ -92,7 +92,8 @@ class GroupStore:
         def wait_until(condition: Callable[[], Any]) -> Any:
             def check() -> Any:
                 result = condition()
-                if not result and time.monotonic() - began > limit:
+                is_released = running is not None and running.lifecycle.is_released()
+                if not result and (is_released or time.monotonic() - began > limit):
                     reason = f"{op} was not through in {format_duration(timeout)}"
                     if running:
                         running.lifecycle.give_up(reason)

@@ -149,3 +149,8 @@ def came_through_wrappers(frame: FrameType | None) -> bool:
             return False
         frame = frame.f_back
     return frame is not None
+
+
+def source_of(work: Any) -> int:
+    """The member, by its place in the group, that has answered a completed recv."""
+    return int(work._source_rank())

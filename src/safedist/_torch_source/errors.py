@@ -11,7 +11,7 @@ _FROM_BACKEND = re.compile(
     r"|NCCL error.*(unhandled system|internal) error|collective operation time[d ]*out"
     r"|Operation timed out!|monitoredBarrier|rank 0 has inconsistent 0 params"
     r"|store based barrier|Socket Timeout|Wait timeout|setting up NCCL communicator"
-    r"|Detected mismatch between collectives",
+    r"|Detected mismatch between collectives|Application timeout caused pair closure",
     re.IGNORECASE,
 )
 _COMMUNICATES = re.compile(

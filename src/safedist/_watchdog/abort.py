@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import signal
 import threading
 import time
-from typing import Callable, NoReturn
+from typing import Callable, Collection, NoReturn
 
 from .._host import procfs
 from .._host.neighbours import Neighbours
@@ -18,9 +19,8 @@ from .._observe.signals import Signals, ignore_alarm
 from .._report.report import Report
 from .._sinks.hooks import FLUSH_PATIENCE, HookRunner
 from .._sinks.publisher import Publisher
-from .._state.snapshot import FAILED
+from .._state.snapshot import FAILED, SILENT
 from .dumps import Dumps
-from .policy import Abort
 from .sign_off import FAILURE, SignOff
 
 #: The exit code of a process that safedist ended.
@@ -43,15 +43,14 @@ class Aborter:
         publisher: Publisher,
         wait_for_alerts: Callable[[], None],
         remove_black_box: Callable[[], None],
+        tell_of_end: Callable[[], None],
     ) -> None:
         self._signals, self._observer, self._neighbours = signals, observer, neighbours
         self._sign_off, self._hooks, self._dumps = sign_off, hooks, dumps
         self._publisher, self._remove_black_box = publisher, remove_black_box
-        self._wait_for_alerts = wait_for_alerts
-        self._budget = hooks.timeout + FLUSH_PATIENCE + 6
+        self._wait_for_alerts, self._tell_of_end = wait_for_alerts, tell_of_end
+        self._budget = hooks.timeout + FLUSH_PATIENCE + 10
         self._ending = threading.Lock()
-        #: The script is on its way out with an exception or an exit code of its own.
-        self.script_is_failing = False
 
     def block_if_aborting(self) -> None:
         """Never return if another thread is ending the process, or is about to."""
@@ -66,33 +65,44 @@ class Aborter:
         """SIGTERM has set it, and it would cut the hooks short."""
         signal.alarm(int(self._budget) + 15)
 
-    def abort(self, report: Report, decision: Abort) -> NoReturn:
-        self._prepare_exit(report, decision.ends_frozen_neighbours)
+    def abort(self, report: Report, spared: Collection[int] = ()) -> NoReturn:
+        """End without Python's own exit, as torch's abort or a launcher would. Children end too."""
+        self._prepare_exit(report, is_abort=True)
         with contextlib.suppress(Exception):
-            procfs.kill_descendants()
+            procfs.kill_descendants(spared)
         _exit(ABORT_CODE)
+
+    def run_hooks(self, report: Report) -> None:
+        """For a process that goes on. A hook that never gives up the GIL still ends it."""
+        self._arm_last_resort()
+        self._hooks.run(report)
+        if not self._ending.locked():
+            faulthandler.cancel_dump_traceback_later()
+
+    def end_frozen_culprits(self, report: Report) -> None:
+        with log.guard("end frozen neighbours"):
+            for rank, neighbour in self._neighbours.with_presence(SILENT).items():
+                if rank in report.culprits:
+                    neighbour.send(signal.SIGKILL)
 
     def terminate(self, report: Report | None) -> NoReturn:
         """End by the signal that has come."""
-        self._prepare_exit(report, ends_frozen_neighbours=False)
+        self._prepare_exit(report, is_abort=False)
         self._signals.die()
 
-    def _prepare_exit(self, report: Report | None, ends_frozen_neighbours: bool) -> None:
+    def _prepare_exit(self, report: Report | None, is_abort: bool) -> None:
         self._ending.acquire()
+        self._arm_last_resort()
         with log.guard("arm the last-resort exit"):
-            # This timer needs no GIL. It exits with code 1, and only if the rest hangs. It writes
-            # stacks first, and stderr may be the very thing that hangs.
-            nowhere = os.open(os.devnull, os.O_WRONLY)
-            faulthandler.dump_traceback_later(self._budget, exit=True, file=nowhere)
             # That timer replaces the shorter alarm that any SIGTERM would set.
             ignore_alarm()
             self._signals.stop_dumping()
         with log.guard("end frozen neighbours"):
-            self._neighbours.kill_frozen(ends_frozen_neighbours)
+            self._neighbours.kill_frozen(is_abort)
         with log.guard("tell the other ranks that this one has left"):
             self._observer.leave(FAILED, [])
             self._observer.mark_ending()
-            self._sign_off.announce(FAILURE)
+            self._sign_off.depart()
         with log.guard("run the on_abort hooks"):
             if report is not None:
                 self._hooks.run(report)
@@ -102,5 +112,24 @@ class Aborter:
             self._wait_for_alerts()
             self._publisher.await_files()
         with log.guard("remove the black box"):
-            self._sign_off.wait_until_unneeded(FAILURE)
+            self._observer.status.has_ended = True
+            if is_abort:
+                self._tell_of_end()
+            self._sign_off.finish(FAILURE)
             self._remove_black_box()
+
+    def _arm_last_resort(self) -> None:
+        """This timer needs no GIL. It exits with code 1, and only if the rest hangs."""
+        with log.guard("arm the last-resort exit"):
+            # It writes stacks first, and stderr may be the very thing that hangs.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            faulthandler.dump_traceback_later(self._budget, exit=True, file=nowhere)
+
+
+def exit_as_aborted() -> None:
+    """Change the code with which the process exits, and let Python and C end in full first.
+
+    glibc lets an exit handler call exit: the other handlers still run, and the last code stands.
+    """
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc.exit, ctypes.c_void_p(ABORT_CODE), None)

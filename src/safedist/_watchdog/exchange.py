@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from .._codec import decode
+from .._core.proof import Claim
 from .._host.neighbours import Neighbours
 from .._observe.observer import Observer
 from .._ranks import unpack_ranks
@@ -70,11 +71,15 @@ class Exchange:
         #: that snapshot if the verdict would leave the fault unexplained.
         self.before_snapshot: Callable[[], None] = lambda: None
         self.look_further: Callable[[Snapshot], Snapshot] = lambda own: own
+        #: Whether a report stands, so that a later one needs no details.
+        self.has_report: Callable[[], bool] = lambda: False
+        #: What the latest verdict has claimed: the first look for a round that this rank judges.
+        self._claim: Claim = frozenset()
         #: How many ranks are known to have left or died.
         self.departures = 0
         #: This rank's requests for a round, and those whose verdict the watchdog has acted on.
         self.requested = self.handled = 0
-        self._answered = self._rounds = self._status_requests = 0
+        self.answered = self._rounds = self._status_requests = 0
         self._pollers, self._hurried_at = poller_count(world_size), -math.inf
         purpose = "compare notes with the other ranks"
         self._worker = StoreWorker("exchange", purpose, self._cycle, self._pause, client.clock)
@@ -132,7 +137,7 @@ class Exchange:
             self.on_status_request()
         if events.rounds > self._rounds:
             self._take_part(events.rounds, is_judge=False)
-        elif self.requested > self._answered:
+        elif self.requested > self.answered:
             self._take_part(events.rounds + 1, is_judge=self._start_round(events.rounds + 1))
         else:
             self.on_idle()
@@ -164,21 +169,25 @@ class Exchange:
             return
         answered = unpack_ranks(verdict.answered)
         if self.rank in answered:
-            self._answered = request
-        result = RoundResult(verdict, snapshot, self._answered, departures, number)
+            self.answered = request
+        self._claim = verdict.claimed()
+        if verdict.claim or verdict.report:
+            self._hurried_at = self.client.clock.now()  # another round is about to follow
+        result = RoundResult(verdict, snapshot, self.answered, departures, number)
         self.on_result(result)
         if verdict.report is not None:
             self._await_other_reports(result, answered - unpack_ranks(verdict.gone))
 
     def _judge(self, number: int) -> tuple[Verdict, Snapshot]:
-        this_round = Round(self.client, number, self.world_size)
+        this_round = Round(self.client, number, self.world_size, self._claim)
         this_round.gather(self.world_size - self.departures, self._neighbours.unresponsive)
         own = self._observer.snapshot()
         verdict = this_round.judge(own)
-        if verdict.report is not None and verdict.report.kind == kinds.UNKNOWN:
+        is_news = not self.has_report()
+        if is_news and verdict.report is not None and verdict.report.kind == kinds.UNKNOWN:
             own = self.look_further(own)
             verdict = this_round.judge(own)
-        if verdict.report is not None:
+        if is_news and verdict.report is not None:
             is_the_end = verdict.overdue and self._may_abort
             verdict = this_round.complete(
                 verdict, is_the_end, lambda wanted: self._post_details(number, own, wanted)

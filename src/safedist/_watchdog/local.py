@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Collection, Sequence
 
 from .._codec import decode, to_json
+from .._core.proof import Claim
 from .._diagnose.diagnose import LostStore
 from .._files import write_private
 from .._host.neighbours import Neighbours
@@ -20,7 +21,7 @@ from .._state import kinds
 from .._state.snapshot import LIVE, RUNNING, UNSEEN, Snapshot, Wait
 from .exchange import Exchange, RoundResult
 from .notices import Notices
-from .policy import AbortPolicy
+from .policy import EndingPolicy
 from .reporter import Reporter
 
 #: Long enough for the neighbours to notice the loss too, and to put their stacks in their boxes.
@@ -38,7 +39,7 @@ class LocalJudge:
         exchange: Exchange,
         observer: Observer,
         neighbours: Neighbours,
-        policy: AbortPolicy,
+        policy: EndingPolicy,
         notices: Notices,
         reporter: Reporter,
         node_folder: str | None,
@@ -50,6 +51,7 @@ class LocalJudge:
         self._file = node_folder and os.path.join(node_folder, "verdict.json")
         self._store_hosts = store_hosts
         self._shared = ""
+        self._claim: Claim = frozenset()
         #: The oldest request that has no verdict, and since when.
         self._open_request = 0, 0.0
         self._first_cut_off_at = self._cut_off_at = math.inf
@@ -94,20 +96,21 @@ class LocalJudge:
     def _judge(self, waits: Sequence[Wait]) -> Verdict:
         exchange = self._exchange
         seen = {rank: neighbour.snapshot() for rank, neighbour in self._neighbours.all().items()}
-        if self._policy.is_overdue(waits):
+        if self._policy.is_overdue(waits) and not self._reporter.has_failed:
             seen.update(self._neighbours.ask_for_stacks())
         exchange.before_snapshot()
         own = seen[exchange.rank] = self._observer.snapshot()
         lost_store = LostStore(self._store_hosts if exchange.client.is_lost else ())
         ranks = [seen.get(r) or Snapshot(r, presence=UNSEEN) for r in range(exchange.world_size)]
-        verdict = judge(ranks, lost_store)
+        verdict = judge(ranks, lost_store, self._claim)
         if verdict.report is not None:
             if verdict.report.kind == kinds.UNKNOWN:
                 own = exchange.look_further(own)
             for rank, neighbour in self._neighbours.with_presence(LIVE).items():
                 ranks[rank] = neighbour.snapshot(with_trail=True)
             ranks[exchange.rank] = self._observer.with_clues(own)
-            verdict = judge(ranks, lost_store)
+            verdict = judge(ranks, lost_store, self._claim)
+        self._claim = verdict.claimed()
         if verdict.report is not None and self._file:
             self._shared = to_json(verdict)
             with contextlib.suppress(OSError):

@@ -8,14 +8,15 @@ from typing import Callable, Sequence
 
 from .._log import log
 from .._ranks import unpack_ranks
-from .._report import wording_notices
+from .._report import wording_ending, wording_notices
 from .._report.notice import Notice
 from .._report.verdict import Verdict, WaitNotice
 from .._sinks.publisher import Publisher
+from .._state.announcement import Announcement
 from .._state.signs import Sign
 from .._state.snapshot import Snapshot, Wait
 from .._text import redact
-from .._timing import Clock, notice_after
+from .._timing import SETTLED, Clock, notice_after
 
 #: A wait at a line that has been announced before is news again when it is this much longer.
 _MUCH_LONGER = 1.5
@@ -53,6 +54,8 @@ class Notices:
         self._longest: dict[str, float] = {}
         self._teardown_began: float | None = None
         self._has_announced_lost_store = False
+        #: What puts off the end, and since when.
+        self._put_off: tuple[str | None, float] = None, 0.0
 
     def announce(self, verdict: Verdict, own: Snapshot) -> None:
         """Whatever in a verdict is short of a failure."""
@@ -77,8 +80,16 @@ class Notices:
         text = wording_notices.shortage(host, sign)
         self._tell(f"shortage {sign.kind}", "shortage", text, resource=sign.kind)
 
-    def announce_no_abort(self, occasion: str) -> None:
-        self._publisher.say_once(f"left to torch {occasion}", "no-abort", wording_notices.NO_ABORT)
+    def consider_put_off(self, put_off: Announcement | None, occasion: str) -> None:
+        """Told only if it lasts, since a rank is often just about to join the others."""
+        topic, now = put_off.topic if put_off else None, self._clock.now()
+        if topic != self._put_off[0]:
+            self._put_off = topic, now
+        elif put_off is not None and now - self._put_off[1] >= SETTLED:
+            self._publisher.say_once(f"{topic} {occasion}", put_off.kind, put_off.text)
+
+    def announce_raising(self, occasion: str) -> None:
+        self._publisher.say_once(f"raising {occasion}", "ending", wording_ending.RAISING)
 
     def announce_lost_store(self) -> None:
         if not self._has_announced_lost_store:

@@ -14,7 +14,7 @@ from .._state.snapshot import BROKEN, REGROUPING, Wait
 from .abort_delay import AbortDelay
 from .dumps import Dumps
 from .exchange import Exchange, RoundResult
-from .policy import AbortPolicy
+from .policy import EndingPolicy
 
 _VERDICT_PATIENCE, _OTHER_REPORTS_PATIENCE = 12.0, 4.0
 
@@ -28,7 +28,7 @@ class Reporter:
         dumps: Dumps,
         observer: Observer,
         exchange: Exchange,
-        policy: AbortPolicy,
+        policy: EndingPolicy,
         annotate: Callable[[Report], Report],
     ) -> None:
         """`annotate` adds to a report what only this rank knows."""
@@ -73,19 +73,30 @@ class Reporter:
         if self._observer.progress > self._progress_at_report + 2:
             self.occasion = f"after round {self._result.number if self._result else 0}"
             self.report = self._result = None
-            self._policy.is_left_to_script = False
+            self._policy.forget()
             self._publisher.agent_files.retract_report()
 
     def await_verdict(self) -> None:
         """Hold the calling thread until the job has been judged and every node has the report."""
-        if not self._is_settled() and not self._is_closed:
+        if not self.has_failed and not self._is_closed:
             request = self._exchange.request_round()
             self._clock.wait_until(
-                lambda: self._is_settled() or self._exchange.handled >= request,
+                lambda: self.has_failed or self._exchange.handled >= request,
                 _VERDICT_PATIENCE,
                 longest=0.02,
             )
         self.wait_until_all_reported()
+
+    def tell_of_end(self) -> None:
+        """Hold one more round, since the ranks that are ended last wait for this one to go."""
+        exchange, request = self._exchange, self._exchange.request_round()
+        self._clock.wait_until(
+            lambda: (
+                exchange.answered >= request or exchange.is_stopped or exchange.client.is_cut_off()
+            ),
+            _OTHER_REPORTS_PATIENCE,
+            longest=0.02,
+        )
 
     def wait_until_all_reported(self) -> None:
         if (result := self._result) is not None and not self._exchange.client.is_cut_off():
@@ -98,11 +109,6 @@ class Reporter:
     def close(self) -> None:
         self._is_closed = True
         self._abort_delay.end()
-
-    def _is_settled(self) -> bool:
-        # A rank that is stuck has yet to hear whether the script's handlers have given up.
-        report = self.report
-        return self.has_failed and not (report and self._policy.spares_stuck_ranks(report))
 
 
 def is_held(waits: Sequence[Wait]) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 from .._codec import decode, to_json
+from .._core.proof import Claim
 from .._report.judge import judge
 from .._report.verdict import Verdict
 from .._state.snapshot import DEAD, LIVE, SILENT, Snapshot, Wait
@@ -21,6 +22,7 @@ _PATIENCE_AGAIN = EVENT_PERIOD + 0.1
 #: The values of a round's stage counter.
 DETAILS_WANTED, DECIDED = 1, 1 << 8
 _KEYS = ("judge", "rung", "answers", "stage", "verdict")
+_TIMES = ("idle", "quiet", "usual_step", "seconds_at_rest")
 _ROUNDS_KEPT = 16
 _FEW = 64
 
@@ -37,8 +39,9 @@ def post_state(
 def encode_state(number: int, own: Snapshot, unresponsive: Sequence[Snapshot]) -> dict[str, Any]:
     """Most ranks are in the same situation. Kept apart from who they are, it is parsed once."""
     waits = [replace(wait, seconds=0.0) for wait in own.waits]
-    times = {"idle": own.idle, "quiet": own.quiet, "usual_step": own.usual_step}
-    shared = replace(own, rank=0, host="", pid=0, waits=waits, idle=0, quiet=0, usual_step=0)
+    times = {name: getattr(own, name) for name in _TIMES}
+    shared = Snapshot(**{**vars(own), **dict.fromkeys(_TIMES, 0)})
+    shared.rank, shared.host, shared.pid, shared.waits = 0, "", 0, waits
     return {
         "round": number,
         "who": [own.host, own.pid, [wait.seconds for wait in own.waits]],
@@ -56,8 +59,12 @@ def poller_count(world_size: int) -> int:
 class Round:
     """The judge's side of one round. Owns the answers so far, and may hang in the store."""
 
-    def __init__(self, client: StoreClient, number: int, world_size: int) -> None:
+    def __init__(
+        self, client: StoreClient, number: int, world_size: int, earlier: Claim = frozenset()
+    ) -> None:
+        """`earlier` is the claim of a round that had ended before this one began."""
         self._client, self._number, self._world_size = client, number, world_size
+        self._earlier = earlier
         self._answers: dict[int, Snapshot] = {}
         self._from_neighbours: dict[int, Snapshot] = {}
         #: The latest state of each rank that has not answered, and the round that it was for.
@@ -98,7 +105,7 @@ class Round:
         """`own` is the judge's state now, since its wait may have ended meanwhile."""
         self._answers[own.rank] = own
         self._ranks = [self._best(rank) for rank in range(self._world_size)]
-        return judge(self._ranks)
+        return judge(self._ranks, earlier=self._earlier)
 
     def complete(
         self, verdict: Verdict, with_stacks: bool, supply: Callable[[Any], None]
@@ -124,7 +131,7 @@ class Round:
             return not wanted
 
         client.clock.wait_until(has_all, 1.5, interval=0.006)
-        fuller = judge(self._ranks)
+        fuller = judge(self._ranks, earlier=self._earlier)
         return fuller if fuller.report else verdict
 
     def announce(self, verdict: Verdict) -> None:
@@ -155,7 +162,7 @@ class Round:
             self._situations[text] = decode(Snapshot, json.loads(text))
         shared = self._situations[text]
         waits = [Wait(**{**vars(wait), "seconds": age}) for wait, age in zip(shared.waits, ages)]
-        own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted.get("times", {})}
+        own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted["times"]}
         return Snapshot(**{**vars(shared), **own})
 
     def _best(self, rank: int) -> Snapshot:

@@ -9,16 +9,18 @@ from typing import Callable, Sequence
 from .._host.neighbours import Neighbours
 from .._log import log
 from .._observe.observer import Observer
+from .._observe.rest import RestMeter
 from .._observe.signals import Signals
 from .._ranks import unpack_ranks
 from .._report.report import Report
 from .._state.snapshot import DEAD, ISSUED, LEAVING, Wait
-from .._timing import QUICK_TICK, TICK
+from .._timing import QUICK_TICK, QUIET_FOR, TICK, pause_after
 from .abort import Aborter
 from .exchange import Exchange, RoundResult
 from .local import LocalJudge
 from .notices import Notices
-from .policy import Abort, AbortPolicy, Look
+from .policy import EndingPolicy, Look
+from .release import Releaser
 from .reporter import Reporter, is_held
 from .schedule import RoundSchedule
 from .sign_off import SignOff
@@ -39,7 +41,9 @@ class Watchdog:
         exchange: Exchange,
         local_judge: LocalJudge,
         schedule: RoundSchedule,
-        policy: AbortPolicy,
+        policy: EndingPolicy,
+        rest: RestMeter,
+        releaser: Releaser,
         notices: Notices,
         reporter: Reporter,
         sign_off: SignOff,
@@ -50,6 +54,7 @@ class Watchdog:
         self._observer, self._neighbours, self._signals = observer, neighbours, signals
         self._exchange, self._local_judge = exchange, local_judge
         self._schedule, self._policy = schedule, policy
+        self._rest, self._releaser = rest, releaser
         self._notices, self._reporter = notices, reporter
         self._sign_off, self._aborter, self._on_unneeded = sign_off, aborter, on_unneeded
         self._clock = exchange.client.clock
@@ -58,6 +63,7 @@ class Watchdog:
         #: Once SIGTERM has come: the request for a verdict on it, and how long to wait for that.
         self._termination: tuple[int, float] | None = None
         self._is_stopped = self._is_waiting = self._has_seen_failed_group = False
+        self._judged_at, self._has_run_hooks = 0.0, False
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -67,6 +73,7 @@ class Watchdog:
     def stop(self) -> None:
         self._is_stopped = True
         self._reporter.close()
+        self._rest.close()
         self._wake.set()
         if self._thread is not None:
             self._clock.join(self._thread, 2.0)
@@ -107,9 +114,8 @@ class Watchdog:
             self._reporter.retract_if_recovered(waits)
             self._update_notices(waits)
             self._request_round_if_due(waits, silence)
-            self._abort_if_due(waits)
-        elif self._aborter.script_is_failing and (report := self._reporter.report):
-            self._abort(report, self._policy.after_failing(self._clock.now()))
+        if (report := self._reporter.report) is not None:
+            self._end_if_due(report, waits if self._observer.status.can_wait else [])
 
     def _look_at_neighbours(self) -> float:
         """Sign off for the dead ones. Returns how long the quietest other has been silent."""
@@ -127,28 +133,29 @@ class Watchdog:
         return longest
 
     def _act_on(self, result: RoundResult) -> None:
+        verdict, own, reporter = result.verdict, result.snapshot, self._reporter
         try:
-            report = self._announce(result)
+            self._announce(result)
+            self._judged_at = self._clock.now()
+            self._policy.note_verdict(self._judged_at, verdict, own)
         finally:
             self._exchange.mark_handled(result)
-        if report is not None:
-            now, is_exiting = self._clock.now(), self._aborter.script_is_failing
-            verdict, own = result.verdict, result.snapshot
-            self._abort(report, self._policy.after_verdict(now, verdict, report, own, is_exiting))
+        if verdict.claim or reporter.has_failed:
+            self._rest.start()
+        else:
+            self._rest.stop()
+        if self._policy.may_abort_early:
+            self._notices.consider_put_off(verdict.put_off, reporter.occasion)
 
-    def _announce(self, result: RoundResult) -> Report | None:
-        """Returns the report that stands."""
+    def _announce(self, result: RoundResult) -> None:
         verdict, own, reporter = result.verdict, result.snapshot, self._reporter
         if own.rank in unpack_ranks(verdict.answered):
             departures = max(result.departures, len(self._dead_neighbours))
             self._schedule.note_verdict(self._clock.now(), verdict, own, departures)
         if not reporter.has_failed:
             self._notices.announce(verdict, own)
-        self._policy.is_left_to_script |= verdict.is_left_to_script
-        report = reporter.publish(verdict.report, result) if verdict.report else reporter.report
-        if verdict.is_left_to_script and verdict.recheck and self._policy.may_abort:
-            self._notices.announce_no_abort(reporter.occasion)
-        return report
+        if verdict.report:
+            reporter.publish(verdict.report, result)
 
     def _update_notices(self, waits: Sequence[Wait]) -> None:
         status = self._observer.status
@@ -168,6 +175,7 @@ class Watchdog:
         if not exchange.has_open_request and (
             self._schedule.round_is_due(self._clock.now(), waits, departures, silence)
             or self._is_idleness_news()
+            or self._awaits_end_of_others()
         ):
             exchange.request_round()
 
@@ -176,23 +184,38 @@ class Watchdog:
         usual_step = observer.usual_step() if idle else 0.0
         return self._schedule.is_idleness_news(idle, usual_step, observer.status.stall_timeout)
 
-    def _abort_if_due(self, waits: Sequence[Wait]) -> None:
-        observer, report = self._observer, self._reporter.report
-        if report is not None:
-            failed = observer.failed_group
-            look = Look(
-                waits,
-                has_error=observer.status.error is not None,
-                torch_will_abort=failed is not None and failed.traits.aborts_after_error,
-                seconds_standing_still=observer.seconds_standing_still,
-            )
-            self._abort(report, self._policy.after_look(self._clock.now(), look))
+    def _awaits_end_of_others(self) -> bool:
+        """A rank that is killed, or has lost the store, holds no round to tell of its end."""
+        since, now = self._policy.ending_since, self._clock.now()
+        if since is None or self._observer.status.error:
+            return False
+        return now - self._judged_at > pause_after(now - since, QUIET_FOR, longest=60.0)
 
-    def _abort(self, report: Report, decision: Abort | None) -> None:
-        if decision is not None:
-            if decision.waits_for_other_reports:
-                self._reporter.wait_until_all_reported()
-            self._aborter.abort(report, decision)
+    def _end_if_due(self, report: Report, waits: Sequence[Wait]) -> None:
+        observer, rest = self._observer, self._rest.read()
+        ending = self._policy.waits_to_end(waits)
+        look = Look(observer.status, waits, rest.seconds, rest.seconds_without_writing)
+        must_exit = self._policy.must_exit(self._clock.now(), look)
+        if ending or must_exit:
+            self._reporter.wait_until_all_reported()
+        if not all(map(self._releaser.raises, ending)):
+            # torch's abort leaves children alive, and one may be uploading a checkpoint.
+            self._aborter.abort(report, spared=self._rest.children_of_the_script())
+        if must_exit:
+            self._aborter.abort(report)
+        for wait in ending:
+            self._notices.announce_raising(self._reporter.occasion)
+            self._releaser.release(wait)
+        if rest.seconds >= 2 * QUIET_FOR:
+            self._run_hooks_before_torchs_abort(report)
+
+    def _run_hooks_before_torchs_abort(self, report: Report) -> None:
+        """NCCL has failed, and work on another rank puts off an ending that would run them."""
+        failed = self._observer.failed_group
+        will_abort = failed is not None and failed.traits.aborts_after_error
+        if will_abort and self._policy.may_abort and not self._has_run_hooks:
+            self._has_run_hooks = True
+            self._aborter.run_hooks(report)
 
     def _terminate_once_judged(self) -> None:
         if self._termination is None:

@@ -7,6 +7,7 @@ from typing import Dict, Mapping, Optional, Sequence, Tuple, Union
 
 from ..._durations import format_duration
 from ..._ranks import name_ranks, unpack_ranks
+from ..._state.channels import is_of_transfers
 from ..._state.snapshot import DDP_STEP, POINT_TO_POINT, WORLD, Call, Snapshot
 from .markup import Content, tag
 from .model import PageModel
@@ -74,9 +75,11 @@ def _timeline(model: PageModel, group: str, states: Sequence[Snapshot]) -> Conte
 
 def _transfer_totals(state: Snapshot, group: str) -> dict[str, int] | None:
     """How many it has issued, by operation and peer. None where counting does not pair them."""
-    by_tag = state.positions[group].transfers
-    totals = {channel.rpartition(" ")[0]: count for channel, count in (by_tag or {}).items()}
-    return totals if by_tag is not None and len(totals) == len(by_tag) else None
+    issued = state.positions[group].issued.items()
+    by_tag = {name: n for name, n in issued if is_of_transfers(name) and name.count(" ") == 2}
+    totals = {channel.rpartition(" ")[0]: count.least for channel, count in by_tag.items()}
+    is_exact = state.positions[group].unlisted_transfers.is_below(1)
+    return totals if is_exact and len(totals) == len(by_tag) else None
 
 
 def _row(state: Snapshot, group: str, totals: Mapping[int, dict[str, int] | None]) -> _Row:

@@ -1,0 +1,131 @@
+"""Whether this rank does anything but wait, once its job seems to hang. A doubt counts as work."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import threading
+import time
+from typing import Any, Callable, Collection, NamedTuple
+
+from .._background import native_id_of, own_native_ids, start_thread, threads_of_script
+from .._host import busy_children, family
+from .._host.activity import Activity
+from .._log import log
+from .._timing import QUIET_FOR
+
+_PERIOD = 0.4
+#: A reading that is older than this says nothing, as when the process was suspended.
+_STALE = 3.0
+
+
+class Rest(NamedTuple):
+    """The default is a rank that has not been measured."""
+
+    seconds: float = 0.0
+    seconds_without_writing: float = 0.0
+    #: What was seen at work at the latest look, such as "thread saver".
+    at_work: str = ""
+
+
+class ScriptAtRest(NamedTuple):
+    """What the stacks show of the script's threads."""
+
+    is_trainer_blocked: bool
+    #: The name of a thread beside the trainer that may be saving or uploading something.
+    working_thread: str
+    #: The threads that wait in a call of torch's, where CUDA may spin.
+    waiting: Collection[int]
+
+
+class RestMeter:
+    """Owns the thread `rest`, which reads /proc only between `start` and `stop`."""
+
+    def __init__(self, script: Callable[[], ScriptAtRest], store_ports: Collection[int]) -> None:
+        self._script, self._store_ports = script, store_ports
+        self._latest = 0.0, Rest()
+        self._is_wanted, self._is_closed = threading.Event(), False
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        self._is_wanted.set()
+        if self._thread is None:
+            with log.guard("tell whether this rank is at work"):
+                self._thread = start_thread("rest", self._run)
+
+    def stop(self) -> None:
+        self._is_wanted.clear()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._is_wanted.set()
+
+    def read(self) -> Rest:
+        taken_at, rest = self._latest
+        return rest if time.monotonic() - taken_at < _STALE else Rest()
+
+    def children_of_the_script(self) -> Collection[int]:
+        """Those that may have work of their own. Python itself would end its daemons."""
+        if self.read().seconds >= QUIET_FOR:
+            return ()
+        return busy_children.descendants([c.pid for c in _own_children() if _only_serves(c)])
+
+    def _run(self) -> None:
+        with log.guard("tell whether this rank is at work"):
+            while self._is_wanted.wait() and not self._is_closed:
+                self._follow()
+
+    def _follow(self) -> None:
+        pid, script = os.getpid(), self._script()
+        work = Activity(pid, own_native_ids, self._store_ports, lambda: _may_spin(script.waiting))
+        writing = Activity(pid, own_native_ids, self._store_ports)
+        children: dict[int, Activity] = {}
+        work.has_worked()
+        writing.has_moved_data()
+        worked_at = wrote_at = time.monotonic()
+        while self._is_wanted.is_set() and not self._is_closed:
+            time.sleep(_PERIOD)
+            script = self._script()
+            has_worked, child = work.has_worked(), self._busy_child(children)
+            at_work = script.working_thread or child
+            at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
+            now = time.monotonic()
+            if at_work or not script.is_trainer_blocked or now - self._latest[0] > _STALE:
+                worked_at = now
+            if writing.has_moved_data():
+                wrote_at = now
+            self._latest = now, Rest(now - worked_at, now - wrote_at, at_work)
+        self._latest = 0.0, Rest()
+
+    def _busy_child(self, followed: dict[int, Activity]) -> str:
+        own = _own_children()
+        managers = [child.pid for child in own if "Manager-" in child.name]
+        # A loader's workers keep their connections open, and poll for the next batch.
+        daemons = [child.pid for child in own if child.daemon]
+        busy = []
+        for pid, name in busy_children.descendants(managers).items():
+            if pid not in followed:
+                followed[pid] = Activity(pid, ignored_ports=self._store_ports)
+                followed[pid].has_worked()
+            elif followed[pid].has_worked():
+                busy.append(f"child process {pid} ({name})")
+            if busy_children.will_go_on(pid) or (
+                pid not in daemons and busy_children.has_own_connection(pid, self._store_ports)
+            ):
+                busy.append(f"child process {pid} ({name})")
+        return next(iter(busy), "")
+
+
+def _own_children() -> list[Any]:
+    """active_children() would collect their exit codes, on a thread that is not the script's."""
+    return list(vars(multiprocessing.process)["_children"])
+
+
+def _only_serves(child: Any) -> bool:
+    return bool(child.daemon) or "Manager-" in child.name
+
+
+def _may_spin(waiting: Collection[int]) -> set[int]:
+    """The backend's own threads, and those of the script's that wait for it."""
+    free = (t.ident or 0 for t in threads_of_script() if not t.name.startswith("Dummy-"))
+    return set(family.threads_of(os.getpid())) - {native_id_of(t) for t in free if t not in waiting}

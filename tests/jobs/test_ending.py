@@ -1,0 +1,176 @@
+"""A hung job ends as torch would have ended it, and only once nothing in it is at work."""
+
+import atexit
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import safedist
+from harness import cues
+from harness.job import ABORTED
+
+PUT_OFF = "the job is not ended yet"
+
+
+@pytest.mark.parametrize("wait", ["recv", "backward", "main_first", "new_group"])
+def test_a_proven_hang_raises_now_and_all_of_the_script_runs(job, wait):
+    def script(rank):
+        safedist.init(timeout=7200)
+        side, model = dist.new_group(), safedist.wrap_ddp(torch.nn.Linear(2, 2))
+        atexit.register(cues.give, f"atexit {rank}")
+        unflushed = open(f"metrics-{rank}", "w")  # noqa: SIM115
+        try:
+            if rank == 1:
+                dist.recv(torch.ones(1), 0, side)
+            elif wait == "recv":
+                dist.recv(torch.ones(1), 1, side)
+            elif wait == "backward":
+                model(torch.ones(2)).sum().backward()
+            elif wait == "new_group":
+                dist.new_group()
+            else:
+                with safedist.main_first():
+                    pass
+        except RuntimeError:
+            unflushed.write("saved")
+            cues.give(rank)
+            cues.wait_for(0, 1)
+            raise
+
+    if wait == "new_group" and torch.__version__.startswith("1."):
+        pytest.skip("old torch polls its store there, and nothing can make that raise")
+    job.run(script)
+    assert job.report["kind"] in ("deadlock", "collective-mismatch")
+    assert job.codes == [ABORTED] * 2 and job.gave("atexit 0") and job.gave("atexit 1")
+    assert [(job.folder / f"metrics-{rank}").read_text() for rank in (0, 1)] == ["saved"] * 2
+
+
+def test_a_script_that_copes_with_the_first_timeout_keeps_its_other_waits(job):
+    def script(rank):
+        safedist.init(timeout=7200)
+        probe = dist.new_group(timeout=timedelta(seconds=600))
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.barrier(probe)
+            time.sleep(3)
+        dist.barrier()
+
+    assert job.run(script).codes == [0, 0]
+
+
+@pytest.mark.parametrize("worker", ["rank", "subprocess", "sleeping subprocess"])
+def test_work_puts_off_the_end_and_is_named(job, worker):
+    def script(rank):
+        safedist.init(timeout=600)
+        pair = dist.new_group([1, 2])
+        pause = "sleep 0.05; head -c 9000 /dev/zero" if worker == "subprocess" else "sleep 0.5"
+        loop = f"until [ -e cue-go ]; do {pause}; done >remote.pt; touch cue-saved"
+        if rank == 0 and worker == "rank":
+            cues.wait_for("go")
+            cues.give("saved")
+        elif rank == 0:
+            subprocess.Popen(loop, shell=True)
+        else:
+            dist.barrier(pair) if rank == 1 else dist.all_reduce(torch.ones(1), group=pair)
+        dist.barrier()
+
+    job.start(script, ranks=3).wait_for_log(PUT_OFF)
+    time.sleep(3)
+    assert job.codes == [None] * 3
+    job.give("go")
+    job.wait().assert_verdict("collective-mismatch", [1, 2])
+    assert job.gave("saved") and job.codes == [ABORTED] * 3
+    message = job.nodes[0].message_with(PUT_OFF)
+    assert ("rank 0 is still running at" if worker == "rank" else "child process") in message
+    assert "at the timeout in 9m" in message
+
+
+def test_helpers_that_wait_for_work_do_not_put_off_the_end(job):
+    def script(rank):
+        def consume():
+            queue.Queue().get()
+
+        safedist.init(timeout=600)
+        threading.Thread(target=consume, daemon=bool(rank)).start()
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        server = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        dist.barrier() if rank else dist.all_reduce(next(batches) + server.pid)
+
+    job.run(script)
+    assert job.report["kind"] == "collective-mismatch" and job.codes == [ABORTED] * 2
+
+
+def test_a_rank_that_is_late_because_it_writes_is_ended_only_afterwards(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        if rank == 1:
+            with open("last.pt", "wb", buffering=0) as file:
+                while not Path("cue-go").exists():
+                    file.write(bytes(10_000))
+                    time.sleep(0.1)
+            cues.give("saved")
+            time.sleep(600)
+        dist.barrier()
+
+    job.start(script).wait(job.processes[0])
+    time.sleep(4)
+    job.give("go")
+    assert job.wait().codes == [ABORTED] * 2 and job.gave("saved")
+
+
+def test_a_signal_handler_that_runs_inside_a_call_is_no_wait(job):
+    def script(rank):
+        def save(*_):
+            time.sleep(6)
+            cues.give("saved")
+            sys.exit(0)
+
+        safedist.init(timeout=4)
+        signal.signal(signal.SIGUSR1, save)
+        if rank == 0:
+            threading.Timer(
+                0.5, lambda: (os.kill(os.getpid(), signal.SIGUSR1), cues.give(0))
+            ).start()
+            dist.all_reduce(torch.ones(1))
+        cues.wait_for(0)
+
+    assert job.run(script).codes == [0, 0] and job.gave("saved")
+    assert "is stuck" not in job.log
+
+
+def test_a_pipeline_with_a_spare_irecv_and_many_tags_is_healthy(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        ahead = dist.irecv(torch.zeros(1), 0, tag=0) if rank == 1 else None
+        for step in range(70):
+            time.sleep([1.4, 0.3, 0][rank] * (step == 69))
+            if rank == 1:
+                current, ahead = ahead, dist.irecv(torch.zeros(1), 0, tag=step + 1)
+                current.wait()
+            if rank == 2:
+                dist.recv(torch.zeros(1), 1, tag=step)
+            else:
+                dist.send(torch.ones(1), rank + 1, tag=step)
+        dist.destroy_process_group()
+
+    job.run(script, ranks=3).assert_healthy()
+
+
+def test_a_finished_rank_that_has_to_stay_does_not_hold_up_what_cannot_be_proved(job):
+    def script(rank):
+        safedist.init(timeout=7200)
+        if rank > 0:
+            dist.broadcast(torch.ones(1), 2)  # it may end for some members without rank 0
+
+    job.run(script, ranks=3).assert_verdict("rank-exited", [0])
+    assert job.codes[0] == ABORTED
