@@ -5,13 +5,18 @@ import contextlib
 import functools
 
 
-def parse_seeds(default_count):
-    """From `[--nccl] [COUNT [FIRST]]`: the seeds, and whether the jobs are to use NCCL."""
+def seed_parser(default_count):
+    """For `[--nccl] [COUNT [FIRST]]`."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--nccl", action="store_true", help="on GPUs, or on simulated ones")
     parser.add_argument("count", type=int, nargs="?", default=default_count)
     parser.add_argument("first", type=int, nargs="?", default=0)
-    options = parser.parse_args()
+    return parser
+
+
+def parse_seeds(default_count):
+    """The seeds, and whether the jobs are to use NCCL."""
+    options = seed_parser(default_count).parse_args()
     return range(options.first, options.first + options.count), options.nccl
 
 
