@@ -1,7 +1,7 @@
 """Generated scripts, each run under plain torch and with safedist, to find any harm that it does.
 
     python benchmarks/differential.py [--nccl] [--parallel N] [COUNT [FIRST]]
-    python benchmarks/differential.py [--nccl] --seed SEED
+    python benchmarks/differential.py [--nccl] --seed SEED...
 
 If plain exits with 0, protected must too, with the same files. Every file that plain leaves whole,
 protected must leave whole. A pair that differs is run again, and its scripts and logs are kept.
@@ -40,7 +40,7 @@ def try_seed(seed, options, make_job, kept):
     if compare(plan, *pairs[0]):
         pairs.append(run_pair(plan, make_job, folder / "run-2"))
         findings = weigh(plan, *pairs)
-    if findings or options.seed is not None:
+    if findings or options.seed:
         lines = [f"seed {seed}: {plan}", *map(str, findings)]
         for number, pair in enumerate(pairs, 1):
             lines += [f"run {number}, {side}: {outcome}" for side, outcome in zip(SIDES, pair)]
@@ -70,11 +70,9 @@ def summarize(results):
 def main():
     parser = seed_parser(default_count=300)
     parser.add_argument("--parallel", type=int, default=14, help="pairs that run at once")
-    parser.add_argument("--seed", type=int, help="run only this one, and keep its scripts and logs")
+    parser.add_argument("--seed", type=int, nargs="+", help="run these, and keep scripts and logs")
     options = parser.parse_args()
-    seeds = range(options.first, options.first + options.count)
-    if options.seed is not None:
-        seeds = [options.seed]
+    seeds = options.seed or range(options.first, options.first + options.count)
     kept, began = Path(tempfile.mkdtemp(prefix="differential-")), time.monotonic()
     with job_maker(options.nccl) as make_job, ThreadPoolExecutor(options.parallel) as pool:
         results = list(pool.map(lambda seed: try_seed(seed, options, make_job, kept), seeds))

@@ -45,6 +45,9 @@ class Plan:
     #: The calls of one step, in their order.
     parts: list[str]
     pipeline: str
+    micro_batches: int
+    #: The seconds by which a micro-batch is late: about when safedist first looks at a wait.
+    hiccup: float
     has_loader: bool
     has_heartbeat: bool
     #: What takes PAUSE seconds in step 1, and on which rank.
@@ -110,17 +113,19 @@ def make_plan(seed, on_nccl):
     parts = [part for part in PARTS if chance(0.3)]
     parts += ["DDP"] * chance(0.6) + ["recv from anyone"] * chance(0.25)
     random.shuffle(parts)
-    fault = maybe(0.65, (*FAULTS, "preempted"))
+    fault = maybe(0.7, (*FAULTS, *HANGS, "both receive", "preempted", "preempted"))
     plan = Plan(
         on_nccl=on_nccl,
         ranks=ranks,
         nodes=random.randint(1, 2),
-        launcher=random.choice(["torchrun", "by hand"]),
+        launcher="torchrun" if chance(0.6) else "by hand",
         protection=random.choice(["init", "attach"]),
         steps=steps,
         parts=parts,
         pipeline=random.choice(PIPELINES),
-        has_loader=chance(0.15),
+        micro_batches=random.choice([4, 70]),
+        hiccup=round(random.uniform(0.9, 1.8), 1),
+        has_loader=chance(0.7 if fault == "preempted" else 0.1),
         has_heartbeat=chance(0.2),
         pause=maybe(0.25 if fault else 0.9, ["sleep", "sleep", "GIL", *["GPU"] * on_nccl]),
         slow_rank=random.randrange(ranks),
@@ -128,15 +133,15 @@ def make_plan(seed, on_nccl):
         fault=fault,
         culprit=random.randrange(ranks),
         eventful_step=random.randrange(2, steps),
-        long_save=maybe(0.7, SAVERS),
+        long_save=maybe(0.8, (*SAVERS, "foreground", "subprocess")),
         saver=random.choice([0, random.randrange(ranks)]),
         save_stalls=chance(0.15),
-        handler=maybe(0.75, HANDLERS),
+        handler=maybe(0.85 if fault == "preempted" else 0.5, HANDLERS),
         rescue_overwrites=chance(0.5),
         every_rank_rescues=chance(0.3),
         saves_at_exit=chance(0.3),
         exits_slowly=False,
-        on_sigterm=maybe(0.6 if fault == "preempted" else 0.25, ["stop", "save and exit"]),
+        on_sigterm=maybe(0.5 if fault == "preempted" else 0.2, ["stop", "save and exit"]),
         gets_sigusr1=not fault and chance(0.2),
         ending=[call for call in ("barrier", "destroy") if chance(0.5)],
     )
@@ -152,7 +157,7 @@ def _fit_backend(plan):
     if not plan.on_nccl:
         return
     # NCCL has no tags and no recv from anyone, and a spare irecv blocks it.
-    plan.pipeline = "one tag"
+    plan.pipeline, plan.micro_batches = "one tag", 4
     plan.parts = [part for part in plan.parts if part != "recv from anyone"]
     # The others have been aborted when a late rank returns, so it would only hang once more.
     if plan.fault == "late":
@@ -162,6 +167,8 @@ def _fit_backend(plan):
 def _fit_fault(plan):
     if plan.fault == "both receive":
         plan.parts.insert(0, "exchange")
+        # Where there is a third rank, it saves while the pair hangs.
+        plan.saver = (plan.culprit + 2) % plan.ranks
     if plan.fault == "fewer batches":
         plan.ending = []
     if plan.fault == "fewer batches, then barrier":
@@ -175,6 +182,10 @@ def _rule_out_races(plan):
     if plan.on_sigterm == "save and exit":
         if plan.long_save == "multiprocessing":
             plan.long_save = "subprocess"
+        # A signal that waits for a failing call is handled a few bytecodes later: before a
+        # `finally` or inside it, as the frames between them have it.
+        if plan.fault == "preempted" and plan.handler in ("save in finally", "save in with"):
+            plan.handler = "save and raise"
         # After any other fault, the launcher's signal races with the error of the lost peer.
         if plan.fault == "stuck":
             plan.saver, plan.every_rank_rescues = plan.culprit, False

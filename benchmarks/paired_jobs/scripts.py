@@ -100,8 +100,8 @@ _PARTS = {
         "",
         """
         received = torch.empty_like(value)
-        send = dist.P2POp(dist.isend, value, (rank + 1) % ranks, tag=500)
-        receive = dist.P2POp(dist.irecv, received, (rank - 1) % ranks, tag=500)
+        send = dist.P2POp(dist.isend, value, (rank + 1) % ranks, tag=5000)
+        receive = dist.P2POp(dist.irecv, received, (rank - 1) % ranks, tag=5000)
         for work in dist.batch_isend_irecv([send, receive]):
             work.wait()
         total += received.sum()
@@ -121,10 +121,10 @@ _PARTS = {
         if rank == 0:
             for _ in range(ranks - 1):
                 result = torch.empty_like(value)
-                dist.recv(result, tag=600)
+                dist.recv(result, tag=6000)
                 total += result.sum()
         else:
-            dist.send(value, 0, tag=600)
+            dist.send(value, 0, tag=6000)
         """,
     ),
     "metrics thread": (
@@ -163,34 +163,36 @@ _PARTS = {
     ),
 }
 
+# Within a step, the stages run ahead of each other. Early on, the last micro-batch comes late.
 _PIPELINE = """
-activation = value.clone()
-if rank > 0:
-    dist.recv(activation, rank - 1, tag={tag})
-if rank < ranks - 1:
-    dist.send(activation + 1, rank + 1, tag={tag})
+for number in range(step * MICRO_BATCHES, (step + 1) * MICRO_BATCHES):
+    if step < 2 and (number + 1) % MICRO_BATCHES == 0 and rank < 2:
+        time.sleep(HICCUP if rank == 0 else 0.3)
+    activation = value.clone()
+    if rank > 0:
+        {receive}
+    if rank < ranks - 1:
+        dist.send(activation, rank + 1, tag={tag})
 total += activation.sum()
 """
 _PIPELINES = {
-    "one tag": ("", _PIPELINE.format(tag=0)),
-    "step tags": ("", _PIPELINE.format(tag="step")),
+    "one tag": ("", _PIPELINE.format(receive="dist.recv(activation, rank - 1)", tag=0)),
+    "step tags": (
+        "",
+        _PIPELINE.format(receive="dist.recv(activation, rank - 1, tag=number)", tag="number"),
+    ),
     "spare irecv": (
         """
-        def prefetch(step):
+        def prefetch(number):
             buffer = torch.empty(8)
-            return buffer, dist.irecv(buffer, rank - 1, tag=step)
+            return buffer, dist.irecv(buffer, rank - 1, tag=number)
 
         ahead = prefetch(0) if rank > 0 else None
         """,
-        """
-        activation = value
-        if rank > 0:
-            (activation, work), ahead = ahead, prefetch(step + 1)
-            work.wait()
-        if rank < ranks - 1:
-            dist.send(activation + 1, rank + 1, tag=step)
-        total += activation.sum()
-        """,
+        _PIPELINE.format(
+            receive="(activation, work), ahead = ahead, prefetch(number + 1); work.wait()",
+            tag="number",
+        ),
     ),
 }
 
@@ -206,6 +208,11 @@ else:
     except RuntimeError:
         total += 1000
 dist.barrier()
+"""
+
+_EVALUATORS = """
+evaluators = dist.new_group(timeout=TIMEOUT)
+dist.all_reduce(torch.ones(1, device=device), group=evaluators)
 """
 
 _HEARTBEAT = """
@@ -326,6 +333,7 @@ def _constants(plan):
         STEPS, EVENTFUL_STEP = {plan.steps}, {plan.eventful_step}
         CULPRIT, SAVER, SLOW_RANK = {plan.culprit}, {plan.saver}, {plan.slow_rank}
         SHORT_SAVE, LONG_SAVE = {plans.SHORT_SAVE}, {plans.LONG_SAVE}
+        MICRO_BATCHES, HICCUP = {plan.micro_batches}, {plan.hiccup}
         STALL = {(plans.LONG_SAVE - 1) * plan.save_stalls}
         SERVER_PAUSE = {plans.PAUSE * (plan.pause == "server")}
         """
@@ -345,13 +353,13 @@ def _start(plan, is_protected):
         is_protected and plan.protection == "attach" and "safedist.attach()",
         gpu if plan.on_nccl else 'device = torch.device("cpu")',
         f'{init}("{"nccl" if plan.on_nccl else "gloo"}", timeout=TIMEOUT)',
-        "dist.barrier()",
+        # As a group's first call, a barrier would guess the GPU, and wrongly on a second node.
+        "dist.all_reduce(torch.ones(1, device=device))",
         _MODEL,
         "DDP" in plan.parts and f"model = {wrap}(model)",
         plan.has_loader and "batches = torch.utils.data.DataLoader(batches, None, num_workers=1)",
         plan.has_heartbeat and _HEARTBEAT,
-        plan.fault == "other group"
-        and "evaluators = dist.new_group(timeout=TIMEOUT)\ndist.barrier(evaluators)",
+        plan.fault == "other group" and _EVALUATORS,
         plan.probe and _PROBE.format(timeout=plans.PROBE_TIMEOUT, absence=absence),
     )
 
