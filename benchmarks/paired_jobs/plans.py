@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from random import Random
 
 #: Seconds. The timeout of every group but the probe's.
-TIMEOUT = 15
+TIMEOUT = 18
 PROBE_TIMEOUT = 3
 #: A long save outlasts a verdict and an early ending, and is over well before the timeout.
-LONG_SAVE = 8
+LONG_SAVE = 11
 SHORT_SAVE = 1
 #: Long enough for a wrong proof to be acted on.
 PAUSE = 6
@@ -50,7 +50,7 @@ class Plan:
     hiccup: float
     has_loader: bool
     has_heartbeat: bool
-    #: What takes PAUSE seconds in step 1, and on which rank.
+    #: What keeps the others waiting before the eventful step, and on which rank.
     pause: str | None
     slow_rank: int
     #: How one rank misses a probe, whose error the others catch.
@@ -146,7 +146,7 @@ def make_plan(seed, on_nccl):
         ending=[call for call in ("barrier", "destroy") if chance(0.5)],
     )
     if "side world" in parts and plan.pause and chance(0.6):
-        plan.pause = "server"
+        plan.pause = random.choice(["server", "server's start"])
     _fit_backend(plan)
     _fit_fault(plan)
     _rule_out_races(plan)
@@ -191,10 +191,10 @@ def _rule_out_races(plan):
             plan.saver, plan.every_rank_rescues = plan.culprit, False
         elif plan.fault not in (None, "preempted"):
             plan.on_sigterm = "stop"
-    # A killed rank's workers hold its sockets open for about as long as a long save takes.
+    # A killed rank's workers hold its sockets open for 5 s, so its peers exit near a save's end.
     if plan.fault == "kill":
         plan.has_loader = False
-    # The late rank would come back just when the launcher sends SIGKILL.
+    # A late rank that also saves first would come back close to the launcher's SIGKILL.
     if plan.fault == "late" and plan.long_save == "foreground":
         plan.long_save = "thread"
     if plan.launcher == "torchrun":

@@ -16,12 +16,12 @@ from harness.processes import running_in
 from . import plans
 from .scripts import END_MARK, write_script
 
-#: Seconds. From SIGTERM to SIGKILL.
-_GRACE = 15
+#: Seconds. From SIGTERM to SIGKILL, as under torchrun. A blocked call times out well before.
+_GRACE = 30
 #: How long a stuck rank may be the only one left, before somebody cancels the job.
 _PATIENCE = 3
 #: No plan needs nearly this long.
-_LIMIT = 100
+_LIMIT = 120
 #: An orphan has this long to finish its save, before it counts as left behind.
 _AFTERMATH = plans.LONG_SAVE + 4
 #: Between two starts, which take most of a job's CPU.

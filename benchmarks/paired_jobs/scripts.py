@@ -48,6 +48,9 @@ def join_side_world(place):
 
 def serve():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    while not os.path.exists("side-store"):
+        time.sleep(0.2)
+    time.sleep(SERVER_START)  # loads its model
     side_world = join_side_world(1)
     for step in range(STEPS):
         time.sleep(SERVER_PAUSE if step == 1 else 0)
@@ -139,7 +142,7 @@ _PARTS = {
         """,
     ),
     "side world": (
-        "side_world = join_side_world(0) if rank == 0 else None",
+        "side_world = join_side_world(0) if rank == 0 else None\ndist.barrier()",
         """
         if rank == 0:
             dist.broadcast(torch.ones(1000), 0, group=side_world)
@@ -163,10 +166,10 @@ _PARTS = {
     ),
 }
 
-# Within a step, the stages run ahead of each other. Early on, the last micro-batch comes late.
+# Within a step, the stages run ahead of each other. The last micro-batch can come late.
 _PIPELINE = """
 for number in range(step * MICRO_BATCHES, (step + 1) * MICRO_BATCHES):
-    if step < 2 and (number + 1) % MICRO_BATCHES == 0 and rank < 2:
+    if step in (0, 1, STEPS) and (number + 1) % MICRO_BATCHES == 0 and rank < 2:
         time.sleep(HICCUP if rank == 0 else 0.3)
     activation = value.clone()
     if rank > 0:
@@ -335,6 +338,7 @@ def _constants(plan):
         SHORT_SAVE, LONG_SAVE = {plans.SHORT_SAVE}, {plans.LONG_SAVE}
         MICRO_BATCHES, HICCUP = {plan.micro_batches}, {plan.hiccup}
         STALL = {(plans.LONG_SAVE - 1) * plan.save_stalls}
+        SERVER_START = {plans.LONG_SAVE * (plan.pause == "server's start")}
         SERVER_PAUSE = {plans.PAUSE * (plan.pause == "server")}
         """
 
@@ -395,6 +399,10 @@ def _training(plan):
     )
     return _lines(
         _block("for step, batch in enumerate(batches):", step),
+        # In this last pass the first stage finishes while the others still wait.
+        "pipeline" in plan.parts
+        and not plan.fault
+        and _lines("step = STEPS  # evaluation", _part(plan, "pipeline")[1]),
         'save(f"result-{rank}.txt", state)',
         "for wait in waits:\n    wait()",
         "barrier" in plan.ending and "dist.barrier()",
@@ -405,7 +413,8 @@ def _training(plan):
 def _events(plan):
     # The culprit first lets the others finish the step before, and get into their next call.
     misdeed = plan.fault in _FAULTS and _lines("time.sleep(1)", _FAULTS[plan.fault])
-    if plan.signal:
+    is_slow_already = plan.long_save == "foreground" and plan.saver == plan.culprit
+    if plan.signal and not is_slow_already:
         misdeed = "time.sleep(4)  # a slow batch, during which the signal comes"
     events = _lines(
         plan.signal and 'open(f"cue-ready-{rank}", "w").close()',
