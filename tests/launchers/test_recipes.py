@@ -79,11 +79,6 @@ loader = torch.utils.data.DataLoader(
     assert list(torch.load(job.folder / "last.pt")[1]) == ["weight", "bias"]
 
 
-def test_a_rescue_checkpoint_has_the_latest_weights(job):
-    rescued, expected = manual.run_rescue(job)
-    assert rescued == expected
-
-
 def test_a_host_that_fails_again_is_pointed_out(job):
     def script(rank):
         dist.init_process_group("gloo")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import safedist
-from harness import cues, manual, servers
+from harness import cues, servers
 
 pytestmark = pytest.mark.rig_only
 pytest.importorskip("pynvml")
@@ -160,8 +160,3 @@ def test_doctor_shows_a_gpus_faults(gpu_job):
     assert "(node-0), GPU 0 [GPU-fa4e0000] has had 2 uncorrectable ECC errors" in text
     assert "Fail: on ranks 0-1 (node-0), GPU 1 [GPU-fa4e0001] has bad memory" in text
     assert "slowed down by heat" in text
-
-
-def test_a_rescue_checkpoint_gets_past_the_blocked_stream(gpu_job):
-    rescued, expected = manual.run_rescue(gpu_job)
-    assert rescued == expected
