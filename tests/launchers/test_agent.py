@@ -16,6 +16,7 @@ from torch import nn
 import safedist
 from harness import cues
 from harness.processes import wait_until
+from harness.releases import from_torch
 
 
 def test_a_healthy_job_leaves_nothing_and_the_agents_wait_for_each_other(job):
@@ -160,6 +161,49 @@ def test_sigterm_ends_the_workers_and_the_agent(job):
     agent.send_signal(signal.SIGTERM)
     assert job.wait().codes == [1]
     assert "stopped from outside by SIGTERM" in job.node(0).last_word
+
+
+def test_user_signals_reach_the_ranks_and_neither_their_children_nor_a_shell(job):
+    def script(rank):
+        child = subprocess.Popen(["sleep", "600"])
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda received, frame: cues.give(f"{rank}-got-{received}"))
+        dist.init_process_group("gloo")
+        cues.give(rank)
+        cues.wait_for("finish")
+        child.terminate()
+        assert child.wait() == -signal.SIGTERM
+
+    job.write(script)
+    # Rank 0 takes the place of its shell, and rank 1 runs below it.
+    shell = f'[ $RANK = 0 ] && exec {sys.executable} "$0"; {sys.executable} "$0"; exit $?'
+    agent = job.agent("--no_python", "sh", "-c", shell)
+    job.wait_for(0, 1)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        agent.send_signal(number)
+        job.wait_for(*(f"{rank}-got-{number.value}" for rank in range(2)))
+    job.give("finish")
+    job.wait().assert_healthy()
+
+
+@from_torch(2, 13)
+def test_a_worker_that_torch_calls_unhealthy_fails_the_job(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        if rank == 1:
+            # The parent is in state D until the child has opened the pipe.
+            opening = (os.POSIX_SPAWN_OPEN, 0, "pipe", os.O_RDONLY, 0)
+            os.posix_spawn("/bin/true", ["true"], {}, file_actions=[opening])
+        time.sleep(600)
+
+    job.write(script)
+    os.mkfifo(job.folder / "pipe")
+    job.agent("--max_restarts=1", env={"TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": 3})
+    job.wait_for_log("marking worker group UNHEALTHY")
+    with open(job.folder / "pipe", "r+b", buffering=0):
+        assert job.wait().codes == [1]
+    assert (job.report["kind"], job.report["culprits"]) == ("rank-frozen", [1])
+    assert job.node(0).last_word.startswith("rank 1 stayed in uninterruptible sleep")
 
 
 def test_the_timeout_holds_for_the_rendezvous(job):

@@ -101,6 +101,10 @@ class Attempt:
                 write_state(self.folder, snapshot)
         return report
 
+    def tell_other_agents(self, report: Report) -> None:
+        """Of a failure that only this agent has seen."""
+        self._answer(report)
+
     def _report_from_evidence(self, own: Report | None) -> Report | None:
         """A report of this node's workers, or else of another node, or else from black boxes."""
         sent = [decode(Snapshot, state) for m in self._messages() for state in m["mute"]]

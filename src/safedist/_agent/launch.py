@@ -11,11 +11,13 @@ from .._timing import CLOCK
 from .._torch import torchrun
 from .._torch.rendezvous import Rendezvous
 from .supervisor import Supervisor
+from .user_signals import relay_user_signals
 
 
 def run_agent(arguments: argparse.Namespace, supervisor: Supervisor) -> Report | None:
     """Returns the report if the job failed."""
     began = CLOCK.now()
+    relay_user_signals(supervisor.signal_ranks)
     try:
         torchrun.launch(arguments, supervisor)
     except torchrun.StoppedError as stop:

@@ -160,6 +160,19 @@ class Supervisor:
                 log.warning("restart", f"restarting ({left}), because {self.report.summary}")
         return action
 
+    def after_unhealthy(self, ranks: Sequence[int], limit: float) -> None:
+        attempt = self._attempt
+        assert attempt is not None
+        self._stop_idle_start()
+        self.report = wording_nodes.stuck_in_kernel(ranks, self._settings.host, limit)
+        attempt.tell_other_agents(self._save(self.report))
+
+    def signal_ranks(self, number: int) -> None:
+        """Called by a signal handler. Between two attempts there is nobody to signal."""
+        if self._attempt is not None:
+            with log.guard("pass a signal on to the ranks"):
+                self._attempt.workers.signal_ranks(number)
+
     def wait_for_other_nodes(self) -> float | None:
         """torch's exit barrier would wait for a lost node too, and be deaf to signals meanwhile."""
         self._stop_idle_start()

@@ -94,6 +94,20 @@ class Workers:
             if (process := family.process(pid)) and process.parent == os.getpid():
                 family.kill_tree(pid)
 
+    def signal_ranks(self, number: int) -> None:
+        """Not their process groups: a loader's workers would die of it.
+
+        A worker that only starts the ranks, such as a shell script, gets it if it has a handler.
+        """
+        joined = {arrival.pid for arrival in self.files.arrivals()}
+        for worker in filter(procfs.is_running_child, self.pids):
+            receivers = {pid for pid in joined if family.is_in_tree(pid, worker)}
+            if not receivers or family.catches(worker, number):
+                receivers.add(worker)
+            for pid in receivers:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+
     def grace(self) -> float:
         """How long they may take to end."""
         return max([_GRACE, *(info.hook_timeout + _BESIDE_HOOKS for info in self.files.workers())])

@@ -128,6 +128,21 @@ def workers_failed(codes: Mapping[int, int], host: str, had_joined: bool) -> Rep
     return blaming(report, causes.UNKNOWN, [host])
 
 
+def stuck_in_kernel(ranks: Sequence[int], host: str, limit: float) -> Report:
+    """For the workers that torch's agent calls UNHEALTHY."""
+    summary = (
+        f"{name_ranks(ranks)} stayed in uninterruptible sleep (state D) for "
+        f"{format_duration(limit)}, the limit in TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+    )
+    advice = (
+        "A process in that state waits in the kernel, usually for a disk, a file server or a "
+        f"driver. Look at `dmesg` on {host}. If the wait was only slow, raise that limit."
+    )
+    return blaming(
+        Report(kinds.RANK_FROZEN, sorted(ranks), summary, advice), causes.UNKNOWN, [host]
+    )
+
+
 def asked_for_retry(report: Report) -> Report:
     """For workers that have exited with the code of --retry-exit-code."""
     return replace(

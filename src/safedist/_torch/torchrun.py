@@ -8,6 +8,7 @@ import inspect
 import math
 import os
 import signal
+import time
 from datetime import timedelta
 from typing import Any, Callable, Mapping, NoReturn, Protocol, Sequence
 
@@ -41,6 +42,9 @@ class Action(enum.Enum):
     GIVE_UP = enum.auto()
 
 
+_TORCHS_ACTIONS = {WorkerState.FAILED: Action.RETRY, WorkerState.UNHEALTHY: Action.GIVE_UP}
+
+
 class RunningWorkers(Protocol):
     """The workers of one attempt."""
 
@@ -62,6 +66,9 @@ class Supervision(Protocol):
     def while_healthy(self) -> Action: ...
 
     def after_failure(self, codes: Mapping[int, int], restarts_left: int) -> Action: ...
+
+    def after_unhealthy(self, ranks: Sequence[int], limit: float) -> None:
+        """These workers have been in state D for `limit` seconds. torch allows no restart then."""
 
     def give_up(self) -> str | None:
         """Follows GIVE_UP. Returns the reason."""
@@ -213,13 +220,15 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisio
 
         def _monitor_workers(self, group: Any) -> Any:
             result = super()._monitor_workers(group)
-            self._action = Action.RETRY if result.state == WorkerState.FAILED else Action.CARRY_ON
+            self._action = _TORCHS_ACTIONS.get(result.state, Action.CARRY_ON)
             try:
                 if result.state == WorkerState.HEALTHY:
                     self._action = supervisor.while_healthy()
                 elif result.state == WorkerState.FAILED:
                     codes = {rank: failure.exitcode for rank, failure in result.failures.items()}
                     self._action = supervisor.after_failure(codes, self._remaining_restarts)
+                elif result.state == WorkerState.UNHEALTHY:
+                    supervisor.after_unhealthy(*_unhealthy_workers(self, group))
             except _SIGNALS:
                 raise
             except Exception as error:
@@ -229,7 +238,8 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisio
             if self._action is Action.GIVE_UP:
                 reason = supervisor.give_up()
                 self._remaining_restarts = 0
-                if result.state == WorkerState.HEALTHY:
+                # torch's launcher takes a result that lists no failed worker for a success.
+                if result.state != WorkerState.FAILED:
                     raise SafedistError(reason)
             return result
 
@@ -242,6 +252,13 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisio
                     super()._exit_barrier()
 
     return Agent
+
+
+def _unhealthy_workers(agent: Any, group: Any) -> tuple[list[int], float]:
+    """Their ranks, and the limit that they have passed. torch's result names neither."""
+    limit, now = agent._uninterruptible_state_timeout, time.monotonic()
+    since = agent._uninterruptible_state_first_seen
+    return [w.global_rank for w in group.workers if now - since.get(w.id, now) >= limit], limit
 
 
 def _set_static_timeout(handler: Any, seconds: int) -> None:
