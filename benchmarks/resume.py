@@ -22,7 +22,7 @@ LOSSES = {
     "gets SIGTERM": signal.SIGTERM,
     "falls silent": signal.SIGSTOP,
 }
-PATIENCE = 75
+PATIENCE = 150
 
 
 def family(agent):
@@ -72,4 +72,5 @@ if __name__ == "__main__":
         for name, launcher in LAUNCHERS.items():
             with tempfile.TemporaryDirectory(prefix="bench-") as folder:
                 figure = time_to_resume(launcher, number, folder)
-            show(f"A node {loss}: {name}", figure, "25 s" * name.startswith("safedist"))
+            has_target = name.startswith("safedist") and number != signal.SIGSTOP
+            show(f"A node {loss}: {name}", figure, "25 s" * has_target)

@@ -79,7 +79,7 @@ def test_no_step_is_lost_beyond_the_last_checkpoint(job):
 
 
 def test_a_node_that_falls_silent_is_dropped_and_can_come_back(job):
-    agents = start_pair(job, "1:2")
+    agents = start_pair(job, "1:2", "--stall-timeout=12")
     workers = signal_node(agents[1], signal.SIGSTOP)
     job.wait_for("0-of-1")
     (job.folder / "cue-0-of-2").unlink()
@@ -92,13 +92,54 @@ def test_a_node_that_falls_silent_is_dropped_and_can_come_back(job):
     assert any("node node-1" in r["summary"] and r["kind"] == "rank-died" for r in reports)
 
 
-def test_a_stalled_agent_whose_workers_train_is_not_a_lost_node(job):
+def test_a_node_that_pauses_for_longer_than_torchs_keep_alive_stays(job):
     agents = start_pair(job, "1:2")
+    workers = signal_node(agents[1], signal.SIGSTOP)
+    time.sleep(18)
+    for pid in (agents[1].pid, *workers):
+        os.kill(pid, signal.SIGCONT)
+    job.give("finish")
+    job.wait().assert_healthy(quiet=False)
+    assert "restarting" not in job.log
+
+
+def test_a_stalled_agent_whose_workers_train_is_not_a_lost_node(job):
+    agents = start_pair(job, "1:2", "--stall-timeout=6")
     agents[1].send_signal(signal.SIGSTOP)
-    time.sleep(14)
+    time.sleep(9)
     agents[1].send_signal(signal.SIGCONT)
     job.give("finish")
     job.wait().assert_healthy()
+
+
+def test_a_survivor_finishes_its_handler_before_the_nodes_regroup(job):
+    def script():
+        dist.init_process_group("gloo")
+        node, size = os.environ["NODE"], dist.get_world_size()
+        try:
+            while not cues.was_given("leaving"):
+                dist.barrier()
+                cues.give(f"{node}-of-{size}")
+                time.sleep(0.1)
+            while size == 3:
+                dist.barrier()
+        except RuntimeError:
+            if node == "0":
+                cues.wait_for("node 1 regroups")
+                time.sleep(3)  # the agent looks twice a second
+                cues.give("saved")
+            raise
+        cues.give(f"{node}-went-on")
+
+    job.write(script)
+    agents = [job.elastic_agent(node, "2:3") for node in range(3)]
+    job.wait_for("0-of-3", "1-of-3", "2-of-3")
+    job.give("leaving")
+    agents[2].send_signal(signal.SIGTERM)
+    wait_until(lambda: "restarting the workers" in job.node(1).log, "node 1 to regroup")
+    job.give("node 1 regroups")
+    assert job.wait().codes == [0, 0, 1]
+    assert job.gave("saved") and job.gave("0-went-on")
 
 
 @from_torch(2, 5)

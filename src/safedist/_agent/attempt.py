@@ -126,10 +126,14 @@ class Attempt:
 
     def _is_overdue(self) -> bool:
         """Every worker is frozen. That is a fault only if some wait has run out."""
-        workers, heard = self.workers, self._report_from_peers()
+        workers, own = self.workers, self.workers.files.report()
         assert workers.info is not None
-        if heard is not None and heard.kind in kinds.AT_TIMEOUT and heard.culprits:
+        report = own or self._report_from_peers()
+        culprits = report.culprits if report and report.kind in kinds.AT_TIMEOUT else []
+        if workers.frozen_ranks().intersection(culprits):
             return True
+        if own is not None:
+            return False  # they know of the failure, and a handler may be saving with the GIL held
         if workers.frozen_for < workers.info.timeout:
             return False
         if self.has_failed_elsewhere():

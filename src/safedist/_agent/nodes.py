@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Iterator, Sequence
 
 from .._durations import format_duration
@@ -11,6 +12,7 @@ from .._report.report import Report
 from .._timing import CLOCK
 from .._torch.rendezvous import Rendezvous
 from .peers import AgentFlag, Peer, Peers
+from .silence import LONGEST_SILENCE
 
 #: The time for torch's exit barrier when every agent is known to be on its way there.
 _SHORT_EXIT_BARRIER = 10.0
@@ -91,7 +93,8 @@ class Nodes:
         return None if any(peer.count for peer in unfinished) else timeout
 
     def _is_done(self, peer: Peer) -> bool:
-        patience = self._rendezvous.patience
+        # A node that has only paused may still need the store, which can end with this agent.
+        patience = LONGEST_SILENCE if self._rendezvous.is_elastic else math.inf
         return peer.has(AgentFlag.ENDED) or peer.is_lost(patience) or peer.never_counts
 
     def _calls_to_regroup(self) -> list[dict[str, Any]]:

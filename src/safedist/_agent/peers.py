@@ -101,6 +101,12 @@ class Peers:
     def is_cut_off(self, patience: float) -> bool:
         return self._client.is_cut_off(patience)
 
+    def wait_for_store(self, patience: float) -> None:
+        """Until it answers or is lost, or its call has lasted for `patience`."""
+        self._clock.wait_until(
+            lambda: not self.store_hangs(1.0) or self.is_cut_off(patience), patience, 0.1
+        )
+
     def meet(self, ring: Sequence[str], host: str, ranks: Sequence[int]) -> None:
         """A rendezvous has completed. `ring` are the other agents, from the next one on."""
         self.others, self.is_alert = [Peer(name) for name in ring], False

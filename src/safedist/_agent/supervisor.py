@@ -24,13 +24,17 @@ from .idle_start import IdleStart, stall_timeout_in
 from .nodes import Nodes
 from .peers import AgentFlag, Peer, Peers
 from .posts import FailurePosts
+from .silence import LONGEST_SILENCE, silence_allowed
 from .workers import Workers
 
 #: How long a node's agent is silent before the node is lost, once the workers have failed: with
 #: an echo of a lost node, and otherwise.
 _SILENCE_AFTER_ECHO, _SILENCE_AFTER_FAILURE = 3.0, 8.0
-#: While the workers run, it takes `Rendezvous.patience`, and they must have stood still this long.
+#: How long the workers must have stood still before a job whose rendezvous is gone is ended.
 _IDLE = 8.0
+#: For this long after a report, the agent follows every node, to have a lost one found by the time
+#: that the workers end. A report can stand for hours, and the load grows with the nodes squared.
+_ALERT_AFTER_REPORT = 30.0
 _BETWEEN_LOOKS = 0.4
 _TORCHS_EXIT_BARRIER = 300.0
 
@@ -57,6 +61,8 @@ class Supervisor:
         #: The nodes whose loss has made the agents regroup.
         self._lost: list[Peer] = []
         self._looked_at = 0.0
+        #: The last look at which the workers had no report.
+        self._untroubled_at = 0.0
         self._posts = FailurePosts(settings.webhook)
 
     @property
@@ -85,7 +91,7 @@ class Supervisor:
         self._connect()
         if self._attempt is not None:
             self._attempt.workers.clean_up()
-        self.report, self._lost = None, []
+        self.report, self._lost, self._untroubled_at = None, [], CLOCK.now()
         ring, peers = self.rendezvous.others(), self._nodes.peers if self._nodes else None
         if peers is not None:
             peers.meet(ring, self._settings.host, ranks)
@@ -129,11 +135,12 @@ class Supervisor:
             self._post(report)
         else:
             self._posts.note_recovery()
+            self._untroubled_at = self._looked_at
         attempt.look()
         if nodes is None:
             return Action.REGROUP if self.rendezvous.nodes_waiting() else Action.CARRY_ON
         if report is not None:
-            nodes.peers.is_alert = True
+            nodes.peers.is_alert = self._looked_at - self._untroubled_at < _ALERT_AFTER_REPORT
         if (final_report := self._why_roll_call_cannot_complete(nodes, attempt)) is not None:
             self.report = final_report
             return Action.GIVE_UP
@@ -258,7 +265,7 @@ class Supervisor:
             return None
         for report in nodes.final_reports():
             others_go_on = report.kind == kinds.TERMINATED and self.rendezvous.is_elastic
-            if not others_go_on and attempt.workers.files.is_in_roll_call():
+            if not others_go_on and attempt.workers.all_wait_in_roll_call():
                 return dataclasses.replace(report, path="")
         return None
 
@@ -271,14 +278,23 @@ class Supervisor:
         return Action.CARRY_ON
 
     def _follow_changes_of_nodes(self, nodes: Nodes, attempt: Attempt) -> Action:
-        peers = nodes.peers
+        """Workers learn of a closed connection themselves, and `after_failure` drops that node."""
+        peers, workers = nodes.peers, attempt.workers
+        # Workers that have a report may be saving in a handler, which torchrun would let them do.
+        know_of_failure = workers.files.report() is not None
         if nodes.is_called_to_regroup():
-            return self._regroup(nodes, attempt, nodes.named_as_lost())
-        lost = [peer for peer in peers.others if peer.is_lost(self.rendezvous.patience)]
-        # Only the agent may have gone silent, so a job that still makes progress is left alone.
-        is_certain = attempt.workers.idle_for >= _IDLE or all(p.has(AgentFlag.GONE) for p in lost)
-        if lost and is_certain and nodes.has_enough_without(lost):
-            return self._regroup(nodes, attempt, peers.find_lost(_SILENCE_AFTER_FAILURE))
+            lost = nodes.named_as_lost()
+            if lost and know_of_failure:
+                return Action.CARRY_ON
+            return self._regroup(nodes, attempt, lost)
+        allowed = silence_allowed(self._settings, workers.info)
+        lost = [peer for peer in peers.others if peer.is_lost(allowed)]
+        if lost and not know_of_failure:
+            # Only the agent may have gone silent, so a job that still makes progress is left alone.
+            stood_still = min(workers.idle_for, max(peer.silence for peer in lost))
+            are_held_up = stood_still >= allowed or workers.all_wait_in_roll_call()
+            if are_held_up and nodes.has_enough_without(lost):
+                return self._regroup(nodes, attempt, peers.find_lost(_SILENCE_AFTER_FAILURE))
         if not peers.store_hangs(1.0) and self.rendezvous.nodes_waiting():
             return self._regroup(nodes, attempt, lost)
         return Action.CARRY_ON
@@ -294,6 +310,8 @@ class Supervisor:
             if lost and is_echo:
                 self.report = wording_nodes.not_elastic(self.report, [p.as_lost() for p in lost])
             return None
+        if restarts_left:
+            peers.wait_for_store(LONGEST_SILENCE)  # its host may only have paused
         if peers.is_cut_off(self.rendezvous.patience):
             if not self._blame_rendezvous_host(peers, attempt) and restarts_left:
                 log.warning("rendezvous", "no restart is possible: the rendezvous is gone")
@@ -331,7 +349,7 @@ class Supervisor:
         if self._nodes is not None:
             return
         with log.guard("reach the other agents"):
-            if (store := self.rendezvous.own_client()) is not None:
+            if (store := self.rendezvous.own_client(LONGEST_SILENCE)) is not None:
                 prefix = f"safedist-agents/{self.rendezvous.run_id}/"
                 client = StoreClient(store, prefix, is_append_only=False)
                 self._nodes = Nodes(Peers(client, self.rendezvous.name), self.rendezvous)

@@ -62,6 +62,13 @@ class Workers:
         self.idle_for = self.idle_for + elapsed if progress == self._progress else 0.0
         self._progress = progress
 
+    def all_wait_in_roll_call(self) -> bool:
+        """Until then, one of them may be preparing data that it would lose."""
+        return not self.files.workers() and len(self.files.arrivals()) >= len(self.ranks)
+
+    def frozen_ranks(self) -> set[int]:
+        return {rank for rank, box in self._present().items() if box.presence() == SILENT}
+
     def unresponsive(self, codes: Mapping[int, int]) -> dict[int, Snapshot]:
         """The states of those that are frozen, or died unannounced. `codes` are exit codes."""
         self._open_boxes()

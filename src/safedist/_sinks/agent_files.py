@@ -53,6 +53,8 @@ class WorkerInfo:
     #: The path of its black box without the suffix; empty if it has none.
     stem: str
     hook_timeout: float = 0.0
+    #: 0 if it is off.
+    stall_timeout: float = 0.0
 
 
 @dataclass
@@ -136,9 +138,6 @@ class AgentFiles:
         # A worker with an older safedist writes an empty object.
         found = (decode(Arrival, data) for data in self._read("joining-*") if data)
         return sorted(found, key=lambda arrival: arrival.rank)
-
-    def is_in_roll_call(self) -> bool:
-        return bool(self._read("joining-*")) and not self.workers()
 
     def report(self) -> Report | None:
         return next(map(Report.from_dict, self._read("report")), None)

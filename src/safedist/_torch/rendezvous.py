@@ -71,13 +71,16 @@ class Rendezvous:
         limit = settings.keep_alive_interval.total_seconds() * settings.keep_alive_max_attempt
         return float(0.8 * limit)
 
-    def own_client(self) -> Any:
-        """None for a job of one node, and while a static rendezvous has no store yet."""
+    def own_client(self, least_timeout: float) -> Any:
+        """None for a job of one node, and while a static rendezvous has no store yet.
+
+        It gives up on a call no sooner than torch's own client does.
+        """
         has_peers = self.is_elastic or self.static_nodes > 1
         store = getattr(self._handler, "_store", None)
         if not has_peers or store is None:
             return None
-        return stores.second_client(store, timedelta(seconds=60))
+        return stores.second_client(store, max(store.timeout, timedelta(seconds=least_timeout)))
 
     def others(self) -> list[str]:
         """After a rendezvous: the other nodes, from the next one on."""
