@@ -25,7 +25,7 @@ def no_launcher(monkeypatch, tmp_path):
         ({"timeout": "soon"}, {}, ["timeout='soon'", "10m"]),
         ({"init_method": "localhost:1"}, {}, ["'localhost:1'", "tcp://"]),
         ({"init_method": "tcp://localhost", "rank": 0, "world_size": 2}, {}, ["HOST:PORT"]),
-        ({"init_method": "file:///no/such/file", "rank": 0, "world_size": 2}, {}, ["exists"]),
+        ({"init_method": "file:///", "rank": 0, "world_size": 2}, {}, ["naming a file"]),
         ({"init_method": "tcp://localhost:1"}, {}, ["rank= and world_size="]),
         ({"rank": "0"}, {}, ["rank='0'", "whole number"]),
         ({"rank": 2, "world_size": 2}, {}, ["rank=2", "world_size=2"]),

@@ -62,6 +62,17 @@ def test_a_master_whose_name_appears_late_is_only_a_suspect(job):
     job.wait().assert_healthy(quiet=False)
 
 
+def test_the_folder_of_a_file_store_may_be_made_by_a_later_rank(job):
+    def script(rank):
+        if rank == 0:
+            cues.wait_for_log("does not exist yet")
+            os.mkdir("run")
+        safedist.init(init_method=f"file://{os.getcwd()}/run/meet")
+        dist.barrier()
+
+    job.run(script).assert_healthy(quiet=False)
+
+
 def test_nccl_without_a_gpu_on_one_node(job):
     def script(rank):
         safedist.init("nccl" if rank else "gloo")  # shown

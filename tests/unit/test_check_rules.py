@@ -1,8 +1,10 @@
 """The checks at start-up, on made-up hosts and settings."""
 
+import resource
+
 import pytest
 
-from safedist._checks import compare, interfaces, network, variables
+from safedist._checks import compare, interfaces, network, resources, variables
 from safedist._state.checkin import CheckIn, Problem, Setup
 
 HOST = {"lo": ["127.0.0.1"], "eth0": ["10.0.0.2"], "eth1": ["10.1.0.2"], "ib0": ["10.2.0.2"]}
@@ -38,11 +40,11 @@ def test_nccls_forms_of_naming_interfaces(value, chosen):
 def test_nccls_file_is_read_unless_the_variable_is_set(tmp_path):
     (tmp_path / "conf").write_text("# NCCL_SOCKET_IFNAME=eth0\nNCCL_SOCKET_IFNAME=bond0\n")
     environ = {"NCCL_CONF_FILE": str(tmp_path / "conf")}
-    (problem,) = network.missing_interfaces(environ, ["nccl"], HOST, 2)
-    assert problem.certain and f"'bond0' in {tmp_path}" in problem.found
-    assert not list(network.missing_interfaces(environ, ["gloo"], HOST, 2))
+    (problem,) = network.missing_interfaces(environ, ["nccl"], HOST)
+    assert not problem.certain and f"'bond0' in {tmp_path}" in problem.found
+    assert not list(network.missing_interfaces(environ, ["gloo"], HOST))
     environ["NCCL_SOCKET_IFNAME"] = "eth"
-    assert not list(network.missing_interfaces(environ, ["nccl"], HOST, 2))
+    assert not list(network.missing_interfaces(environ, ["nccl"], HOST))
 
 
 @pytest.mark.parametrize(
@@ -81,10 +83,35 @@ def test_ranks_that_share_a_gpu_are_warned_of_but_one_gpu_per_task_is_normal():
 
 
 def test_one_host_that_advertises_loopback_may_get_away_with_it():
-    loopback = Problem("address", False, "found", "why", "fix")
+    loopback = Problem("address", True, "found", "why", "fix")
     setups = [Setup(["gloo"], network="a", loopback=loopback), Setup(["gloo"], network="b")]
     assert [problem.certain for problem in problems_of(*setups, hosts="ab")] == [False]
     assert not problems_of(setups[0], setups[0], hosts="ab")
+
+
+@pytest.mark.parametrize(
+    ("backend", "environ", "certain"),
+    [
+        ("gloo", {"GLOO_SOCKET_IFNAME": "lo"}, True),
+        ("gloo", {"GLOO_SOCKET_IFNAME": "lo", "TORCH_GLOO_LAZY_INIT": "1"}, False),
+        ("nccl", {"NCCL_SOCKET_IFNAME": "lo"}, False),
+    ],
+)
+def test_loopback_on_two_hosts_is_refused_only_if_init_would_connect(backend, environ, certain):
+    loopback = network.loopback_advertised(environ, [backend], HOST, "")
+    setups = [Setup([backend], network=name, loopback=loopback) for name in "ab"]
+    assert [problem.certain for problem in problems_of(*setups, hosts="ab")] == [certain]
+
+
+@pytest.mark.parametrize(("limit", "certain"), [(150, True), (250, False)])
+def test_safedists_own_sockets_are_no_reason_to_refuse(monkeypatch, limit, certain):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limit, limit))
+    assert resources.short_of_files(100, True, True).certain == certain
+
+
+def test_an_odd_name_that_resolves_is_a_good_master(monkeypatch):
+    monkeypatch.setattr(network, "resolve", lambda host, patience: ["10.0.0.2"])
+    assert network.impossible_master("head.invalid", "MASTER_ADDR") is None
 
 
 def test_backends_must_agree_and_versions_should():

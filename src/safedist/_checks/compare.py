@@ -64,8 +64,7 @@ def _loopback(ranks: _Ranks) -> list[tuple[CheckIn, Problem]]:
         return []
     found = [(c, setup.network, setup.loopback) for c, setup in ranks if setup.loopback]
     # Of two ranks only one listens, so a single such host can get away with it.
-    certain = len({network for _, network, _ in found}) > 1
-    certain &= all(len(setup.backends) == 1 or "gloo" in setup.backends for _, setup in ranks)
+    certain = len({network for _, network, problem in found if problem.certain}) > 1
     return [(c, replace(problem, certain=certain)) for c, _, problem in found]
 
 

@@ -13,20 +13,20 @@ from .interfaces import Interfaces
 from .variables import nccl_setting
 
 _HOST_NAME = re.compile(r"[\w.-]+|[0-9A-Fa-f:.]*:[0-9A-Fa-f:.]*:[0-9A-Fa-f:.]*(%[\w.-]+)?")
+_RESOLVER_PATIENCE = 2.0
 _NO_DEVICE = "The backend cannot open a connection without it."
 
 
 def missing_interfaces(
-    environ: Mapping[str, str], backends: Collection[str], interfaces: Interfaces, world_size: int
+    environ: Mapping[str, str], backends: Collection[str], interfaces: Interfaces
 ) -> Iterator[Problem]:
     has = f"this host has {nics.describe(interfaces)}"
     name = "GLOO_SOCKET_IFNAME"
     missing = [word for word in nics.named_for_gloo(environ) if word not in interfaces]
     if missing:
-        uses_sockets = environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
         yield Problem(
             "interface",
-            "gloo" in backends and uses_sockets,
+            "gloo" in backends and _gloo_uses_sockets(environ),
             f"{name}={environ[name]!r} names {missing[0]!r}, which is no interface with an address",
             _NO_DEVICE if "gloo" in backends else "Any gloo group that the job makes will fail.",
             f"Set it to one that exists, with no spaces or quotes in the value: {has}.",
@@ -35,8 +35,9 @@ def missing_interfaces(
     if "nccl" in backends and nics.chosen_by_nccl(value, interfaces) == []:
         yield Problem(
             "interface",
-            # NCCL starts with the first collective on a GPU, which these jobs may never issue.
-            world_size > 1 and len(backends) == 1 and "NCCL_COMM_ID" not in environ,
+            # NCCL may start only with the first collective. A script can mend the variable
+            # before that, or never issue one.
+            False,
             f"NCCL_SOCKET_IFNAME={value!r}{source} matches no interface with an address",
             _NO_DEVICE,
             f"Export NCCL_SOCKET_IFNAME with the start of a name, and no spaces or quotes: {has}.",
@@ -46,7 +47,10 @@ def missing_interfaces(
 def loopback_advertised(
     environ: Mapping[str, str], backends: Collection[str], interfaces: Interfaces, master: str
 ) -> Problem | None:
-    """`master` is an address of the store's host, or empty."""
+    """`master` is an address of the store's host, or empty.
+
+    The problem is `certain` if the job fails as soon as a second host has it too.
+    """
     outward = nics.outward(interfaces)
     if "gloo" in backends:
         variable, chosen = "GLOO_SOCKET_IFNAME", nics.named_for_gloo(environ)
@@ -71,16 +75,26 @@ def loopback_advertised(
     best = route if route in outward else next(iter(outward), "INTERFACE")
     return Problem(
         "address",
-        False,
+        "gloo" in backends and _gloo_uses_sockets(environ) and gloo_connects_in_init(environ),
         found,
         "Ranks on other hosts would be told to connect to themselves.",
         f"Set {variable}={best}.",
     )
 
 
+def gloo_connects_in_init(environ: Mapping[str, str]) -> bool:
+    return environ.get("TORCH_GLOO_LAZY_INIT", "0") == "0"
+
+
+def _gloo_uses_sockets(environ: Mapping[str, str]) -> bool:
+    return environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
+
+
 def impossible_master(host: str, source: str) -> Problem | None:
     """Any other name may yet appear, as a pod's or a cloud node's does."""
     if _HOST_NAME.fullmatch(host) and not host.rstrip(".").endswith(".invalid"):
+        return None
+    if resolve(host, _RESOLVER_PATIENCE):  # /etc/hosts can have any name
         return None
     return Problem(
         "address",

@@ -65,16 +65,18 @@ def can_serve(world_size: int) -> bool:
 
 
 def short_of_files(world_size: int, connects_to_all: bool, hosts_store: bool) -> Problem | None:
-    """gloo holds a socket for every other rank, and the store's host two for each rank."""
+    """gloo holds a socket for every other rank, and the store's host two for each rank.
+
+    One of those two is safedist's, so it is no reason to refuse a job.
+    """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    needed = world_size - 1 if connects_to_all else 0
-    if hosts_store:
-        needed += 2 * world_size
+    peers, clients = (world_size - 1) * connects_to_all, world_size * hosts_store
+    needed = peers + 2 * clients
     if limit < 0 or limit >= needed + _SPARE_FILES:
         return None
     return Problem(
         "files",
-        limit < needed or (hosts_store and not can_serve(world_size)),
+        limit < peers + clients,
         f"the limit on open files is {limit}, and {world_size} ranks take {needed} sockets",
         "Connections fail with 'Too many open files'.",
         f"Run `ulimit -n {max(4 * needed, 65536)}` before the launcher.",

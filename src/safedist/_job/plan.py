@@ -181,14 +181,11 @@ def _from_url(url: str, query: Mapping[str, str]) -> StoreAddress:
         return _tcp(parts.hostname, port, f"init_method={url!r}", query)
     if parts.scheme != "file":
         return StoreAddress("url", url)
-    if (
-        not parts.path
-        or os.path.isdir(parts.path)
-        or not os.path.isdir(os.path.dirname(parts.path))
-    ):
+    # torch waits for a folder that does not exist, which another rank may be about to make.
+    if not parts.path or os.path.isdir(parts.path):
         raise ConfigError(
             f"init_method={url!r} is not accepted. Use file:///PATH, naming a file in a folder "
-            "that exists and that all ranks share."
+            "that all ranks share."
         )
     return StoreAddress("file", parts.path)
 
