@@ -83,6 +83,46 @@ def test_the_death_of_a_remote_rank_is_reported_before_torch_aborts(gpu_job, tor
     assert not torch_waits or (gpu_job.codes[0] == ABORTED and gpu_job.gave("hook"))
 
 
+@from_torch(2, 15)
+@pytest.mark.rig_only
+@pytest.mark.parametrize(
+    ("launcher", "attaches"),
+    [("torch.distributed.run", "first"), ("safedist run", "by itself")],
+)
+def test_a_lost_peer_leaves_the_stream_blocked_under_a_launcher(gpu_job, launcher, attaches):
+    def script(rank):
+        if attaches == "first":
+            safedist.attach()
+        dist.init_process_group("nccl")
+        x = torch.ones(1, device="cuda")
+        dist.all_reduce(x)
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(x)
+        x.item()
+        cues.give("saved")
+
+    gpu_job.write(script)
+    for node in range(2):
+        place = ["--nnodes=2", f"--node_rank={node}"]
+        env = {"FAKEGPU_DEAD_PEER": "error"}
+        gpu_job.torchrun(*place, ranks=1, node=node, env=env, module=launcher)
+    assert gpu_job.wait().codes == [1, 1]
+    assert not gpu_job.gave("saved")
+
+
+@from_torch(2, 15)
+def test_the_users_own_mode_stays_under_torchrun(gpu_job):
+    def script():
+        safedist.init()
+        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
+
+    gpu_job.write(script)
+    gpu_job.torchrun(ranks=1, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1})
+    assert gpu_job.wait().codes == [0]
+
+
 @pytest.mark.rig_only
 def test_a_rank_that_a_cuda_error_aborts_is_the_cause(gpu_job):
     def script(rank):

@@ -85,17 +85,14 @@ def test_each_rank_keeps_to_its_own_gpu_in_every_helper(gpu_job):
 
 
 @pytest.mark.rig_only
-def test_a_later_set_device_moves_the_barrier_or_is_refused(gpu_job):
+def test_a_later_set_device_moves_the_barrier_unless_torch_has_bound_the_group(gpu_job):
     def script(rank):
         safedist.init()
-        try:
-            torch.cuda.set_device(rank + 2)
-        except safedist.ConfigError as error:
-            assert binds and "before safedist.init()" in str(error)
-        else:
-            assert not binds
+        torch.cuda.set_device(rank + 2)
         dist.barrier()
-        assert torch.cuda.current_device() == (rank if binds else rank + 2)
+        safedist.barrier()
+        assert safedist.on_any_rank(rank == 1)
+        assert torch.cuda.current_device() == rank + 2
         backend = dist.group.WORLD._get_backend(torch.device("cuda"))
         if not binds and hasattr(backend, "_comm_ptr"):
             assert backend._comm_ptr(), "the barrier made no communicator on the current GPU"
@@ -103,6 +100,23 @@ def test_a_later_set_device_moves_the_barrier_or_is_refused(gpu_job):
     # In the wheels of 2.16 this variable does nothing.
     binds = RELEASE >= (2, 16)
     gpu_job.run(script, env={"TORCH_DIST_USE_NCCL2": 0}).assert_healthy()
+
+
+@pytest.mark.rig_only
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_an_unmodified_script_may_count_on_the_gpu_that_torch_picks(gpu_job, is_watched):
+    def script(rank):
+        del os.environ["LOCAL_RANK"]  # as under srun
+        if is_watched:
+            safedist.attach()
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank)
+        x = torch.ones(1, device="cuda")
+        dist.all_reduce(x)
+        assert x.item() == 2
+        dist.destroy_process_group()
+
+    assert gpu_job.run(script, nodes=[0, 1]).codes == [0, 0]
 
 
 @pytest.mark.rig_only

@@ -16,7 +16,7 @@ from .._record.registry import GroupRegistry, unique_name
 from .._settings import Settings
 from .._store.client import StoreClient
 from .._timing import margin_for
-from .._torch import cuda, groups, stores
+from .._torch import cuda, error_mode, groups, stores
 from . import sessions
 from .backend import device_type_for
 from .connect import Connector
@@ -35,6 +35,14 @@ def watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job
     size, rank = dist.get_world_size(), dist.get_rank()
     plan = make_plan(os.environ, placement, None, size, rank, True, ["env"])
     log.configure(settings.log_format, rank=rank)
+    mode = error_mode.variables_for_rank(os.environ)
+    os.environ.update(mode)  # for the groups that are made from here on
+    if mode and uses_gpu and rank == 0:
+        log.warn_once(
+            "error-mode",
+            "torchrun has told this group to cancel a failed collective, after which the script "
+            "runs on with a wrong result: call safedist.attach() before the group is made",
+        )
     if not groups.set_timeout(world, settings.timeout + margin):
         if settings.timeout > in_force and rank == 0:
             log.warn_once(
@@ -62,7 +70,7 @@ def watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job
     sessions.enter(started)
     with log.guard("watch the groups that exist"):
         _adopt_groups(started.recorder.groups, started.client, settings.timeout, in_force)
-    started.patch_torch(margin, None)
+    started.patch_torch(margin)
     started.exit_hooks.patch()
     if rank == 0:
         note = "safedist enforces the timeout, which NCCL on this torch may ignore"

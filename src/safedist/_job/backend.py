@@ -26,6 +26,8 @@ class Backend:
     #: Why NCCL, which it needs, cannot be used.
     lack: str = ""
     is_left_to_torch: bool = False
+    #: For a script that has called torch's function, and so may count on the GPU that torch picks.
+    follows_torchs_gpu: bool = False
 
     @property
     def names(self) -> set[str]:
@@ -44,6 +46,12 @@ class Backend:
         if not self.uses_gpu:
             return NcclPlan({}, False, "")
         return plan_nccl(os.environ, cuda.enforces_timeout_by_default())
+
+    def place_of(self, rank: int, local_rank: int) -> int:
+        """The number from which this rank's GPU follows, unless the script has chosen one."""
+        if self.follows_torchs_gpu and self.uses_gpu and cuda.binds_device_itself(self.name):
+            return cuda.place_in_torchs_guess(os.environ, rank)
+        return local_rank
 
     def sits_on_first_gpu(self, local_rank: int | None) -> bool:
         """Whether this rank ends up on device 0 if device 0 counts as the script's choice."""

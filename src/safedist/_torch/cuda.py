@@ -9,7 +9,6 @@ from typing import Any, Callable, Mapping
 import torch
 import torch.distributed as dist
 
-from .._errors import ConfigError
 from .._torch_source.variables import find_nccl_variable
 from .groups import c10d, release
 from .patching import AnyFunction, Patches
@@ -52,6 +51,16 @@ def binds_device_itself(backend: str = "nccl") -> bool:
     )
     # The wheels of 2.16 lack the classic backend.
     return not (chooses_classic and getattr(c10d, "_NCCL_LEGACY_AVAILABLE", True))
+
+
+def place_in_torchs_guess(environ: Mapping[str, str], rank: int) -> int:
+    """Where torch binds a group itself, it takes this number modulo the count of GPUs."""
+    return int(environ.get("LOCAL_RANK", rank))
+
+
+def bound_gpu(process_group: Any) -> int | None:
+    """The one GPU on which the group can work, whichever the script selects later."""
+    return getattr(getattr(process_group, "bound_device_id", None), "index", None)
 
 
 def visible_gpus(environ: Mapping[str, str]) -> dict[str, str]:
@@ -118,22 +127,6 @@ def release_gil_in_synchronize(patches: Patches) -> None:
         return synchronize
 
     patches.wrap(torch.cuda, "synchronize", releasing)
-
-
-def refuse_other_gpus(patches: Patches, bound: int) -> None:
-    def refusing(original: AnyFunction) -> AnyFunction:
-        def set_device(device: Any) -> Any:
-            index = device if isinstance(device, int) else torch.device(device).index
-            if index is not None and index >= 0 and index != bound:
-                raise ConfigError(
-                    f"torch.cuda.set_device({device!r}) comes too late: torch {torch.__version__} "
-                    f"bound NCCL to cuda:{bound} in init. Call set_device before safedist.init()."
-                )
-            return original(device)
-
-        return set_device
-
-    patches.wrap(torch.cuda, "set_device", refusing)
 
 
 def device_memory(gpu: int) -> dict[str, int]:

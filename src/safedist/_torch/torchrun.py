@@ -22,6 +22,7 @@ from torch.distributed.launcher import api as launcher_api
 
 from .._errors import SafedistError
 from .._log import log
+from . import error_mode
 from .rendezvous import Rendezvous
 from .workers_store import give_workers_their_own_store
 
@@ -156,6 +157,7 @@ def launch_plainly(arguments: argparse.Namespace) -> None:
 def launch(arguments: argparse.Namespace, supervisor: Supervision) -> None:
     """Run torchrun. Raises StoppedError, NoRendezvousError or one of JOB_FAILURES."""
     arguments.monitor_interval = min(arguments.monitor_interval, _SLOWEST_LOOK)
+    os.environ.update(error_mode.variables_for_workers(os.environ))
     if arguments.rdzv_backend != "static" and _most_nodes(arguments) > 1:
         give_workers_their_own_store(arguments.rdzv_backend)
     _launcher.LocalElasticAgent = _supervised(_launcher.LocalElasticAgent, arguments, supervisor)
