@@ -65,7 +65,7 @@ def test_a_master_whose_name_appears_late_is_only_a_suspect(job):
 def test_the_folder_of_a_file_store_may_be_made_by_a_later_rank(job):
     def script(rank):
         if rank == 0:
-            cues.wait_for_log("does not exist yet")
+            cues.wait_for_log("its folder does not exist")
             os.mkdir("run")
         safedist.init(init_method=f"file://{os.getcwd()}/run/meet")
         dist.barrier()

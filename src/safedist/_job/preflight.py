@@ -12,7 +12,7 @@ from .._state.checkin import Problem, Setup
 from .._torch import cuda, groups
 from .._version import __version__
 from .backend import Backend
-from .plan import Plan, StoreAddress
+from .plan import Plan
 
 # With these, SLURM hides from each task the GPUs of the others, and calls every task's own "0".
 _GPUS_PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
@@ -31,7 +31,6 @@ def examine(plan: Plan, backend: Backend, timeout: float, hosts_store: bool) -> 
             setup.versions.pop("nccl", None)
         setup.problems += variables.idle_variables(environ, cuda.enforces_timeout_by_default())
         _examine_network(setup, plan)
-        _warn_of_missing_folder(plan.store_address)
         is_eager = network.gloo_connects_in_init(environ)
         files = resources.short_of_files(plan.world_size, "gloo" in names and is_eager, hosts_store)
         setup.problems += [files] if files else []
@@ -70,12 +69,6 @@ def _examine_network(setup: Setup, plan: Plan) -> None:
         steady = sorted(a for addresses in found.values() for a in addresses if ":" not in a)
         setup.network = _digest(" ".join(steady))
         setup.loopback = network.loopback_advertised(environ, setup.backends, found, master)
-
-
-def _warn_of_missing_folder(store: StoreAddress) -> None:
-    """At once, since the ranks cannot meet to compare their problems until the folder exists."""
-    if store.kind == "file" and not os.path.isdir(folder := os.path.dirname(store.address)):
-        log.warning("suspect", f"init_method names a file in {folder}, which does not exist yet")
 
 
 def _gpu_view(plan: Plan) -> str:
