@@ -64,6 +64,9 @@ class Connector:
             return self._connect_tcp(master)
         if self._store is None:
             if master.kind == "file":
+                # Another rank may be about to make it. torch would wait for that with the GIL held.
+                if not os.path.isdir(os.path.dirname(master.address)):
+                    raise UnreachableError("its folder does not exist")
                 self._store = stores.file_store(master.address, None)
             elif master.kind == "memory":
                 self._store = stores.memory_store()

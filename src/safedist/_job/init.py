@@ -18,7 +18,7 @@ from .._log import log
 from .._ranks import unpack_ranks
 from .._settings import Settings, is_disabled, read_settings
 from .._timing import margin_for
-from .._torch import cuda, flight_recorder, groups, stand_ins, stores
+from .._torch import error_mode, flight_recorder, groups, stand_ins, stores
 from . import sessions
 from .backend import Backend, choose_backend, is_known
 from .connect import Connector, job_prefix
@@ -132,7 +132,9 @@ def _init(
         raise ConfigError(f"store={store!r} is not accepted. Pass a torch.distributed.Store.")
     chosen = choose_backend(backend, device_id)
     # Without a backend, some releases give the script both gloo and NCCL.
-    chosen = dataclasses.replace(chosen, is_left_to_torch=as_torch and backend is None)
+    chosen = dataclasses.replace(
+        chosen, is_left_to_torch=as_torch and backend is None, follows_torchs_gpu=as_torch
+    )
     options = _for_torch(**options)
     if chosen.needs_no_store:
         if not disabled:
@@ -205,19 +207,19 @@ def _init_watched(
             log.warning("suspect", str(problem), check=problem.check)
 
     local_rank = local_rank_of(plan, answer)
-    device_type, gpu = backend.take_device(local_rank, answer.crowded)
+    device_type, gpu = backend.take_device(backend.place_of(plan.rank, local_rank), answer.crowded)
     os.environ.update(nccl.variables)
+    os.environ.update(error_mode.variables_for_rank(os.environ))
     if backend.uses_gpu:
         os.environ.update(flight_recorder.variables_to_turn_on(os.environ))
     job = Job(plan.rank, plan.world_size, local_rank, backend.name, timeouts, device_type)
     member = membership_of(plan, settings, answer, connection.serves, connector.agent_hosts)
     started = Session(job, settings, member, connection, gpu)
     sessions.enter(started)
-    binds = backend.device_id is None and cuda.binds_device_itself(backend.name)
     try:
         dist.init_process_group(
             None if backend.is_left_to_torch else backend.name,
-            timeout=started.patch_torch(margin, gpu if binds else None),
+            timeout=started.patch_torch(margin),
             world_size=plan.world_size,
             rank=plan.rank,
             store=stores.prefixed(job_prefix(answer.token) + "torch", connection.store),

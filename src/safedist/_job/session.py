@@ -93,7 +93,7 @@ class Session:
     def has_group(self) -> bool:
         return self.recorder.active
 
-    def patch_torch(self, margin: float, bound_gpu: int | None) -> timedelta:
+    def patch_torch(self, margin: float) -> timedelta:
         """Returns the timeout to give torch, which the patches know by its identity."""
         patches, default = self._patches, timedelta(seconds=self.settings.timeout + margin)
         with log.guard("watch torch's collectives"):
@@ -105,8 +105,6 @@ class Session:
             cuda.steer_barriers(patches, self.gpu_for_barrier)
         if self._gpu is not None and cuda.synchronize_holds_gil():
             cuda.release_gil_in_synchronize(patches)
-        if bound_gpu is not None:
-            cuda.refuse_other_gpus(patches, bound_gpu)
         return default
 
     def gpu_for_barrier(self, process_group: Any) -> int | None:
@@ -114,6 +112,8 @@ class Session:
         group = self.recorder.groups.group_of(process_group) if self.has_group else None
         if group is None or not group.nccl_only:
             return None
+        if (bound := cuda.bound_gpu(process_group)) is not None:
+            return bound
         if self._gpu is None and cuda.chosen_gpu() is None:
             return self.job.local_rank % max(cuda.gpu_count(), 1)
         return barrier_gpu(torch.cuda.current_device(), self._gpu, group.gpu)
@@ -312,6 +312,7 @@ class Session:
                 member.report_folder,
                 folder.stem(job.rank) if folder.path else "",
                 settings.hook_timeout,
+                settings.stall_timeout or 0.0,
             )
         )
         if self.publisher.agent_files.folder or self.publisher.error_file:
