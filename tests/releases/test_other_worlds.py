@@ -1,5 +1,6 @@
 """A group that is not the job's is left alone, and a rank that is inside one only waits."""
 
+import os
 import time
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _new_process_group_helper
 
 import safedist
+from harness import cues
 
 
 @pytest.mark.parametrize("watch", ["init", "attach"])
@@ -79,3 +81,32 @@ def test_a_wait_in_another_world_may_outlast_the_jobs_timeout(job):
         dist.barrier()
 
     job.run(script).assert_healthy()
+
+
+@pytest.mark.parametrize("wait", ["rpc_sync", "to_here", "shutdown"])
+def test_the_caller_of_an_rpc_only_waits(job, wait):
+    def script(rank):
+        from torch.distributed import rpc
+
+        safedist.init(timeout=4)
+        options = rpc.TensorPipeRpcBackendOptions(
+            init_method=f"file://{os.getcwd()}/rpc",
+            rpc_timeout=0,
+            _transports=["uv"],
+            _channels=["basic"],
+        )
+        if rank > 0:
+            rpc.init_rpc(f"worker{rank}", rank=rank - 1, world_size=2, rpc_backend_options=options)
+            cues.give(f"ready {rank}")
+        cues.wait_for("ready 1")
+        cues.wait_for("ready 2")
+        time.sleep(600 * (rank == 2))
+        if rank == 1 and wait == "rpc_sync":
+            rpc.rpc_sync("worker2", time.sleep, (600,))
+        elif rank == 1 and wait == "to_here":
+            rpc.remote("worker2", time.sleep, (600,)).to_here()
+        elif rank == 1:
+            rpc.shutdown()
+        dist.barrier()
+
+    job.run(script, ranks=3, env={"TP_SOCKET_IFNAME": "lo"}).assert_verdict("rank-stuck", [2])

@@ -50,7 +50,7 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
     patches.wrap(store, "check", partial(_polling_unrecorded, recorder))
     for name in methods.BLOCKING_ON_STORE:
         patches.wrap(store, name, partial(_waiting_unrecorded, IN_STORE, recorder))
-    for owner, name in methods.outside_groups():
+    for owner, name in (*methods.outside_groups(), *methods.in_rpc()):
         patches.wrap(owner, name, partial(_waiting_unrecorded, IN_UNRECORDED, recorder))
     patches.wrap(group, "_start_coalescing", partial(_starting_batch, recorder))
     patches.wrap(group, "_end_coalescing", partial(_ending_batch, recorder))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import FrameType
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -86,6 +87,20 @@ def outside_groups() -> list[tuple[Any, str]]:
     """The methods that wait for other processes, with no ProcessGroup to say for which."""
     connecting = [(_bindings.get(name), "__init__") for name in ("ProcessGroupGloo", "TCPStore")]
     return [*connecting, *((_bindings.get("Backend"), name) for name in (*COLLECTIVES, *UNCOUNTED))]
+
+
+def in_rpc() -> list[tuple[Any, str]]:
+    """Where RPC waits for other workers. Its calls, rpc_sync too, wait on a Future."""
+    rpc = sys.modules.get("torch.distributed.rpc")
+    names = {
+        "api": ("_all_gather",),  # under shutdown and RPC's barrier
+        "PyRRef": ("to_here", "local_value", "backward", "_get_type"),
+        "RpcAgent": ("join", "sync", "shutdown"),
+        "ProcessGroupAgent": ("join", "sync", "shutdown"),
+        "TensorPipeAgent": ("join", "shutdown"),
+    }
+    members = [(getattr(rpc, owner, None), name) for owner in names for name in names[owner]]
+    return [(rpc, "_init_rpc_backend"), *members]
 
 
 def first_tensor(args: Any, at: int) -> tuple[Any, Any, Any]:

@@ -36,8 +36,8 @@ _BACKWARD = ("/torch/autograd/__init__.py", "/torch/autograd/graph.py")
 _DDP = "/torch/nn/parallel/distributed.py"
 _DDP_CALLERS = (*_BACKWARD, _DDP)
 _WAITS_FOR_COLLECTIVES = re.compile(
-    r"/torch/(autograd/(__init__|graph)\.py|nn/parallel/distributed\.py|distributed/|futures/"
-    r"|cuda/(__init__|streams)\.py|_ops\.py)|/torchinductor_"
+    r"/torch/(autograd/(__init__|graph)\.py|nn/parallel/distributed\.py|distributed/(?!rpc/)"
+    r"|futures/|cuda/(__init__|streams)\.py|_ops\.py)|/torchinductor_"
 )
 
 
