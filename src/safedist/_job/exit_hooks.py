@@ -12,16 +12,31 @@ from types import TracebackType
 from typing import Any, Callable
 
 from .._background import threads_of_script
-from .._host import stacks
 from .._log import log
 from .._record.recorder import Recorder
 from .._torch.patching import AnyFunction, Patches
-from .._torch_source.frames import is_harmless
 from .lifecycle import Exit, Lifecycle
 
 
+class _AfterAtexit:
+    """Calls `action` after all atexit functions, also those that were registered earlier.
+
+    CPython calls them all, and only then drops their arguments, of which this is one.
+    """
+
+    action: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        if self.action is not None:
+            self.action()
+
+
 class ExitHooks:
-    """Owns the patches that notice the end of the script. It runs on the thread that ends it."""
+    """Owns the patches that notice the end of the script. It runs on the thread that ends it.
+
+    After the script's last line, Python still joins its threads and children and calls its atexit
+    functions, and any of these may communicate. Only then has the rank finished.
+    """
 
     def __init__(
         self,
@@ -39,9 +54,12 @@ class ExitHooks:
         self._earlier_error = getattr(sys, "last_value", None)
         #: The latest sys.exit, and the index of the last call before it.
         self._exit: tuple[Exit, int] | None = None
-        # Unlike atexit, this also runs in forked children of multiprocessing. And it runs after
-        # the script's own atexit functions, which may still issue collectives.
-        self._finalizer = Finalize(None, self._at_exit, exitpriority=1000)
+        #: How the script has ended, once it has.
+        self._ended: Exit | None = None
+        self._has_crashed = False
+        # In a child of multiprocessing, this runs as soon as the script's function has ended.
+        self._finalizer = Finalize(None, self._after_script, exitpriority=1000)
+        atexit.register(self._arm, _AfterAtexit())
 
     def patch(self) -> None:
         self._patches.wrap(sys, "excepthook", self._excepthook)
@@ -59,6 +77,7 @@ class ExitHooks:
         self._active = False
         self.unpatch()
         self._finalizer.cancel()
+        atexit.unregister(self._arm)
 
     def _excepthook(self, original: AnyFunction) -> AnyFunction:
         def excepthook(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
@@ -68,10 +87,14 @@ class ExitHooks:
             # Debuggers, prompts and GUI loops call the hook too, and then go on.
             is_the_end = sys._getframe().f_back is None or error is getattr(sys, "last_value", None)
             if self._active and is_the_end and not sys.flags.inspect and not hasattr(sys, "ps1"):
-                with log.guard("report an exception"):
-                    self._lifecycle.crash(error)
+                self._crash(error)
 
         return excepthook
+
+    def _crash(self, error: BaseException) -> None:
+        self._has_crashed = True
+        with log.guard("report an exception"):
+            self._lifecycle.crash(error)
 
     def _sys_exit(self, original: AnyFunction) -> AnyFunction:
         def exit(*args: Any) -> Any:
@@ -104,17 +127,33 @@ class ExitHooks:
 
         return _exit
 
-    def _at_exit(self) -> None:
-        # A child of multiprocessing finalises before it joins its threads, which may still work.
-        if self._active and not self._how_it_ended().code and _has_working_threads():
-            atexit.register(self._finish)
-        else:
-            self._finish()
+    def _after_script(self) -> None:
+        if not self._active:
+            return
+        self._ended = self._how_it_ended()
+        if self._ended.error is not None and not self._has_crashed:
+            self._crash(self._ended.error)
+        self._patches.wrap(os, "_exit", self._childs_exit)
+
+    def _childs_exit(self, original: AnyFunction) -> AnyFunction:
+        """multiprocessing ends a forked child with os._exit, in place of Python's own exit."""
+
+        def _exit(status: int) -> Any:
+            try:
+                if sys._getframe(1).f_globals.get("__package__") == "multiprocessing":
+                    self._finish()
+            finally:
+                original(status)
+
+        return _exit
+
+    def _arm(self, after: _AfterAtexit) -> None:
+        after.action = self._finish
 
     def _finish(self) -> None:
         if self._active:
             with log.guard("wait for the other ranks"):
-                self._lifecycle.finish(self._how_it_ended())
+                self._lifecycle.finish(self._ended or self._how_it_ended())
             self._lifecycle.block_if_aborting()
             self._close()
 
@@ -131,13 +170,6 @@ class ExitHooks:
         trace = getattr(last, "__traceback__", None)
         at_top = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
         return Exit(1, last) if last is not self._earlier_error and at_top else Exit()
-
-
-def _has_working_threads() -> bool:
-    this = threading.current_thread()
-    lasting = [t.ident for t in threads_of_script() if not t.daemon and t is not this]
-    found = stacks.all_stacks() if lasting else {}
-    return any(ident in lasting and not is_harmless(stack) for ident, stack in found.items())
 
 
 def _exit_code(argument: object) -> int:
