@@ -56,3 +56,23 @@ def test_a_rank_that_finishes_while_others_wait_is_named_in_seconds(simulation):
     ranks[1].finish()
     simulation.run(6)
     assert [rank.verdicts for rank in ranks[::2]] == [[("rank-exited", [1])]] * 2
+
+
+def destroy_group(simulation, rank):
+    def destroy():
+        rank.sign_off.depart()
+        return rank.sign_off.let_store_close(), simulation.now()
+
+    return simulation.start_thread("script", destroy)
+
+
+def test_the_store_may_close_as_soon_as_all_have_destroyed_the_group(simulation):
+    ranks, began = start_job(simulation, 3), simulation.now()
+    results = simulation.run([destroy_group(simulation, rank) for rank in ranks])
+    assert all(has_detached and at - began < 1.5 for has_detached, at in results)
+
+
+def test_the_store_stays_for_a_rank_that_has_not_destroyed_the_group(simulation):
+    ranks, began = start_job(simulation, 3), simulation.now()
+    results = simulation.run([destroy_group(simulation, rank) for rank in ranks[:2]])
+    assert all(not has_detached and at - began < 1.5 for has_detached, at in results)

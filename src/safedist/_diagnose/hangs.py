@@ -149,7 +149,7 @@ def _unrecorded_wait(hang: _Hang) -> Finding | None:
         if s.presence != UNSEEN and s.can_wait
         if s.activity not in UNRECORDED_WAITS and not hang.graph.wait_of(s.rank)
     ]
-    return findings.UnrecordedWait(_live(hang.late), free, hang.waits) if free else None
+    return findings.UnrecordedWait(_live(hang.late), free, hang.waits)
 
 
 def _stuck(hang: _Hang) -> Finding | None:

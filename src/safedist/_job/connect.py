@@ -28,7 +28,7 @@ class UnreachableError(Exception):
 class Connection:
     """The store as torch gets it, and safedist's own client of it."""
 
-    #: For torch. Where this process serves the store, it is the server.
+    #: For torch. Where this process serves the store, it is the server. None once let go.
     store: Any
     client: StoreClient
     serves: bool = False
@@ -55,8 +55,9 @@ class Connector:
         master = plan.store_address
         self.agent_hosts = master.kind == "tcp" and stores.agent_hosts(master.port, os.environ)
         self.serves = master.kind == "tcp" and plan.rank == 0 and not self.agent_hosts
-        if self.serves and previous and previous.serves and previous.store.port == master.port:
-            self._store = previous.store
+        server = previous.store if self.serves and previous and previous.serves else None
+        if master.port in stores.ports_of(server):
+            self._store = server
 
     def connect(self) -> Connection:
         plan, master = self._plan, self._plan.store_address
@@ -102,9 +103,11 @@ class Connector:
     def leave_roll_call(self, roll_call: Connection, attempt: Connection) -> None:
         """The last rank to leave a roll call's file removes it, as torch would."""
         master = self._plan.store_address
+        # This object lives until a garbage collection, and must not keep the server that long.
+        roll_call.store = self._store = None
+        self._attempts.clear()
         if master.kind == "file":
             roll_call.client.close()
-            roll_call.store = self._store = None
             if attempt.client.add("left-roll-call") == self._plan.world_size:
                 with contextlib.suppress(OSError):
                     os.unlink(master.address)
@@ -126,8 +129,6 @@ class Connector:
             client = _client(own_store)
             if self._store is not None:
                 self._store.set_timeout(self._timeout)
-                if self._plan.world_size > 1:
-                    stores.keep_serving(self._store)
                 return Connection(self._store, client, serves=True)
             return Connection(
                 stores.tcp_store(master.address, master.port, False, self._timeout), client

@@ -196,7 +196,7 @@ def _init_watched(
     if previous is not None:
         previous.close_for_reinit()
     if connector.serves:
-        make_room_for(plan.world_size)
+        make_room_for(2 * plan.world_size)  # safedist's client, and the socket of `free_port`
     if os.environ.get("GLOO_SOCKET_IFNAME") == "":
         del os.environ["GLOO_SOCKET_IFNAME"]  # torch 1.9 takes it for an empty list
     setup = examine(plan, backend, settings.timeout, connector.serves)

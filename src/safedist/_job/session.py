@@ -59,6 +59,7 @@ from .lifecycle import Lifecycle
 from .membership import Membership
 from .own_box import header_of, open_box
 from .pacing import Pacing
+from .port import free_port
 from .report_context import ReportContext
 
 
@@ -100,7 +101,9 @@ class Session:
             record_collectives(patches, self.recorder, self.steps)
         with log.guard("give new groups the job's timeout"):
             group_patches.govern_groups(patches, self.recorder, default, margin)
-        group_patches.around_destroy(patches, self._begin_teardown, self.leave_group)
+        group_patches.around_destroy(
+            patches, self._begin_teardown, self.leave_group, self._free_port
+        )
         if cuda.has_nccl():
             cuda.steer_barriers(patches, self.gpu_for_barrier)
         if self._gpu is not None and cuda.synchronize_holds_gil():
@@ -358,6 +361,11 @@ class Session:
             with log.guard("tell the other ranks that this one is leaving"):
                 self.lifecycle.leave_group(LEAVING)
 
+    def _free_port(self) -> None:
+        if (connection := self.connection) is not None and self.lifecycle.closes_when_unneeded:
+            with log.guard("free the store's port"):
+                free_port(connection, self._sign_off, self.member.hosts_store)
+
     def _finish_alerts(self) -> None:
         """The other ranks count on this one, even if its script has caught the error."""
         with log.guard("send the alerts"):
@@ -375,8 +383,10 @@ class Session:
         self._folder.leave(self.job.rank)
 
     def _close_if_wanted(self) -> None:
-        if self.lifecycle.closes_when_unneeded:
-            self._close()
+        if (connection := self.connection) is not None and self.lifecycle.closes_when_unneeded:
+            connection.store = None
+            if self._sign_off.is_settled:
+                self._close()
 
     def _close(self) -> None:
         if not self._closing.acquire(blocking=False):

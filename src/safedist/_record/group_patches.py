@@ -163,8 +163,16 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
     patches.wrap(dist.ProcessGroup, "_set_sequence_number_for_group", numbering)
 
 
-def around_destroy(patches: Patches, before: Callable[[], None], after: Callable[[], None]) -> None:
-    """For the world group. `after` may be called twice, and without `before`."""
+def around_destroy(
+    patches: Patches,
+    before: Callable[[], None],
+    after: Callable[[], None],
+    last: Callable[[], None],
+) -> None:
+    """For the world group. `after` may be called twice, and without `before`.
+
+    `last` is called once torch has let go of the group and its store.
+    """
 
     def destroying(original: AnyFunction) -> AnyFunction:
         def destroy(group: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -174,9 +182,11 @@ def around_destroy(patches: Patches, before: Callable[[], None], after: Callable
             hooks.remove_all()
             before()
             try:
-                return original(group, *args, **kwargs)
+                result = original(group, *args, **kwargs)
             finally:
                 after()
+            last()
+            return result
 
         return destroy
 

@@ -190,10 +190,13 @@ def advice_on_stuck(found: findings.Stuck, if_healthy: str) -> str:
 def unrecorded_wait(found: findings.UnrecordedWait) -> Words:
     late, free, waits = found.late, found.free, found.waits
     summary = f"{_waited(waits, ())} for {name_ranks(numbers(late))}, which may be waiting in turn"
-    advice = (
-        f"Rank {late[0].rank} is {late[0].activity}, and it is not known for whom. "
-        f"Start at the line of {name_ranks(numbers(free))}, which waits for no other rank."
-    )
+    advice = f"Rank {late[0].rank} is {late[0].activity}, and it is not known for whom. "
+    if free:
+        advice += (
+            f"Start at the line of {name_ranks(numbers(free))}, which waits for no other rank."
+        )
+    else:
+        advice += "Start at the process or thread that should answer it."
     return Words(summary, advice)
 
 

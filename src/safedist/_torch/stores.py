@@ -12,7 +12,6 @@ from typing import Any, Mapping
 import torch.distributed as torch_distributed
 
 dist: Any = torch_distributed
-_servers: dict[tuple[int, int], Any] = {}
 _served: set[tuple[int, int]] = set()
 
 
@@ -33,20 +32,12 @@ def tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool
         if not libuv or os.environ.get("USE_LIBUV") == "0":
             wanted["use_libuv"] = False
     options = {name: value for name, value in wanted.items() if name in accepted}
-    if serve and (os.getpid(), port) in _servers:
-        return _servers[os.getpid(), port]
     if serve and (os.getpid(), port) in _served and "multi_tenant" not in options:
         gc.collect()  # garbage may still hold the last job's server, and with it the port
     store = dist.TCPStore(host, port, is_master=serve, timeout=timeout, **options)
     if serve:
         _served.add((os.getpid(), port))
     return store
-
-
-def keep_serving(store: Any) -> None:
-    """Through torch 2.0, closing a server while a rank connects for its next job crashes either."""
-    if "use_libuv" not in (dist.TCPStore.__init__.__doc__ or ""):
-        _servers[os.getpid(), store.port] = store
 
 
 def file_store(path: str, users: int | None) -> Any:
@@ -97,6 +88,12 @@ def ports_of(store: Any) -> list[int]:
     """Empty unless it is a TCP store, and this torch tells its port."""
     port = getattr(_innermost(store), "port", None)
     return [port] if isinstance(port, int) else []
+
+
+def address_of(store: Any) -> tuple[str, int] | None:
+    """None unless it is a TCP store, and this torch tells where."""
+    inner = _innermost(store)
+    return (inner.host, inner.port) if hasattr(inner, "port") else None
 
 
 def share_server(store: Any, other: Any) -> bool:

@@ -2,6 +2,9 @@
 
 A rank passes three marks. It has *departed* once it issues no more collectives, *ended* once its
 script is over, and *detached* once it makes no more store calls.
+
+Where a rank serves the store, its port must be free after `destroy_process_group`. So a rank that
+has destroyed the group with nothing to report also counts as *idle*, and once all do, they detach.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ from .rounds import post_state
 _PULSE_EVERY = 5.0
 #: After `destroy_process_group`, the time in which the script may still crash or begin anew.
 _AFTERMATH = 2.0
+#: The longest that `destroy_process_group` waits for the others to call it, and then to detach.
+_STRAGGLERS, _DETACHING = 1.0, 3.0
 #: Ranks that have shown no life for this long are not waited for.
 _GIVE_UP_AFTER = 60.0
 
@@ -30,11 +35,13 @@ class Ending(NamedTuple):
     ends_script: bool = True
     #: An agent whose workers have ended waits only 300 s for the other agents.
     waits_for_other_agents: bool = False
+    #: The rank may connect to the store again, so its host should wait to see if it serves again.
+    begins_anew: bool = False
 
 
 HARD_EXIT = Ending(0.5)
 FAILURE = Ending(1.5)
-NEW_JOB = Ending(2.0)
+NEW_JOB = Ending(2.0, begins_anew=True)
 SHUTDOWN = Ending(2.0, ends_script=False)
 
 
@@ -56,11 +63,17 @@ class SignOff:
         self._hosts_store, self._several_agents = hosts_store, several_agents
         self._has_departed = self._has_ended = self._is_released = False
         self._waits_for_other_agents = several_agents
+        self._has_error = self._is_idle = self._counts_as_idle = False
         self._passed: set[tuple[str, int]] = set()
         self._departed_at = self._pulsed_at = self._pulse_seen_at = -math.inf
         self._pulse = -1
         #: Set when nobody needs this rank any more.
         self.may_exit = threading.Event()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the script has had its time to crash or begin anew, since it departed."""
+        return self._clock.now() - self._departed_at > _AFTERMATH
 
     def success(self, timeout: float) -> Ending:
         """The ending of a script that has finished."""
@@ -74,11 +87,34 @@ class SignOff:
         """
 
         def task() -> None:
-            post_state(self._client, 0, self._final_state())
+            state = self._final_state()
+            self._has_error = state.error is not None
+            post_state(self._client, 0, state)
             self._pass("departed", self._exchange.rank)
             self._has_departed, self._departed_at = not still_waits, self._clock.now()
 
         return self._exchange.submit(task)
+
+    def let_store_close(self) -> bool:
+        """After `destroy_process_group`. Returns whether this rank has detached.
+
+        If not, the store is still needed: to name this rank, or to keep the agents together.
+        """
+
+        def task() -> None:
+            self._is_idle = not self._has_error
+
+        def is_someone_late() -> bool:
+            is_missing = self._exchange.departures < self._exchange.world_size
+            return is_missing and self._clock.now() - began > _STRAGGLERS
+
+        if self._several_agents:
+            return False
+        began = self._clock.now()
+        self._exchange.submit(task)
+        ending = Ending(_STRAGGLERS + _DETACHING)
+        self.wait_until_unneeded(ending, lambda: self._has_error or is_someone_late())
+        return self.may_exit.is_set()
 
     def finish(self, ending: Ending, gives_up: Callable[[], bool] = lambda: False) -> bool:
         """Leave in that way. Returns False if another rank still needs this one."""
@@ -88,6 +124,7 @@ class SignOff:
     def announce(self, ending: Ending) -> None:
         def task() -> None:
             self._pass("ended", self._exchange.rank)
+            self._is_idle &= not ending.begins_anew
             self._has_ended, self._pulse_seen_at = True, self._clock.now()
             self._waits_for_other_agents = self._several_agents and ending.waits_for_other_agents
 
@@ -124,6 +161,9 @@ class SignOff:
         if exchange.departures and not self._has_ended and now - self._pulsed_at > _PULSE_EVERY:
             self._pulsed_at = now
             self._client.add("pulse")
+        if self._is_idle != self._counts_as_idle:  # here, since no round of this rank's is open
+            self._counts_as_idle = self._is_idle
+            self._client.add("idle", 1 if self._is_idle else -1)
         if self._has_departed and (self._is_unneeded() or self._others_are_lost(now)):
             self._pass("ended", exchange.rank)
             self._pass("detached", exchange.rank)
@@ -140,18 +180,19 @@ class SignOff:
 
     def _is_unneeded(self) -> bool:
         everyone = self._exchange.world_size
+        # First, because a rank may cease to be idle until it has detached.
+        if self._hosts_store and self._client.read_counter("detached") < everyone - 1:
+            return False
         if self._waits_for_other_agents:
-            is_through = self._has_ended and self._client.read_counter("ended") >= everyone
-        else:
-            is_through = self._has_ended or self._is_released or self._job_is_over()
-        if is_through and self._hosts_store:
-            return self._client.read_counter("detached") >= everyone - 1
-        return is_through
+            return self._has_ended and self._client.read_counter("ended") >= everyone
+        return self._has_ended or self._is_released or self._job_is_over()
 
     def _job_is_over(self) -> bool:
         """Everyone has destroyed the group, and this rank has neither crashed nor begun anew."""
-        is_settled = self._clock.now() - self._departed_at > _AFTERMATH
-        return is_settled and self._exchange.departures >= self._exchange.world_size
+        everyone = self._exchange.world_size
+        if self._exchange.departures < everyone:
+            return False
+        return self.is_settled or (self._is_idle and self._client.read_counter("idle") >= everyone)
 
     def _others_are_lost(self, now: float) -> bool:
         if not self._has_ended:

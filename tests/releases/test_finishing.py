@@ -1,0 +1,100 @@
+"""A rank has finished when Python has, and the store's port is free after the group is gone."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import safedist
+from harness import cues
+
+LAST_WORDS = """
+import atexit, multiprocessing, os, sys, threading
+import torch.distributed as dist
+import safedist
+from safedist._job.lifecycle import Lifecycle
+
+def say(word):
+    os.write(1, f"<{word}>".encode())
+
+def after_main_thread():
+    threading.main_thread().join()
+    dist.barrier()
+    say("thread")
+
+def main(fails):
+    finish = Lifecycle.finish
+    Lifecycle.finish = lambda self, how: (say(f"finish {how.code}"), finish(self, how))
+    atexit.register(say, "early")
+    safedist.init("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(say, "late")
+    threading.Thread(target=after_main_thread).start()
+    work = ["sleep 1; echo '<child>'"]
+    multiprocessing.get_context("fork").Process(target=os.system, args=work).start()
+    assert not fails
+
+if __name__ == "__main__":
+    method, fails = sys.argv[1], sys.argv[2] == "True"
+    if method == "plain":
+        main(fails)
+    else:
+        child = multiprocessing.get_context(method).Process(target=main, args=[fails])
+        child.start()
+        child.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "fails"),
+    [("plain", True), pytest.param("spawn", False, marks=pytest.mark.slow), ("fork", True)],
+)
+def test_finish_comes_after_threads_children_and_atexit(tmp_path, method, fails):
+    (tmp_path / "train.py").write_text(LAST_WORDS)
+    command = [sys.executable, "train.py", method, str(fails)]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    *before, last = re.findall(r"<(.*?)>", ran.stdout)
+    assert last == ("finish 1" if fails else "finish None"), ran.stderr
+    # Whether a forked child calls its atexit functions depends on the release of Python.
+    assert set(before) >= {"thread", "child", *(() if method == "fork" else ("early", "late"))}
+
+
+def test_any_rank_may_serve_the_next_job_on_the_same_port(job):
+    def script(rank):
+        for host in (0, 0, 1, 2):
+            safedist.init(timeout=30, rank=(rank - host) % 3, world_size=3)
+            dist.barrier()
+            dist.destroy_process_group()
+
+    job.run(script, ranks=3).assert_healthy()
+
+
+def test_the_port_is_free_when_the_last_rank_has_destroyed_the_group(job):
+    def script(rank):
+        safedist.init(timeout=30)
+        if rank == 0:
+            cues.wait_for("destroyed")
+        dist.destroy_process_group()
+        cues.give("destroyed")
+        if rank == 0:
+            socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()
+
+    job.run(script).assert_healthy()
+
+
+def test_the_stores_host_is_named_on_every_node_if_it_leaves_early(job):
+    def script(rank):
+        safedist.init(timeout=60)
+        dist.barrier()
+        if rank == 0:
+            dist.destroy_process_group()
+            cues.give("destroyed")
+        else:
+            cues.wait_for("destroyed")
+            dist.all_reduce(torch.ones(1))  # shown
+
+    job.run(script, nodes=[0, 1]).assert_verdict("rank-exited", [0])
