@@ -16,6 +16,7 @@ THREAD_PREFIX = "safedist"
 #: As it is before safedist hides its own threads from the script.
 all_threads = threading.enumerate
 _SLICE = 0.25
+_this_thread = threading.local()
 
 
 def threads_of_script() -> list[threading.Thread]:
@@ -40,9 +41,18 @@ def own_native_ids() -> list[int]:
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"{THREAD_PREFIX}-{name}", daemon=True)
+    def run() -> None:
+        _this_thread.is_own = True
+        target()
+
+    thread = threading.Thread(target=run, name=f"{THREAD_PREFIX}-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def is_own_thread() -> bool:
+    """Whether safedist started the calling thread. It takes no lock, unlike a look at names."""
+    return hasattr(_this_thread, "is_own")
 
 
 def call_with_deadline(

@@ -21,7 +21,7 @@ with contextlib.suppress(ImportError):  # without it, no job is watched
 
 #: A neighbour sends this to a frozen rank for its stack. None where there are no such signals.
 STACK_SIGNAL = signal.SIGRTMIN + 9 if hasattr(signal, "SIGRTMIN") else None
-#: The signals that end a job from outside, and the suffixes of the files that take their stacks.
+#: The signals that end a job from outside, and the suffixes of the files that grow when they come.
 ENDINGS = {"SIGTERM": "term", "SIGHUP": "hup"}
 #: The folder in which `safedist status` leaves its requests, and the version of the answers.
 REQUESTS, ANSWER_SCHEMA = ".safedist-status", 1

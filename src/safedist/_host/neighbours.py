@@ -39,6 +39,7 @@ class Neighbour:
         self._pid: int = self._identity["snapshot"]["pid"]
         self._same_pids = self._identity["pid_space"] == procfs.pid_space() != ""
         self._signal = ""
+        self.was_asked_for_stack = False
 
     @property
     def error_file(self) -> str:
@@ -80,16 +81,18 @@ class Neighbour:
         The signal can crash it, or end its wait: it may run on, and even remove its files.
         """
         snapshot, dump = self.snapshot(SILENT), ""
-        if STACK_SIGNAL is None or snapshot.presence != SILENT:
+        # A stopped rank would get the signal when it goes on, with all its threads running.
+        can_answer = self._same_pids and (resume or not procfs.is_stopped(self._pid))
+        if STACK_SIGNAL is None or snapshot.presence != SILENT or not can_answer:
             return snapshot
         with contextlib.suppress(OSError), open(f"{self._stem}.fault", errors="replace") as file:
             file.seek(0, os.SEEK_END)
             self.send(STACK_SIGNAL)
+            self.was_asked_for_stack = True
             if resume:
                 self.send(signal.SIGCONT)
             deadline = time.monotonic() + patience
-            can_answer = self._same_pids and (resume or not procfs.is_stopped(self._pid))
-            while can_answer and time.monotonic() < deadline:
+            while time.monotonic() < deadline:
                 time.sleep(0.025)
                 # The main thread comes last, and a busy host may pause the dump before it.
                 has_main_thread = self._identity["main_thread"] in stacks.parse_dump(dump)
@@ -118,9 +121,10 @@ class Neighbour:
         self._box.close()
 
     def add_dumps(self, snapshot: Snapshot) -> None:
-        endings = {name: dump for name, suffix in ENDINGS.items() if (dump := self._dump(suffix))}
+        endings = [name for name, suffix in ENDINGS.items() if self._dump(suffix)]
         fault = self._dump("fault")
-        self._add_stacks(snapshot, "".join(endings.values()) + fault)
+        # Without a GIL, faulthandler writes only the thread that has crashed, and not its name.
+        self._add_stacks(snapshot, f"Thread {self._identity['main_thread']:#x}\n{fault}")
         fatal = [name for text, name in _FATAL.items() if f"Fatal Python error: {text}" in fault]
         snapshot.signal = fatal[0] if fatal else self._signal
         if snapshot.presence == DEAD and self._identity["oom"]:
@@ -128,10 +132,10 @@ class Neighbour:
             if (count := procfs.oom_kills(file)) is not None:
                 snapshot.clues = {**snapshot.clues, "oom_kills": count - before}
         if endings:
-            snapshot.phase, snapshot.signal = TERMINATED, next(iter(endings))
+            snapshot.phase, snapshot.signal = TERMINATED, endings[0]
 
     def _add_stacks(self, snapshot: Snapshot, dump: str) -> None:
-        if threads := stacks.parse_dump(dump):
+        if any((threads := stacks.parse_dump(dump)).values()):
             main = threads.get(self._identity["main_thread"], [])
             snapshot.frames = stacks.own_frames_in_dump(main, snapshot)
             snapshot.threads = stacks.name_dumped(threads, self._identity["main_thread"])
@@ -174,6 +178,11 @@ class Neighbours:
 
     def unresponsive(self) -> list[Snapshot]:
         """The states of those that cannot post their own."""
+        deadline = time.monotonic() + _STACK_PATIENCE
+        for neighbour in self.with_presence(SILENT).values():
+            # One that has been sent SIGTERM has nothing to lose by being asked for its line.
+            if neighbour.got_sigterm() and not neighbour.was_asked_for_stack:
+                neighbour.ask_for_stack(max(deadline - time.monotonic(), 0.05))
         return [neighbour.snapshot() for neighbour in self.with_presence(DEAD, SILENT).values()]
 
     def running(self) -> list[Snapshot]:

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 import traceback
 from types import CodeType, FrameType
-from typing import Collection, Dict, Iterable, Sequence, TypeVar
+from typing import Collection, Dict, Iterable, Sequence, TypeVar, cast
 
 from .._background import THREAD_PREFIX, all_threads
 from .._frames import Frame
@@ -27,7 +27,7 @@ from .._torch_source.frames import (
     waits_for_batch,
 )
 from .._torch_source.loader import error_of_worker
-from . import sources
+from . import dumps, frame_copies, sources
 
 _AnyFrame = TypeVar("_AnyFrame", bound=Frame)
 
@@ -41,10 +41,8 @@ _DEEPEST = 60
 _MOST_THREADS = 128
 #: Only some releases of Python give these a frame.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
-#: faulthandler writes no more of a stack than its innermost frames.
-_DEEPEST_DUMPED = 100
-_DUMPED_THREAD = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]+)")
-_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+#: Where each thread stands that has been stopped for good.
+_stopped: dict[int, FrameType] = {}
 
 
 class _Owners(Dict[str, int]):
@@ -202,12 +200,28 @@ def here() -> list[Frame]:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Python 3.11 before 3.11.9 can deadlock if it collects garbage while it lists them."""
+    """The innermost frame of each thread. Every look at another thread's frames begins here.
+
+    Without a GIL they are copies that have no variables. A thread that cannot be read has one
+    frame, in the file `frame_copies.UNKNOWN`, which is the script's and never stands still.
+    """
+    if not frame_copies.has_gil():
+        return {**cast("dict[int, FrameType]", frame_copies.copy_frames()), **_stopped}
+    # Python 3.11 before 3.11.9 can deadlock if it collects garbage while it lists them.
     if (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled():
         limit = gc.get_threshold()[0]
         if limit and limit - gc.get_count()[0] < _MOST_THREADS:
             gc.collect(0)
-    return sys._current_frames()
+    return {**sys._current_frames(), **_stopped}
+
+
+def frame_of(thread: int) -> FrameType | None:
+    return current_frames().get(thread)
+
+
+def note_stopped(frame: FrameType) -> None:
+    """The calling thread will never leave `frame`, so what it has called from there is hidden."""
+    _stopped[threading.get_ident()] = frame
 
 
 def spots(threads: Collection[int]) -> dict[int, tuple[CodeType, int]]:
@@ -283,35 +297,15 @@ def describe_error(error: BaseException, echo: str) -> Error:
 
 def parse_dump(text: str) -> dict[int, list[Frame]]:
     """Read the stacks that faulthandler wrote; a thread's latest dump wins."""
-    stacks: dict[int, list[Frame]] = {}
-    current: list[Frame] = []
-    for line in text.splitlines():
-        thread, frame = _DUMPED_THREAD.match(line), _DUMPED_FRAME.match(line)
-        if thread:
-            current = stacks[int(thread.group(1), 16)] = []
-        elif frame:
-            current.insert(
-                0, frame_at(_unescape(frame.group(1)), int(frame.group(2)), frame.group(3))
-            )
-    return stacks
-
-
-def may_be_cut(dumped: Sequence[Frame]) -> bool:
-    return len(dumped) >= _DEEPEST_DUMPED
+    return {ident: _frames_at(places) for ident, places in dumps.places_in(text).items()}
 
 
 def own_frames_in_dump(dumped: Sequence[Frame], earlier: Snapshot) -> list[Frame]:
     """If a dump is cut before it reaches the script, an `earlier` state may have its line."""
-    if not may_be_cut(dumped) or any(is_script(frame.file) for frame in dumped):
+    if not dumps.may_be_cut(dumped) or any(is_script(frame.file) for frame in dumped):
         return own_frames(dumped)
     if earlier.frames and earlier.main_stack[-_DEEPEST:] == list(dumped[-_DEEPEST:]):
         return earlier.frames
     # With no frames, a report shows the line of the latest call, and says that it is that.
     site = earlier.calls[-1].site if earlier.calls else None
     return [] if site and is_script(site.file) else own_frames(dumped)
-
-
-def _unescape(path: str) -> str:
-    """faulthandler writes characters beyond ASCII as escapes."""
-    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))"
-    return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), path)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from typing import Any
 
 from .._frames import name_place
-from .._host import procfs, stacks
+from .._host import dumps, procfs, stacks
 from .._log import log
 from .._record.steps import Steps
 from .._state.snapshot import BLOCKED, BROKEN, LOADING, Snapshot
@@ -25,7 +24,7 @@ def find_clues(snapshot: Snapshot, steps: Steps, signals: Signals, trainer: int)
     clues: dict[str, Any] = {}
     with log.guard("look for the cause"):
         if snapshot.activity == LOADING:
-            workers = torch_frames.loader_workers(sys._current_frames().get(trainer))
+            workers = torch_frames.loader_workers(stacks.frame_of(trainer))
             clues.update(_on_workers(workers, signals))
         wrapper, error = steps.wrapper, snapshot.error
         if wrapper is not None and error and UNFINISHED_DDP_STEP in error.headline:
@@ -46,7 +45,7 @@ def _on_workers(pids: list[int], signals: Signals) -> dict[str, Any]:
         state = procfs.state(pid)
         dump = signals.stack_of_worker(pid) if time.monotonic() < deadline else ""
         dumped = stacks.parse_dump(f"Thread 0x0\n{dump}")[0]
-        stack = torch_frames.fetching_part(dumped) or (dumped if stacks.may_be_cut(dumped) else ())
+        stack = torch_frames.fetching_part(dumped) or (dumped if dumps.may_be_cut(dumped) else ())
         if own := stacks.own_frames(stack):
             fetching.append(f"pid {pid} asleep at {name_place(own[0])} in {own[0].function}")
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing.process
 import os
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -102,7 +101,7 @@ class ObstacleFinder:
     def _find_unseen(self, trainer: int, call: Syscall | None, deadline: float) -> Obstacle | None:
         """The waits that a glance cannot explain."""
         signs = signs_of(trainer)
-        if workers := loader_workers(sys._current_frames().get(trainer)):
+        if workers := loader_workers(stacks.frame_of(trainer)):
             found = children.obstacle_of_workers(workers, deadline)
             return None if found and self._is_wait_for_event(found) else found
         if signs.waits_for_pool:

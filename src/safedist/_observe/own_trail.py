@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import sys
 from typing import Sequence
 
 from .._host import procfs, stacks
@@ -34,7 +33,7 @@ def current_trail(recorder: Recorder, snapshot: Snapshot, trainer: int) -> Trail
 
 
 def _stack_of(thread: int) -> Stack | None:
-    frame = sys._current_frames().get(thread)
+    frame = stacks.frame_of(thread)
     places = stacks.places_of(frame) if frame else ()
     return tuple(dataclasses.replace(p, file=stacks.short_name(p.file)) for p in places) or None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from typing import Collection, Mapping, Sequence
 
@@ -113,4 +112,4 @@ class ScriptThreads:
     def _is_joined(self, thread: threading.Thread) -> bool:
         if self._still.spot(self._still.main).file != threading.__file__:
             return False
-        return stacks.runs_method_of(sys._current_frames().get(self._still.main), thread)
+        return stacks.runs_method_of(stacks.frame_of(self._still.main), thread)

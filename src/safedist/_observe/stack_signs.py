@@ -10,7 +10,7 @@ from types import FrameType
 
 from .._host.descriptors import link
 from .._host.file_locks import FLOCK, RECORD_LOCK
-from .._host.stacks import current_frames
+from .._host.stacks import frame_of
 from .._state.obstacle import BUILD, BUILD_LOCK, COMPILER, DEBUGGER, FILE_LOCK, Obstacle
 from .._torch_source import compilers
 
@@ -33,7 +33,7 @@ class Signs:
 
 
 def signs_of(thread: int) -> Signs:
-    innermost, signs = current_frames().get(thread), Signs()
+    innermost, signs = frame_of(thread), Signs()
     if innermost is None:
         return signs
     # The innermost sign counts: a compiler may wait for a lock, or be stopped in a debugger.

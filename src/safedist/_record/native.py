@@ -88,7 +88,7 @@ def _note(
         else:
             key = (stack, method, root, in_ddp, tensor.dtype, tensor.shape)
         site = group.sites.get(key) or _describe(
-            group, key, tensor, frame_of_script or stacks.caller(sys._current_frames().get(thread))
+            group, key, tensor, frame_of_script or stacks.caller(stacks.frame_of(thread))
         )
     call = OpenCall.of_backend(group, site, group.next_position(), thread, monotonic())
     call.op_id = op_id

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import signal
 
-from .._observe.signals import get_handler, set_handler
+from .._observe.endings import get_handler, set_handler
 
 
 class AbortDelay:
