@@ -3,7 +3,8 @@
 In a round, each rank's state is taken at a moment of its own, and a rank can be held on any line.
 A real round seldom meets an awkward pair of moments. So here the ranks of real jobs keep states
 from all along their calls, and states that could have met are judged afterwards. None may lead to
-a report. A rank also pauses now and then, and had the timeout run out there, it alone is to blame.
+a report, even where a second look finds the very same states. A rank also pauses now and then, and
+had the timeout run out there, it alone is to blame.
 """
 
 import contextlib
@@ -255,7 +256,7 @@ def rounds_at_timeout(states_by_rank, pauses_by_rank):
 
 
 def judge_job(seed, make_job):
-    from safedist._report.judge import judge
+    from harness.made_up_states import judge_twice
 
     random, counts, wrong = Random(seed), Counter(), Counter()
     ranks = random.randint(2, 3)
@@ -272,13 +273,14 @@ def judge_job(seed, make_job):
     (names, *_), states_by_rank, pauses_by_rank = zip(*kept)
     for number in range(CALLS_IN_JOB):
         for states in rounds_in(states_by_rank, number, random):
-            verdict = judge(states)
+            verdict = judge_twice(states)
             counts["rounds"] += 1
+            counts["claims"] += bool(verdict.claim)
             if report := verdict.report or verdict.suspicion:
                 counts["reports"] += 1
                 wrong[f"at call {number} ({names[number]}): {report.summary}"] += 1
     for late, number, states in rounds_at_timeout(states_by_rank, pauses_by_rank):
-        if report := judge(states).report:
+        if report := judge_twice(states).report:
             counts["timeouts"] += 1
             if report.culprits != [late] or report.kind not in ("rank-stuck", "rank-frozen"):
                 counts["wrong blame"] += 1
@@ -297,9 +299,10 @@ def main():
         counts = sum(pool.map(lambda seed: judge_job(seed, make_job), seeds), Counter())
     figure = f"{counts['reports']:,} of {counts['rounds']:,}"
     show(f"Rounds in {len(seeds)} healthy jobs that led to a report", figure, "0")
+    show("Rounds that led to a claim", f"{counts['claims']:,}", "0")
     figure = f"{counts['wrong blame']} of {counts['timeouts']}"
     show("Timeouts in a pause that got another verdict or culprit", figure, "0")
-    return bool(counts["reports"] or counts["wrong blame"])
+    return bool(counts["reports"] or counts["claims"] or counts["wrong blame"])
 
 
 if __name__ == "__main__":

@@ -19,11 +19,13 @@ from unittest import mock
 from common import free_port, show
 
 from safedist._codec import to_json
+from safedist._core.state import Count, Need
 from safedist._frames import Frame
 from safedist._job.rollcall import RollCall
 from safedist._model.compare import Comparison
 from safedist._record.groups import Group
-from safedist._state import history
+from safedist._report.judge import judge
+from safedist._state import channels, history
 from safedist._state.checkin import CheckIn
 from safedist._state.manifest import Manifest
 from safedist._state.snapshot import BLOCKED, EXITED, WORLD, Call, Position, Snapshot, Wait
@@ -59,12 +61,15 @@ def state_of(rank, size, fault):
         Call(text.split()[0], WORLD, n, "returned", 1.0, site=frames[0], position=n, signature=text)
         for n, text in enumerate(signatures, last - 31)
     ]
-    at = Position(f"0-{size - 1}", "gloo", last, 4812, last, 600, recent=history.pack(calls))
+    at = Position(f"0-{size - 1}", "gloo", last, 4812, 600, recent=history.pack(calls))
+    compared = channels.COLLECTIVES, channels.CALLS
+    at.issued = dict.fromkeys(compared, Count.exactly(last))
     waited = 600.0 if fault == "rank-stuck" else 1.0
     wait = Wait(
         "key", WORLD, calls[-1].op, BLOCKED, waited, 600, last, frames=frames[:3], firm=True
     )
-    wait = dataclasses.replace(wait, signature=signatures[-1], first=last, last=last)
+    wait = dataclasses.replace(wait, signature=signatures[-1], span=Count.exactly(last))
+    wait.needs = [Need(channel, last) for channel in compared]
     state = Snapshot(rank, "node", 1, positions={WORLD: at}, frames=frames[:3], calls=calls[-20:])
     return dataclasses.replace(state, waits=[] if is_stuck else [wait], threads={"main": frames})
 
@@ -92,19 +97,28 @@ def answer_for_all(port, size, fault, ready, begin):
         client.publish(f"details/1/{rank}", state_of(rank, size, fault))
 
 
+def first_look(size, fault):
+    """What the round before has claimed."""
+    usual = state_of(0, size, fault).outline()
+    states = [dataclasses.replace(usual, rank=rank) for rank in range(size)]
+    states[CULPRIT] = state_of(CULPRIT, size, fault).outline()
+    return judge(states, earlier=frozenset()).claimed()
+
+
 def one_round(size, fault):
-    """The seconds until the verdict, the judge's CPU seconds, and the report."""
+    """Of the round that confirms a fault: its seconds, the judge's CPU seconds, and the report."""
     port, context = free_port(), multiprocessing.get_context("spawn")
     server, ready, begin = connect(port, serve=True), context.Event(), context.Event()
     client = StoreClient(connect(port), "", is_append_only=False)
     for rank in range(size):
         post_state(client, 0, Snapshot(rank))
+    earlier = first_look(size, fault)
     ranks = context.Process(target=answer_for_all, args=(port, size, fault, ready, begin))
     ranks.start()
     ready.wait()
     begin.set()
     began, cpu = time.monotonic(), time.thread_time()
-    this_round = Round(client, 1, size)
+    this_round = Round(client, 1, size, earlier)
     this_round.gather(size, list)
     verdict = this_round.complete(this_round.judge(state_of(0, size, fault)), False, lambda _: None)
     this_round.announce(verdict)
@@ -229,7 +243,7 @@ def calls_at_rest(size, sample=64, seconds=30):
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             group.calls += 1
-            group.checkpoints[group.calls & -group.calls] = group.calls, 0
+            group.checkpoints[group.calls & -group.calls] = group.calls, group.calls, 0
             time.sleep(0.1)
         return time.monotonic(), sum(store.calls for store in stores)
 

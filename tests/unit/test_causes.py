@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.made_up_states import position_after, wait_at
 from safedist._launchers.schedulers import detect_scheduler
 from safedist._report import wording_causes
 from safedist._report.judge import judge
@@ -14,7 +15,7 @@ from safedist._state import obstacle, signs
 from safedist._state.known_errors import KNOWN_ERRORS
 from safedist._state.obstacle import Obstacle, Process
 from safedist._state.signs import Sign
-from safedist._state.snapshot import BLOCKED, CRASHED, DEAD, WORLD, Error, Position, Snapshot, Wait
+from safedist._state.snapshot import BLOCKED, CRASHED, DEAD, WORLD, Error, Snapshot
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -26,8 +27,8 @@ def rank(number, waits=False, **fields):
         f"node-{number}",
         pid=100 + number,
         gpu="2",
-        positions={WORLD: Position("0-1", "gloo", calls=5 + waits, counter=5 + waits)},
-        waits=[Wait("key", WORLD, "barrier", BLOCKED, 61, 60, number=6, firm=True)] * waits,
+        positions={WORLD: position_after(5 + waits, "0-1")},
+        waits=[wait_at(6, "barrier", BLOCKED, 61, 60, firm=True)] * waits,
         **fields,
     )
 

@@ -15,12 +15,16 @@ from safedist._state.snapshot import DEAD
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BOX = gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes())
+#: The plain counts of a position or a wait, which are read as bounds.
+PLAIN_COUNTS = {"counter", "reached", "owes_backward", "skewed", "transfers"}
+PLAIN_COUNTS |= {"first", "last", "counted"}
 
 
 def is_kept(stored, opened):
     """A later release may add fields."""
     if isinstance(stored, dict):
-        return all(key in opened and is_kept(value, opened[key]) for key, value in stored.items())
+        keys = stored.keys() - PLAIN_COUNTS
+        return all(key in opened and is_kept(stored[key], opened[key]) for key in keys)
     if isinstance(stored, list):
         return len(stored) == len(opened) and all(map(is_kept, stored, opened))
     return stored == opened
@@ -31,6 +35,11 @@ def test_a_report_of_schema_1_opens_whole():
     report, damage = read_report(stored)
     assert is_kept(stored, report.to_dict())
     assert damage == []
+    before, after = stored["ranks"][0], read_state(report.ranks[0])
+    counter, (wait,) = before["positions"]["world"]["counter"], before["waits"]
+    assert after.positions["world"].collectives == (counter, counter)
+    assert after.waits[0].span == (wait["first"], wait["last"])
+    assert after.waits[0].needs[0][:2] == ("collectives", wait["last"])
     assert (report.kind, report.culprits) == ("rank-died", [1])
     assert "==== Rank 2 (node-0" in render_full(report)
 

@@ -2,12 +2,13 @@
 
 import pytest
 
+from harness.made_up_states import position_after, wait_at
 from safedist._frames import Frame
 from safedist._host import descriptors, stacks
 from safedist._report.judge import judge
 from safedist._state import obstacle as kinds
 from safedist._state.obstacle import Obstacle, Process
-from safedist._state.snapshot import BLOCKED, DEAD, TERMINATED, WORLD, Position, Snapshot, Wait
+from safedist._state.snapshot import BLOCKED, DEAD, TERMINATED, WORLD, Snapshot
 
 MORE_TIME = "only slow"
 
@@ -17,8 +18,8 @@ def rank(number, waits=False, host="a", **fields):
         number,
         host,
         pid=100 + number,
-        positions={WORLD: Position("0-2", "gloo", calls=5 + waits, counter=5 + waits)},
-        waits=[Wait("key", WORLD, "barrier", BLOCKED, 61, 60, number=6, firm=True)] * waits,
+        positions={WORLD: position_after(5 + waits, "0-2")},
+        waits=[wait_at(6, "barrier", BLOCKED, 61, 60, firm=True)] * waits,
         **fields,
     )
 

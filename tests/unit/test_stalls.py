@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.made_up_states import position_after, wait_at
 from safedist import ConfigError
 from safedist._frames import Frame
 from safedist._report.judge import judge
@@ -16,24 +17,20 @@ from safedist._state.snapshot import (
     LEFT,
     SILENT,
     WORLD,
-    Position,
     Snapshot,
-    Wait,
 )
 from safedist._watchdog.schedule import RoundSchedule
 
 
 def outside(idle=0.0, **facts):
-    at = Position("0-2", "gloo", 4, 0, 4, 1800.0)
+    at = position_after(4, "0-2", timeout=1800.0)
     frames = [Frame("train.py", 7, "main")]
     return Snapshot(0, "a", 1, positions={WORLD: at}, frames=frames, idle=idle, **facts)
 
 
 def waiting(seconds, evidence=BLOCKED, quiet=999):
-    wait = Wait(
-        "w/5", WORLD, "all_reduce", evidence, seconds, 1800.0, 5, firm=True, first=5, last=5
-    )
-    at = Position("0-2", "gloo", 5, 0, 5, 1800.0)
+    wait = wait_at(5, "all_reduce", evidence, seconds, 1800.0, firm=True)
+    at = position_after(5, "0-2", timeout=1800.0)
     return replace(outside(), positions={WORLD: at}, waits=[wait], quiet=quiet)
 
 
