@@ -15,7 +15,7 @@ from safedist._core.state import Count
 from safedist._diagnose.case import Case
 from safedist._diagnose.demands import demand_of
 from safedist._state import channels
-from safedist._state.snapshot import DEAD, LIVE, POINT_TO_POINT, SILENT, Snapshot
+from safedist._state.snapshot import DDP_BACKWARD, DEAD, LIVE, POINT_TO_POINT, SILENT, Snapshot
 
 SEEDS = range(10)
 STATES_OF_RANK = 8
@@ -29,6 +29,7 @@ class Sighting(NamedTuple):
     truth: dict
     #: The call that the rank was in, or had made last.
     index: int
+    moment: int
 
 
 def sight(simulation, rank, presence):
@@ -39,7 +40,7 @@ def sight(simulation, rank, presence):
         for channel in backend.channels_of(rank.number, name).union(listed):
             key = rank.number, name, channel
             truth[group.name, channel] = backend.taken(*key), backend.begun[key]
-    return Sighting(snapshot, truth, rank.latest_call)
+    return Sighting(snapshot, truth, rank.latest_call, backend.now())
 
 
 @lru_cache(maxsize=None)
@@ -73,7 +74,7 @@ def runs(request):
 
 def test_every_count_lies_within_its_bounds(runs):
     for seed, _, sightings in runs:
-        for snapshot, truth, _ in (sighting for own in sightings for sighting in own):
+        for snapshot, truth, *_ in (sighting for own in sightings for sighting in own):
             for (group, channel), (taken, begun) in truth.items():
                 count = snapshot.issued(group, channel)
                 where = seed, snapshot.rank, snapshot.presence, group, channel
@@ -88,6 +89,10 @@ def work_behind(simulation, sighting, wait):
     if wait.number:
         return rank.works[group, wait.number]
     works = simulation.backend.collectives[rank.number, group]
+    if wait.op == DDP_BACKWARD and wait.span.most is None:
+        # A black box knows only where the step began.
+        step = sighting.snapshot.positions[wait.group].steps
+        return rank.last_buckets.get((group, step))
     place = wait.span.most or sighting.truth.get((wait.group, channels.COLLECTIVES), [0])[0]
     return works[place - 1] if 0 < place <= len(works) else None
 
@@ -107,12 +112,13 @@ def test_no_wait_asks_for_more_than_its_call_has_needed(runs):
                 demand = demand_of(waiter, wait, frozenset(members))
                 # Each need has to hold alone, since wide bounds can leave any of them to decide.
                 peers = demand.peers - {waiter.rank}
+                ended_at = max(work.completed_at, sighting.moment)
                 lacking = {
                     peer
                     for peer in peers
                     for need in demand.needs
                     if need.peer in (None, peer)
-                    if taken(peer, group, need.channel, by=work.completed_at) < need.place
+                    if taken(peer, group, need.channel, by=ended_at) < need.place
                 }
                 assert len(lacking) <= demand.spare, (seed, waiter.rank, waiter.presence, wait)
                 checked += bool(peers and demand.needs)
@@ -122,7 +128,9 @@ def test_no_wait_asks_for_more_than_its_call_has_needed(runs):
 def widened(snapshot, random):
     def widen(count):
         most = count.most is not None and random.random() < 0.7
-        return Count(random.randint(0, count.least), count.most + random.randint(0, 1) if most else None)
+        return Count(
+            random.randint(0, count.least), count.most + random.randint(0, 1) if most else None
+        )
 
     positions = {
         name: replace(

@@ -84,7 +84,9 @@ def test_a_rank_that_is_missed_in_a_call_from_cpp_is_blamed(step, fault, release
     wrong, kind = FAULTS[fault]
     simulation, culprit = plant(release, 0, wrong, right=[step])
     second = two_looks(simulation)[1]
-    assert (second.report and second.report.culprits) == ([culprit] if fault == "leave" else None)
+    # The stand-in for a flight recorder names no operation, and not every one needs all members.
+    is_provable = fault == "leave" and (RELEASES[release].has_hooks or not step.is_from_cpp)
+    assert (second.report and second.report.culprits) == ([culprit] if is_provable else None)
     report = judge(simulation.look(after=TIMEOUT), earlier=second.claimed()).report
     assert (report.kind, report.culprits) == (kind, [culprit])
 

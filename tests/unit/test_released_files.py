@@ -5,7 +5,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-
 from samples.record_jobs import summary_of
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "samples" / "plain-counts").glob("*.zip"))

@@ -31,7 +31,7 @@ def bound_counts(snapshot: Snapshot, contents: Contents) -> None:
                 numbers = (entry.number for entry in found)
                 issued[channel] = Count.exactly(max([issued[channel].least, *numbers]))
         if at.has_positions:
-            least = _least_collectives(at, own, snapshot.presence == DEAD)
+            least = _least_collectives(at, own)
             has_every_call = name in hooked and has_no_gap and not (at.steps or at.construction)
             issued[channels.COLLECTIVES] = Count(least, least if has_every_call else None)
         at.issued, at.unlisted_transfers = issued, Count()
@@ -43,16 +43,22 @@ def needs_in_box(snapshot: Snapshot, call: Call) -> list[Need]:
     if call.meeting:
         return [Need(channels.of_meeting(call.meeting), call.number)]
     if call.op in POINT_TO_POINT:
+        if call.state == "issuing" and at.semantics.wait_means_done:
+            return []
         answer = "recv" if call.op == "send" else "send"
         return [Need(channels.of_transfers(answer, snapshot.rank), 1, suffices=False)]
     if call.op == DDP_STEP:
-        own = (channels.COLLECTIVES, channels.BACKWARD_PASSES)
-        return [Need(channel, at.count(channel).least, suffices=False) for channel in own]
+        passes = at.count(channels.BACKWARD_PASSES).least
+        places = {channels.COLLECTIVES: at.collectives.least, channels.BACKWARD_PASSES: passes}
+        if snapshot.presence == DEAD and at.has_positions:
+            # A backend aborts a process only in a call, so the step's first was issued.
+            places[channels.COLLECTIVES] = max(at.collectives.least, call.position)
+        return [Need(channel, place, suffices=False) for channel, place in places.items()]
     places = {channels.COLLECTIVES: call.position, channels.CALLS: call.number}
     return [Need(name, place) for name, place in places.items() if place and name in at.issued]
 
 
-def _least_collectives(at: Position, entries: Sequence[Entry], is_dead: bool) -> int:
-    """A step notes the position of its first collective, which only a backend's abort proves."""
-    reached = (e.position - (not (is_dead or e.description.get("signature"))) for e in entries)
+def _least_collectives(at: Position, entries: Sequence[Entry]) -> int:
+    """A step notes the position of its first collective, which it may not have issued yet."""
+    reached = (e.position - (not e.description.get("signature")) for e in entries)
     return max([at.collectives.least, *reached])

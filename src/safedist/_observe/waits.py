@@ -68,6 +68,9 @@ class WaitFinder:
         for call in inside:
             if call.state == ISSUING and not call.is_transfer:
                 self._leave_count_open(call.group.name)
+            elif call.state == ISSUING and call.group.waits_on_host and not call.site.meeting:
+                # gloo posts a send or recv with no peer's help, and the script may never await it.
+                inside[call].wait.needs = []
         for observed in found:
             if observed.is_uncounted:
                 self._leave_count_open(observed.wait.group)

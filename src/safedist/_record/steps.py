@@ -97,7 +97,8 @@ class Steps:
                 group.steps += 1
                 group.last_call = group.unseen_after_forward = None
                 site = self._describe(group, ddp_frame)
-                self._index_of_step = recorder.note(site, group.steps, counter + 1, ISSUED)
+                position = counter + 1 if group.shares_positions else 0
+                self._index_of_step = recorder.note(site, group.steps, position, ISSUED)
                 group.step_began_at = monotonic()
                 # Beginning a step proves nothing, but beginning the next one does.
                 if model.steps > 1:
@@ -128,7 +129,8 @@ class Steps:
                 group.backward_start = group.counter_in_use() + 1
                 key = (stack, BACKWARD)
                 site = group.sites.get(key) or group.add_site(key, BACKWARD, caller(frame))
-                recorder.note(site, group.backward_passes, group.backward_start)
+                position = group.backward_start if group.shares_positions else 0
+                recorder.note(site, group.backward_passes, position)
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True

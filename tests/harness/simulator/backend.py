@@ -1,4 +1,4 @@
-"""A model of gloo and NCCL that knows the truth. It shares only the channels' names with safedist."""
+"""A model of gloo and NCCL that knows the truth. Of safedist it uses only the channels' names."""
 
 import itertools
 from bisect import bisect_right
@@ -42,6 +42,9 @@ class Backend:
         self.unfinished = []
         #: Sends and receives that have begun, and have no answer yet.
         self._unpaired = []
+
+    def now(self):
+        return next(self._clock)
 
     def taken(self, rank, group, channel, by=float("inf")):
         return bisect_right(self._taken_at[rank, group, channel], by)

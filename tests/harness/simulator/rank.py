@@ -21,12 +21,8 @@ from .stand_ins import AUTOGRAD, C10D, CUDA, FUNCTIONAL, SCRIPT, Process, Proces
 
 #: So long that no wait of a healthy program comes near it.
 TIMEOUT = 1e6
-_METHODS = {
-    method.op: method
-    for method in map(
-        methods.COLLECTIVES.get, ("allreduce", "allgather", "broadcast", "reduce_scatter", "barrier")
-    )
-}
+_NAMES = "allreduce", "allgather", "broadcast", "reduce_scatter", "barrier"
+_METHODS = {method.op: method for method in map(methods.COLLECTIVES.get, _NAMES)}
 _NEVER = SimpleNamespace(completed_at=0)
 
 
@@ -62,6 +58,8 @@ class Rank:
         self.blocked_on, self.is_finished, self.is_issuing = [], False, False
         #: The works of its calls from Python, by the recorder's index and by group and number.
         self.works = {}
+        #: By group and number, the last bucket of each DDP step.
+        self.last_buckets = {}
         self._moved_at, self._unawaited, self._awaited = self._process.now, [], []
         self._script = self._run(program)
 
@@ -138,7 +136,8 @@ class Rank:
         yield SCRIPT, []
 
     def _call(self, step):
-        work = yield from self._from_cpp(step, FUNCTIONAL) if step.is_from_cpp else self._issue(step)
+        issuing = self._from_cpp(step, FUNCTIONAL) if step.is_from_cpp else self._issue(step)
+        work = yield from issuing
         if not step.is_async:
             yield from self._wait(work)
         elif not step.is_spare:
@@ -213,6 +212,7 @@ class Rank:
         bucket, works = Step("all_reduce", step.group, 256), []
         for _ in range(step.size):
             works.append((yield from self._from_cpp(bucket, AUTOGRAD)))
+        self.last_buckets[step.group, self.groups[step.group].steps] = works[-1]
         yield from self._await(works, AUTOGRAD)
         self._steps.end_backward()
         yield SCRIPT, []

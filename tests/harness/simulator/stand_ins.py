@@ -1,4 +1,4 @@
-"""What takes the place of torch, the clock and /proc. All that lies above them is safedist's own."""
+"""What takes the place of torch, the clock and /proc. All above them is safedist's own."""
 
 import contextlib
 import math
