@@ -2,6 +2,8 @@
 
 import time
 
+from torch.distributed import distributed_c10d
+
 #: Long enough for the job to be judged meanwhile.
 SECONDS = 4
 
@@ -15,5 +17,7 @@ def return_late(owner, name):
         time.sleep(SECONDS if is_late else 0)
         return result
 
+    # The delay stands for one inside torch. The script's own code there would be no wait at all.
+    method.__code__ = method.__code__.replace(co_filename=distributed_c10d.__file__)
     setattr(owner, name, method)
     return lambda: is_late.append(True)

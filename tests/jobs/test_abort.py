@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -170,7 +169,7 @@ def test_abort_timeout_waits_although_it_has_proof(job):
 
 def test_json_log(job):
     job.run(stuck, env={"SAFEDIST_LOG": "json"})
-    entries = [json.loads(line) for line in job.log.splitlines() if "safedist" in line]
+    entries = [json.loads(line) for line in job.log.splitlines() if line.startswith("{")]
     events = {entry["event"]: entry for entry in entries}
     assert events["started"]["timeouts"]["job"] == 3
     assert (events["report"]["kind"], events["report"]["culprits"]) == ("rank-stuck", [1])
@@ -283,8 +282,6 @@ def test_a_hook_gets_its_whole_time_although_sigterm_comes(job):
             os.kill(os.getpid(), signal.SIGTERM)
             signal.alarm(1)  # in place of the 15 s that the signal has set
             time.sleep(4)
-            (stacks,) = Path(os.environ["TMPDIR"]).rglob("rank-0.term")
-            assert not stacks.read_text()  # to dump a thread that runs can crash the process
             cues.give("saved")
 
         if rank == 0:

@@ -174,3 +174,26 @@ def test_a_finished_rank_that_has_to_stay_does_not_hold_up_what_cannot_be_proved
 
     job.run(script, ranks=3).assert_verdict("rank-exited", [0])
     assert job.codes[0] == ABORTED
+
+
+def test_a_slow_hook_does_not_cost_the_atexit_functions_their_turn(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        safedist.on_abort(lambda report: time.sleep(5))
+        atexit.register(cues.give, f"atexit {rank}")
+        atexit.register(time.sleep, 4)
+        dist.recv(torch.ones(1), 1 - rank)
+
+    job.run(script).assert_verdict("deadlock", [0, 1])
+    assert job.codes == [ABORTED] * 2 and job.gave("atexit 0") and job.gave("atexit 1")
+
+
+def test_a_training_thread_that_dies_of_the_error_fails_its_rank(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        trainer = threading.Thread(target=dist.recv, args=[torch.ones(1), 1 - rank])
+        trainer.start()
+        trainer.join()
+
+    job.run(script).assert_verdict("deadlock", [0, 1])
+    assert job.codes == [ABORTED] * 2

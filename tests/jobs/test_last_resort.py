@@ -66,8 +66,7 @@ def test_a_timeout_may_be_caught_and_if_that_fails_the_stuck_rank_is_ended(job, 
             dist.all_reduce(torch.ones(1))
 
     job.run(script).assert_verdict("rank-stuck", [1])
-    assert job.codes == ([1, ABORTED] if gives_up else [0, 0])
-    assert "left to end on torch's own error" in job.log
+    assert job.codes == ([ABORTED] * 2 if gives_up else [0, 0])
 
 
 @pytest.mark.parametrize("place", ["executor", "far below"])

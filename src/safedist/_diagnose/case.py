@@ -64,7 +64,7 @@ class Case:
         deadlock = certain_deadlock(graph)
         self.has_tied_deadlock = deadlock is not None and is_tied(deadlock, graph)
         self.deadlock = None if self.has_tied_deadlock else deadlock
-        self.states = states_of(graph, self._disputed_waits())
+        self.states = states_of(graph, self._disputed_groups())
         self.claim = claim(self.states)
         self.proof = prove(self.states, self.claim if earlier is None else earlier)
 
@@ -74,9 +74,10 @@ class Case:
         has_failed = any(snapshot.has_failed for snapshot in self.ranks.values())
         return not (has_failed or self.victims or self.terminated or self.overdue or self.stall)
 
-    def _disputed_waits(self) -> dict[int, Wait]:
+    def _disputed_groups(self) -> set[tuple[int, str]]:
+        """The ranks that a proven mismatch holds up, each with its group."""
         return {
-            rank: wait
+            (rank, mismatch.group)
             for mismatch in self.mismatches
             for rank, wait in mismatch.waits.items()
             if mismatch.proven and (wait.cannot_be_dropped or wait.runs_on_device)

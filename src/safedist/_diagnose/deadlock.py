@@ -33,16 +33,17 @@ def certain_deadlock(graph: Graph) -> Deadlock | None:
 
 def likely_deadlock(graph: Graph) -> Deadlock | None:
     """It also trusts where ranks are, and the order of a GPU's calls."""
-    return _find(graph, _is_likely, lambda s: (s.awaited & s.demand.peers, s.demand.spare))
+    return _find(graph, _is_likely, lambda s: (s.awaited & s.demand.peers, _surely_spared(s)))
 
 
 def possible_deadlock(graph: Graph) -> Deadlock | None:
     """For waits that have timed out, and so did need every rank that they lack."""
+    return _find(graph, _is_possible, lambda s: (s.awaited, _surely_spared(s)))
 
-    def lacks(wait_set: WaitSet) -> tuple[frozenset[int], int]:
-        return wait_set.awaited, wait_set.demand.spare if wait_set.longest.op == "recv" else 0
 
-    return _find(graph, _is_possible, lacks)
+def _surely_spared(wait_set: WaitSet) -> int:
+    """A recv from any rank needs only one. A rooted collective may need any that it lacks."""
+    return wait_set.demand.spare if wait_set.longest.op == "recv" else 0
 
 
 def _is_likely(snapshot: Snapshot, wait: Wait) -> bool:

@@ -162,7 +162,7 @@ def _before_constructor(graph: Graph, group: str, waits: dict[int, Wait]) -> Mis
     place = min(entry.calls for entry in entered.values()) + 1
     variants = defaultdict(list)
     for rank, entry in entered.items():
-        record = history.read(positions[rank], by_position=False, with_ddp=False)
+        record = history.read(members[rank], group, by_position=False, with_ddp=False)
         issued = DDP_CONSTRUCTOR if entry.calls < place else record.at(place) or UNNAMED
         variants[issued].append(rank)
     if len(variants) < 2:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import zlib
-from typing import Mapping
+from typing import Collection
 
 from .._core.state import Pending, State
-from .._state.snapshot import BROKEN, DEAD, ISSUED, Snapshot, Wait
+from .._state.snapshot import BROKEN, DEAD, ISSUED, POINT_TO_POINT, Snapshot, Wait
 from .._timing import QUIET_FOR
 from .graph import Graph, counts_of
 
 
-def states_of(graph: Graph, disputed: Mapping[int, Wait]) -> dict[int, State]:
-    """`disputed` are the waits in calls for which a member is known to have issued another."""
+def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, State]:
+    """`disputed` are ranks, each with a group on which its collectives no longer pair up."""
     waits: dict[int, list[Pending]] = {rank: [] for rank in graph.ranks}
     for wait_set in graph.wait_sets:
         hopeless = wait_set.demand._replace(is_hopeless=True)
@@ -20,9 +20,10 @@ def states_of(graph: Graph, disputed: Mapping[int, Wait]) -> dict[int, State]:
             snapshot = graph.ranks[rank]
             if snapshot.can_wait and _is_still_awaited(snapshot, wait):
                 holds = is_held_by(snapshot, wait)
+                is_disputed = (rank, wait.group) in disputed and wait.op not in POINT_TO_POINT
                 waits[rank].append(
                     Pending(
-                        hopeless if disputed.get(rank) is wait else wait_set.demand,
+                        hopeless if is_disputed else wait_set.demand,
                         wait.key,
                         _digest_of_counts(snapshot) if holds else "",
                         holds,

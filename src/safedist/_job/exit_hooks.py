@@ -63,6 +63,7 @@ class ExitHooks:
 
     def patch(self) -> None:
         self._patches.wrap(sys, "excepthook", self._excepthook)
+        self._patches.wrap(threading, "excepthook", self._thread_excepthook)
         self._patches.wrap(sys, "exit", self._sys_exit)
         self._patches.wrap(_sitebuiltins.Quitter, "__call__", self._builtin_exit)
         self._patches.wrap(os, "_exit", self._os_exit)
@@ -88,6 +89,15 @@ class ExitHooks:
             is_the_end = sys._getframe().f_back is None or error is getattr(sys, "last_value", None)
             if self._active and is_the_end and not sys.flags.inspect and not hasattr(sys, "ps1"):
                 self._crash(error)
+
+        return excepthook
+
+    def _thread_excepthook(self, original: AnyFunction) -> AnyFunction:
+        def excepthook(failure: Any) -> None:
+            original(failure)
+            if self._active and failure.exc_value is not None:
+                with log.guard("note a thread's exception"):
+                    self._lifecycle.note_end_of_thread(failure.exc_value)
 
         return excepthook
 

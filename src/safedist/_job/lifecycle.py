@@ -60,6 +60,8 @@ class Lifecycle:
         self._timeout, self._compare_last_digests = timeout, compare_last_digests
         self._run_hooks_on, self._releaser = run_hooks, releaser
         self._has_raised = False
+        #: The error of an ended wait that has killed the training thread, and the progress then.
+        self._trainers_error: tuple[BaseException, int] | None = None
         #: Whether the session ends as soon as no other rank needs this one, and not only at exit.
         self.closes_when_unneeded = False
 
@@ -135,6 +137,12 @@ class Lifecycle:
             exit_as_aborted()
         self._run_hooks()
 
+    def note_end_of_thread(self, error: BaseException) -> None:
+        """Python exits with 0 after a thread's uncaught exception, also if that thread trained."""
+        is_ended_wait = echo_of(error) and self._is_ended_by_safedist()
+        if is_ended_wait and threading.get_ident() == self._observer.trainer():
+            self._trainers_error = error, self._observer.progress
+
     def exit_at_once(self, code: int) -> None:
         """The script calls os._exit."""
         self._observer.leave(EXITED, stacks.here(), None, code, self._observer.own_stack())
@@ -153,6 +161,8 @@ class Lifecycle:
         self.closes_when_unneeded = False
         if error is not None and not self._has_raised:
             self.crash(error, is_uncaught=how.stack == 0 and sys.exc_info()[1] is None)
+        elif not code and (noted := self._trainers_error) and noted[1] == self._observer.progress:
+            self.crash(noted[0])
         if not self._has_raised:
             self._observer.leave(EXITED, list(how.frames), None, code, how.stack)
             self._observer.status.has_ended = not code

@@ -197,6 +197,9 @@ class Observer:
         self._box.write(snapshot, self._finder.counted_to)
         return snapshot
 
+    def stage(self) -> object:
+        return self.status.phase, id(self.status.error)
+
     def script_at_rest(self) -> ScriptAtRest:
         with self._lock:
             found, threads, script = self._look(), stacks.all_stacks(), self._finder.threads
@@ -204,7 +207,7 @@ class Observer:
             working = script.at_work(threads, waiting)
             trainer, stack = script.trainer, threads.get(script.trainer, [])
             if not self.status.can_wait:
-                is_blocked = trainer not in threads or is_parked(trainer, stack)
+                is_blocked = _has_nothing_to_do(trainer, stack)
             elif trainer in waiting:
                 is_blocked = True
             else:
@@ -355,6 +358,13 @@ def _waits_for_no_rank(snapshot: Snapshot) -> bool:
     """Otherwise the socket on which the trainer sleeps is torch's own."""
     in_call = any(w.evidence != ISSUED and not w.in_background for w in snapshot.waits)
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
+
+
+def _has_nothing_to_do(thread: int, stack: list[Frame]) -> bool:
+    """For the trainer of a rank that has left. After safedist's own waits, more of it may run."""
+    if not stack and thread != threading.main_thread().ident:
+        return True
+    return is_parked(thread, stack) and not any(f.file.startswith(_SAFEDIST) for f in stack)
 
 
 def _has_left_call(stack: list[Frame]) -> bool:

@@ -41,9 +41,16 @@ class ScriptAtRest(NamedTuple):
 class RestMeter:
     """Owns the thread `rest`, which reads /proc only between `start` and `stop`."""
 
-    def __init__(self, script: Callable[[], ScriptAtRest], store_ports: Collection[int]) -> None:
-        self._script, self._store_ports = script, store_ports
-        self._latest = 0.0, Rest()
+    def __init__(
+        self,
+        script: Callable[[], ScriptAtRest],
+        stage: Callable[[], object],
+        store_ports: Collection[int],
+    ) -> None:
+        """`stage` changes when the script gets an error or ends. No rest carries over that."""
+        self._script, self._stage, self._store_ports = script, stage, store_ports
+        #: The time of the latest reading, the script's stage then, and the reading.
+        self._latest: tuple[float, object, Rest] = 0.0, None, Rest()
         self._is_wanted, self._is_closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
@@ -61,8 +68,11 @@ class RestMeter:
         self._is_wanted.set()
 
     def read(self) -> Rest:
-        taken_at, rest = self._latest
-        return rest if time.monotonic() - taken_at < _STALE else Rest()
+        return self._rest_in(self._stage()) or Rest()
+
+    def _rest_in(self, stage: object) -> Rest | None:
+        taken_at, taken_in, rest = self._latest
+        return rest if time.monotonic() - taken_at < _STALE and stage == taken_in else None
 
     def children_of_the_script(self) -> Collection[int]:
         """Those that may have work of their own. Python itself would end its daemons."""
@@ -85,17 +95,17 @@ class RestMeter:
         worked_at = wrote_at = time.monotonic()
         while self._is_wanted.is_set() and not self._is_closed:
             time.sleep(_PERIOD)
-            script = self._script()
+            stage, script = self._stage(), self._script()
             has_worked, child = work.has_worked(), self._busy_child(children)
             at_work = script.working_thread or child
             at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
             now = time.monotonic()
-            if at_work or not script.is_trainer_blocked or now - self._latest[0] > _STALE:
+            if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
                 worked_at = now
             if writing.has_moved_data():
                 wrote_at = now
-            self._latest = now, Rest(now - worked_at, now - wrote_at, at_work)
-        self._latest = 0.0, Rest()
+            self._latest = now, stage, Rest(now - worked_at, now - wrote_at, at_work)
+        self._latest = 0.0, None, Rest()
 
     def _busy_child(self, followed: dict[int, Activity]) -> str:
         own = _own_children()

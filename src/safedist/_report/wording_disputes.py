@@ -126,7 +126,7 @@ def _side_by_side(found: Mismatch, headings: list[str], sides: Sequence[Snapshot
 
 
 def _cells(found: Mismatch, side: Snapshot) -> dict[int, str]:
-    record = history.read(side.positions[found.group], found.by_position, with_ddp=True)
+    record = history.read(side, found.group, found.by_position, with_ddp=True)
     lines = {
         call.position if found.by_position else call.number: name_place(call.site)
         for call in (*side.nearby_calls, *side.calls)

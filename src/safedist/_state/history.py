@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 
 from .._timing import LIKELY_AFTER
 from .signatures import can_block, parse_signature
-from .snapshot import DDP_BACKWARD, DDP_STEP, ISSUED, LIVE, SILENT, Call, Position, Snapshot
+from .snapshot import DDP_BACKWARD, DDP_STEP, DEAD, ISSUED, LIVE, SILENT, Call, Snapshot
 
 LONGEST = 32
 
@@ -38,8 +38,9 @@ class Comparison:
         self.by_position = all(at.has_positions for at in positions.values())
         self._irregular = any(at.irregular for at in positions.values())
         self._holders: dict[History, list[int]] = defaultdict(list)
-        for rank, at in positions.items():
-            self._holders[read(at, self.by_position, with_ddp=not self._irregular)].append(rank)
+        for rank in positions:
+            record = read(members[rank], group, self.by_position, with_ddp=not self._irregular)
+            self._holders[record].append(rank)
 
     def disputed_places(self) -> list[int]:
         """Where the members have issued things that can block each other."""
@@ -91,10 +92,12 @@ def pack(calls: Sequence[Call]) -> str:
     return "|".join(f"{call.number} {call.position} {call.signature}" for call in kept)
 
 
-def read(at: Position, by_position: bool, with_ddp: bool) -> History:
+def read(member: Snapshot, group: str, by_position: bool, with_ddp: bool) -> History:
     """Without `with_ddp`, it has only the calls that came from Python."""
-    with_native = by_position and with_ddp
-    reached = at.collectives.least if with_native and at.steps else 0
+    at, with_native = member.positions[group], by_position and with_ddp
+    # A backend aborts a process only inside a call, which its black box may not have counted.
+    died_in = (w.span.least for w in member.waits if w.group == group and member.presence == DEAD)
+    reached = max([at.collectives.least, *died_in]) if with_native and at.steps else 0
     return _read(at.recent, at.nearby, by_position, with_native, reached)
 
 

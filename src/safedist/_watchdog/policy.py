@@ -10,6 +10,7 @@ from typing import NamedTuple, Sequence
 
 from .._ranks import unpack_ranks
 from .._report.verdict import Verdict
+from .._state import kinds
 from .._state.snapshot import ISSUED, Snapshot, Wait
 from .._timing import QUIET_FOR, margin_for
 
@@ -49,7 +50,10 @@ class EndingPolicy:
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
         self.has_failed_rank |= verdict.has_failed_rank
         self.has_job_failed = self.has_failed_rank and verdict.have_waiters_gone
-        if self.may_abort if verdict.overdue else self.may_abort_early and verdict.ending:
+        # A timeout of the script's own, as of a monitored barrier, can end the waiters before ours.
+        is_hang = verdict.report is not None and verdict.report.kind in kinds.AT_TIMEOUT
+        is_over = verdict.overdue or (is_hang and self.has_job_failed)
+        if self.may_abort if is_over else self.may_abort_early and verdict.ending:
             self.ending_since = self.ending_since or now
             for wait in own.waits:
                 if wait.timeout and own.rank in unpack_ranks(verdict.ending.get(wait.key, "")):
