@@ -170,6 +170,9 @@ class Rank:
         self.notices.append(event)
         return False
 
+    def is_left_to_torch(self, wait):
+        return False
+
     def raises(self, wait):
         return True
 

@@ -190,7 +190,7 @@ def test_a_slow_hook_does_not_cost_the_atexit_functions_their_turn(job):
 
 def test_a_training_thread_that_dies_of_the_error_fails_its_rank(job):
     def script(rank):
-        safedist.init(timeout=600)
+        safedist.init(timeout=5)
         trainer = threading.Thread(target=dist.recv, args=[torch.ones(1), 1 - rank])
         trainer.start()
         trainer.join()

@@ -17,7 +17,7 @@ from harness.releases import from_torch
 def test_sends_that_cannot_be_paired_are_told_by_their_number(job, kind, last_is_sent):
     def script(rank):
         begin_delay = return_late(torch._C._distributed_c10d.Work, "wait")
-        safedist.init(timeout=600)
+        safedist.init(timeout=12 if kind == "from anyone" else 600)
         for number in range(70):
             source, tag = (0, number) if kind == "many tags" else (None, 0)
             if rank == 1:

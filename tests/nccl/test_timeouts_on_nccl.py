@@ -240,7 +240,7 @@ def test_a_waiter_that_torch_aborts_at_its_timeout_is_not_blamed(gpu_job):
 
 
 @pytest.mark.parametrize("then", ["barrier", "other group", "from C++", "forward"])
-def test_a_rank_that_freezes_after_a_step_is_named_wherever_the_others_wait(gpu_job, then):
+def test_a_rank_that_freezes_after_a_step_is_shown_wherever_the_others_wait(gpu_job, then):
     def script(rank):
         from torch.distributed import _functional_collectives as functional
 
@@ -261,7 +261,9 @@ def test_a_rank_that_freezes_after_a_step_is_named_wherever_the_others_wait(gpu_
             dist.barrier(other if then == "other group" else None)
         torch.cuda.synchronize()
 
-    gpu_job.run(script).assert_verdict("rank-frozen", [0])
+    # A black box does not have all of DDP's collectives, so it cannot rule out one from C++.
+    verdict = ("unknown", []) if then == "from C++" else ("rank-frozen", [0])
+    gpu_job.run(script).assert_verdict(*verdict)
 
 
 def test_a_silent_rank_waits_for_one_that_is_stuck_between_two_buckets(gpu_job):

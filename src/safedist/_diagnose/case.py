@@ -76,12 +76,8 @@ class Case:
 
     def _disputed_groups(self) -> set[tuple[int, str]]:
         """The ranks that a proven mismatch holds up, each with its group."""
-        return {
-            (rank, mismatch.group)
-            for mismatch in self.mismatches
-            for rank, wait in mismatch.waits.items()
-            if mismatch.proven and (wait.cannot_be_dropped or wait.runs_on_device)
-        }
+        proven = (mismatch for mismatch in self.mismatches if mismatch.proven)
+        return {(rank, mismatch.group) for mismatch in proven for rank in mismatch.waits}
 
     def wait_sets_of(self, snapshots: Iterable[Snapshot]) -> list[WaitSet]:
         return self.graph.wait_sets_of({snapshot.rank for snapshot in snapshots})

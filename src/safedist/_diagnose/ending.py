@@ -39,7 +39,8 @@ def decide_ending(case: Case) -> Ending:
         return Ending(True, waits, hurry=max(min(left, default=0.0), 0.0))
     waits = _unfinished(case, case.overdue)
     if any(wait.has_expired for own in waits.values() for wait in own):
-        return Ending(True, waits)
+        # A frozen rank cannot end its own wait, so the others must not wait for that.
+        return Ending(True, {r: own for r, own in waits.items() if case.ranks[r].presence == LIVE})
     return _early_ending(case)
 
 

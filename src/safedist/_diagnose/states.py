@@ -6,7 +6,7 @@ import zlib
 from typing import Collection
 
 from .._core.state import Pending, State
-from .._state.snapshot import BROKEN, DEAD, ISSUED, POINT_TO_POINT, Snapshot, Wait
+from .._state.snapshot import BLOCKED, BROKEN, DEAD, ISSUED, POINT_TO_POINT, Snapshot, Wait
 from .._timing import QUIET_FOR
 from .graph import Graph, counts_of
 
@@ -20,7 +20,7 @@ def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, 
             snapshot = graph.ranks[rank]
             if snapshot.can_wait and _is_still_awaited(snapshot, wait):
                 holds = is_held_by(snapshot, wait)
-                is_disputed = (rank, wait.group) in disputed and wait.op not in POINT_TO_POINT
+                is_disputed = (rank, wait.group) in disputed and _is_surely_in_collective(wait)
                 waits[rank].append(
                     Pending(
                         hopeless if is_disputed else wait_set.demand,
@@ -46,6 +46,11 @@ def is_held_by(snapshot: Snapshot, wait: Wait) -> bool:
 
 def is_over(snapshot: Snapshot) -> bool:
     return snapshot.presence == DEAD or snapshot.has_ended
+
+
+def _is_surely_in_collective(wait: Wait) -> bool:
+    is_sure = wait.evidence == BLOCKED or wait.cannot_be_dropped or wait.runs_on_device
+    return is_sure and wait.op not in POINT_TO_POINT
 
 
 def _is_at_rest(snapshot: Snapshot) -> bool:

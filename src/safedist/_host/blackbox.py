@@ -32,6 +32,7 @@ _HEARTBEAT, _HEARTBEAT_AT = struct.Struct("<d"), 16
 # state, length of the JSON, count, index, number, position, time
 _CALL = struct.Struct("<BxHIQQqd")
 _POSITION, _POSITION_AT = struct.Struct("<q"), struct.calcsize("<BxHIQQ")
+_ISSUED_AT = 1
 _PAGE = struct.Struct("<QII")  # serial number, length of the JSON, its CRC-32
 _RING_AT = 64
 _PAGE_SIZE = 128 * 1024
@@ -57,6 +58,8 @@ class Entry:
     description: dict[str, Any]
     #: How often the rank has made a call from that stack, on that group.
     count: int = 0
+    #: For a backward pass that has ended, the collectives that it has issued, up to 255.
+    issued: int = 0
 
 
 class StackLine(NamedTuple):
@@ -132,6 +135,9 @@ class BlackBox:
     def revise_position(self, index: int, position: int) -> None:
         _POSITION.pack_into(self.map, SLOT_STARTS[index % SLOTS] + _POSITION_AT, position)
 
+    def revise_issued(self, index: int, collectives: int) -> None:
+        self.map[SLOT_STARTS[index % SLOTS] + _ISSUED_AT] = min(max(collectives, 0), 255)
+
     def entries(self) -> list[Entry]:
         return _entries(self.map[:_IDENTITY_AT])
 
@@ -195,5 +201,6 @@ def _entries(data: bytes) -> list[Entry]:
                 description = json.loads(data[start + _CALL.size : start + _CALL.size + length])
             except ValueError:
                 continue
-            entries.append(Entry(index, number, position, state, at, description, count))
+            issued = data[start + _ISSUED_AT]
+            entries.append(Entry(index, number, position, state, at, description, count, issued))
     return sorted(entries, key=lambda entry: entry.index)

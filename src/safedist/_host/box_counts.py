@@ -60,5 +60,5 @@ def needs_in_box(snapshot: Snapshot, call: Call) -> list[Need]:
 
 def _least_collectives(at: Position, entries: Sequence[Entry]) -> int:
     """A step notes the position of its first collective, which it may not have issued yet."""
-    reached = (e.position - (not e.description.get("signature")) for e in entries)
+    reached = (e.position - (not e.description.get("signature")) + e.issued for e in entries)
     return max([at.collectives.least, *reached])

@@ -140,7 +140,7 @@ class Lifecycle:
     def note_end_of_thread(self, error: BaseException) -> None:
         """Python exits with 0 after a thread's uncaught exception, also if that thread trained."""
         is_ended_wait = echo_of(error) and self._is_ended_by_safedist()
-        if is_ended_wait and threading.get_ident() == self._observer.trainer():
+        if is_ended_wait and self._observer.does_the_work(threading.get_ident()):
             self._trainers_error = error, self._observer.progress
 
     def exit_at_once(self, code: int) -> None:

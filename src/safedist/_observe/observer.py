@@ -112,6 +112,10 @@ class Observer:
         failure = self._finder.failure
         return failure[1] if failure and self.status.error is failure[0] else None
 
+    def does_the_work(self, thread: int) -> bool:
+        with self._lock:
+            return self._finder.threads.does_the_work(thread)
+
     def is_aside(self, thread: int) -> bool:
         """Whether the script goes on, whatever happens to this thread's call."""
         with self._lock:

@@ -84,6 +84,12 @@ class ScriptThreads:
         latest = {t: c.index for t, c in list(self._recorder.current.items()) if t in self._threads}
         return max(latest, key=latest.__getitem__, default=self.trainer)
 
+    def does_the_work(self, thread: int) -> bool:
+        """Whether it is the trainer, or the main thread has only set up the groups for it."""
+        latest = self._recorder.current.get(self._still.main)
+        has_only_set_up = self.trainer == self._still.main and bool(latest and latest.site.meeting)
+        return thread == self.trainer or (has_only_set_up and self._outlives_trainer(thread))
+
     def name_of(self, thread: int) -> str:
         return self._threads[thread].name
 

@@ -10,7 +10,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, Callable
 
-from .._host.blackbox import ISSUED, RETURNED
+from .._host.blackbox import ISSUED, RETURNED, SLOTS
 from .._host.stacks import caller
 from .._log import log
 from .._state.snapshot import (
@@ -55,7 +55,7 @@ class Steps:
         #: The group, the step and the time of the latest forward passes.
         self.forwards_ended: deque[tuple[str, int, float]] = deque(maxlen=64)
         self.counter_before_backward: int | None = None
-        self._index_of_step = self.backward_passes = self._searches = 0
+        self._index_of_step = self._index_of_backward = self.backward_passes = self._searches = 0
         self._is_in_backward = self._expects_backward = False
 
     @property
@@ -130,7 +130,7 @@ class Steps:
                 key = (stack, BACKWARD)
                 site = group.sites.get(key) or group.add_site(key, BACKWARD, caller(frame))
                 position = group.backward_start if group.shares_positions else 0
-                recorder.note(site, group.backward_passes, position)
+                self._index_of_backward = recorder.note(site, group.backward_passes, position)
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True
@@ -139,7 +139,12 @@ class Steps:
         model, group, stacks = self._model, self._model.group, self._recorder.stacks
         expected, self._expects_backward = self._expects_backward, False
         if expected and group is not None and group.is_counted:
-            issued = group.counter_in_use() - (self.counter_before_backward or 0)
+            counter, recorder = group.counter_in_use(), self._recorder
+            if recorder.latest - self._index_of_backward < SLOTS and group.shares_positions:
+                # The ring has none of DDP's buckets, and this rank may freeze before its next call.
+                in_this_pass = counter + 1 - group.backward_start
+                recorder.box.revise_issued(self._index_of_backward, in_this_pass)
+            issued = counter - (self.counter_before_backward or 0)
             if issued >= model.buckets:
                 model.buckets = issued
             elif self._searches < _MOST_SEARCHES:

@@ -126,7 +126,9 @@ def options_in(args: Any, kwargs: Mapping[str, Any]) -> Any:
 def read_transfer(args: Any) -> tuple[Any, int | None, object]:
     """The tensor, the other end's rank in the group, and the tag; None where absent."""
     tensor = args[0][0] if args and isinstance(args[0], list) and args[0] else None
-    return (tensor, args[1], args[2]) if len(args) == 3 else (tensor, None, None)
+    if len(args) == 3:
+        return tensor, args[1], args[2]
+    return tensor, None, args[1] if len(args) == 2 else None  # a recv from any rank
 
 
 def runs_on_cpu(tensor: Any, options: Any = None) -> bool:

@@ -204,8 +204,9 @@ class Watchdog:
         if must_exit:
             self._aborter.abort(report)
         for wait in ending:
-            self._notices.announce_raising(self._reporter.occasion)
-            self._releaser.release(wait)
+            if not self._releaser.is_left_to_torch(wait):
+                self._notices.announce_raising(self._reporter.occasion)
+                self._releaser.release(wait)
         if rest.seconds >= 2 * QUIET_FOR:
             self._run_hooks_before_torchs_abort(report)
 
