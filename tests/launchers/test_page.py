@@ -13,11 +13,10 @@ from torch import nn
 
 import safedist
 from harness.browser import evaluate, needs_browser
-from safedist._codec import decode
 from safedist._report.html.page import render_page
 from safedist._report.judge import judge
 from safedist._report.report import Report
-from safedist._state.snapshot import Snapshot
+from safedist._state.migration import read_snapshot
 
 SAMPLE = json.loads((Path(__file__).parents[1] / "samples" / "report-1.json").read_text())
 MEASURES = """{
@@ -43,7 +42,7 @@ def page_of(job):
 
 def large_report(size, culprit):
     """The sample's culprit and its waiter, in a job of this size."""
-    states = [decode(Snapshot, state) for state in SAMPLE["ranks"]]
+    states = [read_snapshot(state) for state in SAMPLE["ranks"]]
     stuck, waiter = sorted(states, key=lambda state: state.rank not in SAMPLE["culprits"])[:2]
     for state in (stuck, waiter):
         state.positions["world"].members = f"0-{size - 1}"

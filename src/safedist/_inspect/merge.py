@@ -6,10 +6,10 @@ import textwrap
 from collections import Counter
 from dataclasses import replace
 
-from .._codec import decode
 from .._report import offline
 from .._report.report import Report
 from .._state import kinds
+from .._state.migration import read_snapshot
 from .._state.snapshot import DEAD, RUNNING, Snapshot
 from .boxes import last_moments
 from .limits import check_groups, measure_ranks
@@ -51,7 +51,7 @@ def conclude(attempt: SavedAttempt) -> tuple[Report | None, str]:
         best = offline.with_lines(best, news)
     if news and not note:
         note = "the culprit's line is from its black box"
-    shown = {state["rank"]: decode(Snapshot, state) for state in best.ranks}
+    shown = {state["rank"]: read_snapshot(state) for state in best.ranks}
     states = {**states, **unseen, **{r: s for r, s in shown.items() if s.positions}}
     also = [f"Another node concluded: {summary}." for summary in sorted(others)]
     ranks = [state.to_dict() for _, state in sorted({**shown, **states}.items())]
@@ -95,7 +95,7 @@ def _from_text(attempt: SavedAttempt) -> Report:
 def _saved_states(attempt: SavedAttempt, best: Report) -> dict[int, Snapshot]:
     """The fullest state of each rank; among equals, the one on which the verdict rests."""
     reports = [best, *attempt.reports]
-    found = [decode(Snapshot, state) for report in reports for state in report.ranks]
+    found = [read_snapshot(state) for report in reports for state in report.ranks]
     states: dict[int, Snapshot] = {}
     for state in [*found, *attempt.states.values()]:
         if state.rank not in states or _fullness(state) > _fullness(states[state.rank]):

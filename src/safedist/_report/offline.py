@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping
 
-from .._codec import decode
 from .._diagnose import offline
 from .._diagnose.graph import Graph
 from .._diagnose.offline import fill_in as fill_in
 from .._ranks import name_ranks
 from .._state import causes
+from .._state.migration import read_snapshot
 from .._state.snapshot import UNSEEN, Snapshot
 from .compose import compose, report_on
 from .rank_groups import describe, group_ranks
@@ -44,7 +44,7 @@ def with_lines(report: Report, culprits: Mapping[int, Snapshot]) -> Report:
 
 def add_box_evidence(report: Report, unresponsive: Mapping[int, Snapshot]) -> Report:
     """Revise a report with the black boxes of the ranks that did not answer for it."""
-    states = {state["rank"]: decode(Snapshot, state) for state in report.ranks}
+    states = {state["rank"]: read_snapshot(state) for state in report.ranks}
     boxes = offline.new_in_boxes(report.kind, states, unresponsive)
     if not boxes:
         return report

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._codec import decode
 from ..._diagnose.graph import Graph
 from ..._ranks import unpack_ranks
+from ..._state.migration import read_snapshot
 from ..._state.snapshot import Snapshot
 from ..overview import overview_of
 from ..rank_groups import group_ranks
@@ -36,7 +36,7 @@ class PageModel:
 
 
 def page_model_of(report: Report) -> PageModel:
-    states = {state["rank"]: decode(Snapshot, state) for state in report.ranks}
+    states = {state["rank"]: read_snapshot(state) for state in report.ranks}
     overview = report.overview
     if not overview and states:
         graph = Graph(states)
