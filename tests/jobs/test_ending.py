@@ -197,3 +197,22 @@ def test_a_training_thread_that_dies_of_the_error_fails_its_rank(job):
 
     job.run(script).assert_verdict("deadlock", [0, 1])
     assert job.codes == [ABORTED] * 2
+
+
+@pytest.mark.parametrize("handles_it", [False, True])
+def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
+    def script(rank):
+        safedist.init(timeout=4)
+        if rank == 1:
+            cues.wait_for("handled")
+            sys.exit()
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        while not work.is_completed():
+            time.sleep(0.05)
+        if handles_it:
+            with pytest.raises(RuntimeError):
+                work.wait()
+            cues.give("handled")
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.codes == [0 if handles_it else ABORTED] * 2

@@ -295,3 +295,17 @@ def test_ranks_with_calls_queued_behind_an_unawaited_one_are_not_late(gpu_job):
         torch.cuda.synchronize()
 
     gpu_job.run(script, 3).assert_verdict("rank-stuck", [2])
+
+
+def test_a_rank_whose_peer_has_sent_too_little_is_not_blamed(gpu_job):
+    def script(rank):
+        x = torch.ones(4, device=safedist.init(timeout=7).device)
+        dist.all_reduce(x)
+        sent = [0, 2] if rank == 1 else [2, 2]
+        dist.all_to_all_single(x.clone(), x[: sum(sent)], [2, 2], sent)
+        torch.cuda.synchronize()
+        dist.all_reduce(x)
+        torch.cuda.synchronize()
+
+    gpu_job.run(script).assert_verdict("unknown", [])
+    assert "for rank 0, still in an earlier all_to_all" in gpu_job.report["summary"]

@@ -269,6 +269,18 @@ class UnrecordedWait(Finding):
 
 
 @dataclass(frozen=True)
+class StillInEarlierCall(Finding):
+    """Some ranks are still in a call that others, which now wait for them, have got through."""
+
+    behind: Mapping[int, Wait]
+    waits: Mapping[int, Wait]
+
+    @property
+    def suspects(self) -> list[int]:
+        return sorted(self.behind)
+
+
+@dataclass(frozen=True)
 class Unexplained(Finding):
     """No rule applies. The `silent` ranks did not answer."""
 

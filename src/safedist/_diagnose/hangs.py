@@ -14,6 +14,7 @@ from .._state.snapshot import (
     UNSEEN,
     Snapshot,
     Wait,
+    needs_everyone_in,
 )
 from .._timing import SETTLED
 from . import findings
@@ -116,7 +117,7 @@ def _explain(hang: _Hang) -> Finding:
         finding = first_finding((_stuck, _frozen), hang)
     elif finding is None:
         nobody_is_late = (_busy_gpus, _never_began, _cycle, _crossed_groups, _transport_stall)
-        finding = first_finding(nobody_is_late, hang)
+        finding = first_finding((*nobody_is_late, _still_in_earlier_call), hang)
     case = hang.case
     return finding or findings.UnexplainedHang(case.silent, bool(case.lost_store), hang.waits)
 
@@ -210,6 +211,20 @@ def _transport_stall(hang: _Hang) -> Finding | None:
         if waits := _entered_by_all(hang.graph, wait_set):
             return findings.TransportStall(waits)
     return None
+
+
+def _still_in_earlier_call(hang: _Hang) -> Finding | None:
+    """A call that does not need every member can end for some while others still lack data."""
+    behind = {
+        rank: theirs
+        for wait_set in hang.wait_sets
+        for rank in wait_set.absent
+        for theirs in hang.case.ranks[rank].waits
+        if theirs.cannot_be_dropped and not needs_everyone_in(theirs.op)
+        if theirs.group == wait_set.longest.group and is_later(wait_set.longest, theirs)
+    }
+    ahead = {rank: wait for rank, wait in hang.waits.items() if rank not in behind}
+    return findings.StillInEarlierCall(behind, ahead) if behind and ahead else None
 
 
 def _entered_by_all(graph: Graph, wait_set: WaitSet) -> dict[int, Wait]:

@@ -161,8 +161,8 @@ class Lifecycle:
         self.closes_when_unneeded = False
         if error is not None and not self._has_raised:
             self.crash(error, is_uncaught=how.stack == 0 and sys.exc_info()[1] is None)
-        elif not code and (noted := self._trainers_error) and noted[1] == self._observer.progress:
-            self.crash(noted[0])
+        elif not code and not self._has_raised and (unhandled := self._unhandled_error()):
+            self.crash(unhandled)
         if not self._has_raised:
             self._observer.leave(EXITED, list(how.frames), None, code, how.stack)
             self._observer.status.has_ended = not code
@@ -175,6 +175,15 @@ class Lifecycle:
         self._end_the_rest()
         if not self._sign_off.may_exit.is_set():
             self._sign_off.finish(_AFTER_ENDING if self._is_ended_by_safedist() else FAILURE)
+
+    def _unhandled_error(self) -> BaseException | None:
+        """The error of an ended wait, where the script has come to its end without handling it."""
+        noted, report = self._trainers_error, self._reporter.report
+        if noted is not None and noted[1] == self._observer.progress:
+            return noted[0]
+        if report is not None and self._releaser.has_script_missed_error():
+            return SafedistError(report.summary)
+        return None
 
     def _judge_backend_error(self, error: BaseException, call: OpenCall | None) -> None:
         self._observer.note_backend_error(stacks.describe_error(error, echo_of(error)), call)

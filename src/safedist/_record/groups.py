@@ -79,6 +79,8 @@ class Group:
         #: Seconds that torch has added to the timeout, until a call past that position completes.
         self.extension = 0.0, 0
         self.is_aborted = False
+        #: Whether safedist has closed its connections, so that every call on it fails.
+        self.is_closed = False
         #: The GPU on which the script has used it.
         self.gpu: int | None = None
         self.calls = self.steps = 0

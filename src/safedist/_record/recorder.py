@@ -72,6 +72,8 @@ class Recorder:
         self.unrecorded_waits: dict[int, str] = {}
         #: When each thread last waited or polled in vain, and so may be about to try again.
         self.gave_up_at: dict[int, float] = {}
+        #: A call that has failed, which a poll has shown the script only as completed.
+        self.polled_failure: OpenCall | None = None
         self._by_work: dict[int, OpenCall] = {}
         self._promised_at = -SLOTS
         #: What was its group's latest collective before the one that has begun last.
@@ -260,7 +262,10 @@ class Recorder:
     def poll(self, work: Any, completed: bool) -> None:
         """A loop over is_completed() is a wait too."""
         call = self._call_of(work)
-        if call is not None and call.number and completed:
+        if call is not None and completed and call.group.is_closed:
+            self.long_calls.pop(call.index, None)
+            call.polled, self.polled_failure = 0.0, call
+        elif call is not None and call.number and completed:
             self.finish(call)
         elif call is not None and call.number:
             call.thread, call.polled, self.long_calls[call.index] = get_ident(), monotonic(), call

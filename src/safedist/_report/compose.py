@@ -47,6 +47,7 @@ WORDING: dict[type[findings.Finding], Callable[[Any], wording.Words]] = {
     findings.ConstructorFailed: wording.constructor_failed,
     findings.NoGpuHasBegun: wording.no_gpu_has_begun,
     findings.UnrecordedWait: wording.unrecorded_wait,
+    findings.StillInEarlierCall: wording.still_in_earlier_call,
     findings.UnexplainedHang: wording.unexplained_hang,
     findings.UnexplainedError: wording.unexplained_error,
     dumps.NeverCame: wording_dumps.never_came,

@@ -9,6 +9,7 @@ from .._diagnose import findings
 from .._diagnose.findings import numbers
 from .._diagnose.long_waits import LongWait
 from .._durations import format_duration
+from .._frames import name_place
 from .._ranks import name_ranks
 from .._state.snapshot import (
     DEAD,
@@ -197,6 +198,17 @@ def unrecorded_wait(found: findings.UnrecordedWait) -> Words:
         )
     else:
         advice += "Start at the process or thread that should answer it."
+    return Words(summary, advice)
+
+
+def still_in_earlier_call(found: findings.StillInEarlierCall) -> Words:
+    ranks, call = name_ranks(found.suspects), found.behind[found.suspects[0]]
+    place = f" at {name_place(call.frames[0])}" if call.frames else ""
+    summary = f"{_waited(found.waits, ())} for {ranks}, still in an earlier {call.op}{place}"
+    advice = (
+        f"Other ranks have got through that {call.op}, so the fault may be theirs. Check that "
+        "every rank sends exactly as much there as its peer expects."
+    )
     return Words(summary, advice)
 
 

@@ -10,6 +10,7 @@ from typing import Collection
 
 from .._background import Background, native_id_of
 from .._host import syscalls
+from .._host.blackbox import ISSUED
 from .._log import log
 from .._record.groups import Group
 from .._record.recorder import Recorder
@@ -55,6 +56,11 @@ class Releaser:
         calls = self._recorder.open_calls() if self._meetings else ()
         return any((call.site.meeting, call.number) in self._meetings for call in calls)
 
+    def has_script_missed_error(self) -> bool:
+        """Only `wait` raises. To a script that polls, an ended call looks like a completed one."""
+        call = self._recorder.polled_failure
+        return call is not None and call.state == ISSUED
+
     def close_unused_groups(self) -> None:
         """For a rank that stays after its script's end, when its exit would have closed them."""
         in_use = {call.group for call in self._recorder.open_calls()}
@@ -63,6 +69,7 @@ class Releaser:
                 self._close(group)
 
     def _close(self, group: Group) -> None:
+        group.is_closed = True
         task = functools.partial(self._close_connections, group)
         self._background.attempt(f"closing {group.name}", task, _PATIENCE)
 
