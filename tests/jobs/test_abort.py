@@ -336,6 +336,10 @@ def test_a_store_that_hangs_in_wrap_ddp_costs_the_comparison_alone(job):
         cues.give(rank)
         cues.wait_for("stopped")
         safedist.wrap_ddp(nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+        time.sleep(14)  # so that the abandoned comparison wakes up after its timeout
+        cues.give(f"trained {rank}")
+        time.sleep(5)
+        dist.barrier()
 
     job.write(server)
     store = job.start_script(env=job.master)
@@ -343,8 +347,11 @@ def test_a_store_that_hangs_in_wrap_ddp_costs_the_comparison_alone(job):
     job.start(script, env={"TORCHELASTIC_USE_AGENT_STORE": "True"}).wait_for(0, 1)
     store.send_signal(signal.SIGSTOP)
     job.give("stopped")
+    job.wait_for("trained 0", "trained 1")
+    store.send_signal(signal.SIGCONT)
     job.wait(*job.processes[1:])
     assert job.codes[1:] == [0, 0] and "could not compare the model" in job.log
+    assert not job.node(0).report_folders
 
 
 def test_groups_that_come_and_go_leave_nothing_behind_and_a_trouble_is_in_the_report(job):

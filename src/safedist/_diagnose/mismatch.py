@@ -44,8 +44,6 @@ class Mismatch:
     is_tied: bool = False
     #: Whether every member has come to it, so that nothing else explains the wait.
     is_complete: bool = True
-    #: Whether C++ has issued one of the calls, so that the script did not choose its tensor.
-    is_native: bool = False
 
     @property
     def is_in_new_group(self) -> bool:
@@ -133,7 +131,6 @@ def _in_collective(graph: Graph, group: str, waits: dict[int, Wait]) -> Mismatch
         if any(place in span for span in distinct_spans):
             held = {rank: wait for rank, wait in waits.items() if spans[rank].stop > place}
             found = Mismatch(group, comparison.variants(place), held, place, comparison.by_position)
-            found.is_native = comparison.has_native(place)
             _decide_if_proven(found, graph, {r: w for r, w in held.items() if place in spans[r]})
             return found
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable, Mapping, NoReturn, TypeVar
 
@@ -26,6 +27,10 @@ from .compare import Comparison
 from .manifest import build_manifest, digest_strides, even_out_size_1_strides
 
 _Result = TypeVar("_Result")
+
+
+class _OutOfTimeError(SafedistError):
+    """Raised on the store's thread. It fails the rank only if the script still waits for that."""
 
 
 class ModelCheck:
@@ -102,9 +107,14 @@ class ModelCheck:
         """With no backend to raise, this does so: when the watchdog says, or as torch would."""
         timeout = self._group.timeout or self._job_timeout
         if self._is_released() or waited > timeout + margin_for(timeout):
-            self._give_up(f"not every rank reached wrap_ddp in {format_duration(timeout)}")
+            raise _OutOfTimeError(f"not every rank reached wrap_ddp in {format_duration(timeout)}")
 
     def _unless_store_hangs(self, calls: Callable[[], _Result]) -> _Result:
         """DDP itself needs no store, so the script's thread must not be the one that hangs."""
         patience = min(max(self._job_timeout / 3, 3.0), 30.0)
-        return call_with_deadline("store", calls, math.inf, lambda: self._client.hangs(patience))
+        is_hung = functools.partial(self._client.hangs, patience)
+        try:
+            return call_with_deadline("store", calls, math.inf, is_hung)
+        except _OutOfTimeError as error:
+            reason = str(error)
+        self._give_up(reason)

@@ -72,9 +72,6 @@ class Comparison:
             variants.pop(DDP_BACKWARD, None)
         return can_block(list(variants))
 
-    def has_native(self, place: int) -> bool:
-        return any(place in record.native for record in self._holders)
-
 
 def _may_be_held_by_ddp(member: Snapshot, group: str) -> bool:
     if not member.positions[group].semantics.wait_means_done or member.error:
