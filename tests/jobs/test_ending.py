@@ -1,6 +1,8 @@
 """A hung job ends as torch would have ended it, and only once nothing in it is at work."""
 
+import asyncio
 import atexit
+import multiprocessing
 import os
 import queue
 import signal
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -102,6 +105,8 @@ def test_helpers_that_wait_for_work_do_not_put_off_the_end(job):
 
         safedist.init(timeout=600)
         threading.Thread(target=consume, daemon=bool(rank)).start()
+        pool, executor = multiprocessing.get_context("fork").Pool(1), ProcessPoolExecutor(1)
+        assert pool.apply(int) == executor.submit(int).result()
         batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
         server = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         dist.barrier() if rank else dist.all_reduce(next(batches) + server.pid)
@@ -216,3 +221,51 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert job.codes == [0 if handles_it else ABORTED] * 2
+
+
+@pytest.mark.parametrize("saver", ["timer", "idle queue", "asyncio", "asyncio child", "command &"])
+def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
+    def script(rank):
+        def save():
+            cues.give("saved")
+
+        def flush_when_idle():
+            with pytest.raises(queue.Empty):
+                queue.Queue().get(timeout=9)
+            save()
+
+        def back_off():
+            asyncio.run(asyncio.sleep(9))
+            save()
+
+        safedist.init(timeout=600)
+        loop = asyncio.new_event_loop()
+        if rank == 1 and saver == "command &":
+            os.system("(sleep 9; touch cue-saved) &")
+        elif rank == 1 and saver == "asyncio child":
+            multiprocessing.get_context("fork").Process(target=back_off, daemon=True).start()
+        elif rank == 1:
+            loop.call_later(9, lambda: (save(), loop.stop()))
+            work = loop.run_forever if saver == "asyncio" else flush_when_idle
+            thread = threading.Timer(9, save) if saver == "timer" else threading.Thread(target=work)
+            thread.daemon = True
+            thread.start()
+        try:
+            dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+        finally:
+            assert cues.was_given("saved")
+
+    job.run(script)
+    assert job.codes == [ABORTED] * 2 and "AssertionError" not in job.log
+
+
+def test_a_rank_that_is_another_ranks_child_is_not_its_work(job):
+    def script(rank):
+        if rank == 0:
+            subprocess.Popen([sys.executable, __file__], env={**os.environ, "RANK": "1"})
+        safedist.init(timeout=600)
+        dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+
+    job.write(script)
+    job.start_rank(0, 2, fresh=True)
+    assert job.wait().codes == [ABORTED] and PUT_OFF not in job.log

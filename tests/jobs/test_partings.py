@@ -296,9 +296,9 @@ def test_ranks_that_each_make_only_their_own_group(job):
 
 
 @pytest.mark.parametrize("then", ["wrap_ddp", "another group"])
-def test_a_cycle_through_a_rooted_collective_is_likely_until_the_timeout(job, then):
+def test_a_cycle_through_a_rooted_collective_is_proved(job, then):
     def script(rank):
-        safedist.init(timeout=14)
+        safedist.init(timeout=600)
         other = dist.new_group()
         dist.barrier()
         if rank != 2:  # shown
@@ -306,7 +306,6 @@ def test_a_cycle_through_a_rooted_collective_is_likely_until_the_timeout(job, th
         safedist.wrap_ddp(nn.Linear(2, 2)) if then == "wrap_ddp" else dist.barrier(other)
 
     job.run(script, 3).assert_verdict("deadlock", [2])
-    assert [message for message in job.messages if message.startswith("likely")]
 
 
 @from_torch(2, 0)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import fakegpu
@@ -156,3 +157,17 @@ def test_a_script_that_still_works_on_the_host_is_not_ended_with_its_gpu(gpu_job
 
     gpu_job.run(script).assert_verdict("collective-mismatch", [0])
     assert gpu_job.gave("saved") and gpu_job.codes[0] == ABORTED
+
+
+def test_a_child_that_writes_its_file_at_the_end_of_input_outlives_the_abort(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        if rank == 0:
+            packer = subprocess.Popen("sort >metrics", shell=True, stdin=subprocess.PIPE, bufsize=0)
+            packer.stdin.write(b"loss\n")
+            dist.all_reduce(x)
+            x.item()
+
+    gpu_job.run(script).assert_verdict("collective-mismatch", [0])
+    assert (gpu_job.folder / "metrics").read_text() == "loss\n"

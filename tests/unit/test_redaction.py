@@ -89,6 +89,7 @@ RANDOM = "Zq81kfP0x7LmT4vB9"
         ("THING", f'{{"user": "me", "code": "{RANDOM}"}}', RANDOM),
         ("THING", "Server=db;Password=swordfish;", "swordfish"),
         ("DATABASE", "postgres://me:open%20sesame@db/x", "open sesame"),
+        ("CACHE", "redis://:open/sesame1@localhost:6379/0", "open/sesame1"),
         ("CHAT", f"https://localhost/in/{RANDOM}", RANDOM),
         ("SAFEDIST_WEBHOOK", "https://localhost/in/hush-hush", "/in/hush-hush"),
         ("SESSION_ID", RANDOM, None),
@@ -143,3 +144,8 @@ def test_only_an_attempts_folder_is_hidden_from_git(tmp_path):
     write_file(str(tmp_path / "report.txt"), "")
     write_file(str(tmp_path / "7/attempt-0-ab12/report.txt"), "")
     assert list(tmp_path.rglob(".gitignore")) == [tmp_path / "7/attempt-0-ab12/.gitignore"]
+
+
+def test_a_key_that_ends_like_a_file_name_is_blanked_and_a_file_name_is_not():
+    variables = {"MAPS_KEY": "Xk29fLq0Zp7Rw4Tn.ab", "TLS_KEY": "server-private.pem"}
+    assert redact(" ".join(variables.values()), variables) == "<redacted> server-private.pem"

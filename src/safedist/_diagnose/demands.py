@@ -17,6 +17,8 @@ def demand_of(waiter: Snapshot, wait: Wait, members: frozenset[int]) -> Demand:
     is_root, is_transfer, spare = root == waiter.rank, wait.op in POINT_TO_POINT, 0
     if wait.meeting or needs_everyone_in(wait.op) or (is_root and wait.op in _COLLECTS):
         peers = members
+    elif wait.needed:
+        peers = members.intersection(wait.needed)
     elif root in members and not is_root and wait.op in _SPREADS:
         peers = members & {root}
     elif wait.op == "recv" or (is_transfer and needs_receiver):

@@ -266,5 +266,5 @@ def _situation(rank: int, wait: Wait) -> Hashable:
     if wait.meeting:
         return wait.meeting, wait.number, wait.peer
     root = root_of(wait)
-    what = wait.group, wait.op, root, root == rank, wait.number, *wait.needs
+    what = wait.group, wait.op, root, root == rank, wait.number, *wait.needs, *wait.needed
     return what, wait.evidence, wait.is_known_unfinished, wait.is_queued, wait.has_begun

@@ -44,8 +44,9 @@ class Activity:
         ignored_threads: Callable[[], Collection[int]] = tuple,
         ignored_ports: Collection[int] = (),
         spinning_threads: Callable[[], Collection[int]] = tuple,
+        ignored_processes: Collection[int] = (),
     ) -> None:
-        self._pid = pid
+        self._pid, self._ignored_processes = pid, ignored_processes
         self._ignored_threads = ignored_threads
         self._ignored_ports = ignored_ports
         self._spinning_threads = spinning_threads
@@ -109,7 +110,8 @@ class Activity:
         return moved > _BYTES * (new.at - old.at)
 
     def _sample(self) -> _Sample:
-        processes = usage_of_tree(self._pid, set(self._ignored_threads()), self._last.processes)
+        ignored = set(self._ignored_threads())
+        processes = usage_of_tree(self._pid, ignored, self._last.processes, self._ignored_processes)
         sockets = {pid: tcp_traffic.sockets_of(pid) for pid in processes}
         inodes = {inode for own in sockets.values() for inode in own or ()}
         moved = tcp_traffic.bytes_moved(inodes, self._ignored_ports)

@@ -1,4 +1,4 @@
-"""The processes below a rank that may be at work although they use nothing just now."""
+"""The processes that a rank has started, which may be at work although they use nothing now."""
 
 from __future__ import annotations
 
@@ -11,27 +11,30 @@ from . import descriptors, family, procfs, syscalls, tcp_traffic
 _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect")
 
 
-def descendants(servers: Collection[int]) -> dict[int, str]:
-    """Their names by pid, less the `servers`, a logger's helpers, and all that are below those."""
-    root, found = os.getpid(), {}
-    for pid in family.trees([root])[root][1:]:
+def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
+    """The processes' names by pid, less `left_out`, a logger's helpers, and all below those."""
+    rank, found = os.getpid(), {}
+    roots = [rank, *family.orphans_of(rank)]
+    for pid in (pid for tree in family.trees(roots).values() for pid in tree if pid != rank):
         process = family.process(pid)
-        is_below_rank = process and (process.parent == root or process.parent in found)
-        is_own = is_below_rank and pid not in servers
-        if process and is_own and not is_logging_service(process.name):
+        is_below = process and (pid in roots or process.parent == rank or process.parent in found)
+        if process and is_below and pid not in left_out and not is_logging_service(process.name):
             found[pid] = process.name
     return found
 
 
-def will_go_on(pid: int) -> bool:
-    """Whether it waits for a timer or a disk, and not for a request that may never come."""
+def will_go_on(pid: int, may_poll: bool) -> bool:
+    """Whether it waits for a timer or a disk, and not for a request that may never come.
+
+    With `may_poll`, a poll is such a request although it has a limit, as a loader's worker's has.
+    """
     call = syscalls.syscall_of(pid, pid)
     if call is None:
         return procfs.is_in_disk_wait(pid)
     if call.name == "read":
         source = descriptors.target_of(pid, call.integer(0))
         return not source.startswith(("pipe:", "socket:", "/dev/"))
-    return call.has_timer or call.name in _FILE_CALLS
+    return (call.has_timer and not (may_poll and call.name == "poll")) or call.name in _FILE_CALLS
 
 
 def has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:

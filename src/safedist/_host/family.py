@@ -14,6 +14,8 @@ from .procfs import _CLEANERS, _stat, read
 from .syscalls import syscall_of, wakeups
 
 _FORKED_WITHOUT_EXEC = 0x40
+#: Fields of /proc/PID/stat, counted from the state.
+_PARENT, _GROUP, _STARTED = 1, 2, 19
 
 
 def process(pid: int) -> Process | None:
@@ -35,6 +37,22 @@ def trees(roots: list[int]) -> dict[int, list[int]]:
         for pid in tree:
             tree += children.pop(pid, [])
     return found
+
+
+def orphans_of(pid: int) -> list[int]:
+    """What it has started with `command &`: no longer below it, but still in its process group.
+
+    A launcher ends that whole group.
+    """
+    stats = {other: fields for other in numbers_in("/proc") if (fields := _stat(other))}
+    own = stats.get(pid)
+    group = {other for other, fields in stats.items() if own and fields[_GROUP] == own[_GROUP]}
+    return [
+        other
+        for other in group - {pid}
+        if int(stats[other][_PARENT]) not in group
+        if int(stats[other][_STARTED]) > int(stats[pid][_STARTED])
+    ]
 
 
 def is_in_tree(pid: int, root: int) -> bool:

@@ -173,6 +173,9 @@ class Neighbours:
                     self._unseen.remove(rank)
             return dict(self._known)
 
+    def pids(self) -> list[int]:
+        return [neighbour.pid for neighbour in self.all().values() if neighbour.pid]
+
     def with_presence(self, *wanted: str) -> dict[int, Neighbour]:
         return {rank: n for rank, n in self.all().items() if n.presence() in wanted}
 

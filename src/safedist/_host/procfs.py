@@ -185,10 +185,10 @@ def is_in_disk_wait(pid: int) -> bool:
     return _stat(pid)[:1] == ["D"]
 
 
-def kill_descendants(spared: Collection[int] = ()) -> None:
+def kill_descendants(only: Collection[int] | None = None) -> None:
     """End workers and pools. A child that began a session of its own is meant to outlive us."""
     for pid in descendants([os.getpid()], os.getsid(0))[os.getpid()]:
         is_cleaner = any(name in read(f"/proc/{pid}/cmdline") for name in _CLEANERS)
-        if not is_cleaner and pid not in spared:
+        if not is_cleaner and (only is None or pid in only):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

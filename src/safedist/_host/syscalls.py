@@ -22,6 +22,7 @@ _NUMBERS = {
     "statat": ((262, 269, 332, 439), (48, 79, 291, 439)),
     "poll": ((7, 271), (73,)),
     "select": ((23, 270), (72,)),
+    "epoll": ((232, 281, 441), (22, 441)),
     "connect": ((42,), (203,)),
     "accept": ((43, 288), (202, 242)),
     "flock": ((73,), (32,)),
@@ -33,6 +34,8 @@ _NUMBERS = {
 _MACHINES = ("x86_64", "aarch64")
 _TRANSFERS = ("read", "write", "transfer", "open", "openat", "stat", "statat")
 _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAITS = 128, 127, (0, 9)
+#: Which argument is the time limit.
+_LIMIT_AT = {"futex": 3, "poll": 2, "select": 4, "epoll": 3}
 _LONGEST_PATH = 4096
 
 
@@ -64,8 +67,10 @@ class Syscall(NamedTuple):
 
     @property
     def has_timer(self) -> bool:
-        """Whether it is a sleep, or a wait for a lock or an event with a time limit."""
-        return self.is_sleep or (self.name == "futex" and bool(self.arguments[3]))
+        """Whether it will end by itself. No limit is a null pointer, or -1 milliseconds."""
+        index = _LIMIT_AT.get(self.name)
+        has_limit = index is not None and self.arguments[index] != 0 and self.integer(index) != -1
+        return self.is_sleep or has_limit
 
     def awaited_descriptor(self) -> int | None:
         """The one descriptor that it reads from or polls."""

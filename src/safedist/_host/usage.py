@@ -50,13 +50,18 @@ class ProcessUsage(NamedTuple):
 
 
 def usage_of_tree(
-    root: int, ignored_threads: Collection[int], earlier: Mapping[int, ProcessUsage]
+    root: int,
+    ignored_threads: Collection[int],
+    earlier: Mapping[int, ProcessUsage],
+    ignored_processes: Collection[int] = (),
 ) -> dict[int, ProcessUsage]:
     """Empty if `root` is gone. `earlier` saves reading about threads that have not run since."""
     found: dict[int, ProcessUsage] = {}
     pids = [root]
     for pid in pids:
-        if pid in found or not (usage := _process(pid, ignored_threads, earlier.get(pid), found)):
+        if pid in found or pid in ignored_processes:
+            continue
+        if not (usage := _process(pid, ignored_threads, earlier.get(pid), found)):
             continue
         found[pid] = usage
         lists = [thread.children for thread in usage.threads.values()]

@@ -255,7 +255,9 @@ class Session:
             remove_black_box=self._remove_black_box,
             tell_of_end=self.reporter.tell_of_end,
         )
-        rest = RestMeter(observer.script_at_rest, observer.stage, self._store_ports)
+        rest = RestMeter(
+            observer.script_at_rest, observer.stage, self._neighbours.pids, self._store_ports
+        )
         releaser = Releaser(self.recorder, self._background, self._store_ports)
         local_judge = LocalJudge(
             exchange=exchange,

@@ -45,9 +45,14 @@ class RestMeter:
         self,
         script: Callable[[], ScriptAtRest],
         stage: Callable[[], object],
+        other_ranks: Callable[[], Collection[int]],
         store_ports: Collection[int],
     ) -> None:
-        """`stage` changes when the script gets an error or ends. No rest carries over that."""
+        """`stage` changes when the script gets an error or ends. No rest carries over that.
+
+        The pids of `other_ranks` speak for themselves. Under Lightning they are rank 0's children.
+        """
+        self._other_ranks = other_ranks
         self._script, self._stage, self._store_ports = script, stage, store_ports
         #: The time of the latest reading, the script's stage then, and the reading.
         self._latest: tuple[float, object, Rest] = 0.0, None, Rest()
@@ -74,11 +79,10 @@ class RestMeter:
         taken_at, taken_in, rest = self._latest
         return rest if time.monotonic() - taken_at < _STALE and stage == taken_in else None
 
-    def children_of_the_script(self) -> Collection[int]:
-        """Those that may have work of their own. Python itself would end its daemons."""
-        if self.read().seconds >= QUIET_FOR:
-            return ()
-        return busy_children.descendants([c.pid for c in _own_children() if _only_serves(c)])
+    def idle_servers(self) -> Collection[int]:
+        """The loader's workers, pools and managers, if they are known to have nothing to do."""
+        is_quiet = self.read().seconds >= QUIET_FOR
+        return [child.pid for child in _own_children() if is_quiet and _only_serves(child)]
 
     def _run(self) -> None:
         with log.guard("tell whether this rank is at work"):
@@ -87,8 +91,9 @@ class RestMeter:
 
     def _follow(self) -> None:
         pid, script = os.getpid(), self._script()
-        work = Activity(pid, own_native_ids, self._store_ports, lambda: _may_spin(script.waiting))
-        writing = Activity(pid, own_native_ids, self._store_ports)
+        ranks, ports = self._other_ranks(), self._store_ports
+        work = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
+        writing = Activity(pid, own_native_ids, ports, ignored_processes=ranks)
         children: dict[int, Activity] = {}
         work.has_worked()
         writing.has_moved_data()
@@ -113,13 +118,13 @@ class RestMeter:
         # A loader's workers keep their connections open, and poll for the next batch.
         daemons = [child.pid for child in own if child.daemon]
         busy = []
-        for pid, name in busy_children.descendants(managers).items():
+        for pid, name in busy_children.started_by_rank([*managers, *self._other_ranks()]).items():
             if pid not in followed:
                 followed[pid] = Activity(pid, ignored_ports=self._store_ports)
                 followed[pid].has_worked()
             elif followed[pid].has_worked():
                 busy.append(f"child process {pid} ({name})")
-            if busy_children.will_go_on(pid) or (
+            if busy_children.will_go_on(pid, may_poll=pid in daemons) or (
                 pid not in daemons and busy_children.has_own_connection(pid, self._store_ports)
             ):
                 busy.append(f"child process {pid} ({name})")

@@ -66,12 +66,12 @@ class ScriptThreads:
     def at_work(
         self, threads: Mapping[int, Sequence[Frame]], waiting: Collection[int]
     ) -> list[int]:
-        """The threads beside the trainer that may be saving or uploading something."""
+        """The threads beside the trainer that may yet save or upload something by themselves."""
         return [
             ident
             for ident, stack in threads.items()
             if ident in self._threads and ident != self.trainer and ident not in waiting
-            if stack and not is_harmless(stack) and self._has_work(ident, stack)
+            if stack and not is_harmless(stack) and not self._awaits_threads(ident, stack)
             if not is_parked(ident, stack)
         ]
 
@@ -110,10 +110,8 @@ class ScriptThreads:
         calls = (group.last_call for group in self._recorder.groups.all())
         return thread == self._steps.thread or any(call and call.thread == thread for call in calls)
 
-    def _has_work(self, ident: int, stack: Sequence[Frame]) -> bool:
-        if ident == self._still.main:
-            return not waits_for_thread(stack[-1].file)
-        return self._outlives_trainer(ident) or any(stacks.is_script(f.file) for f in stack)
+    def _awaits_threads(self, ident: int, stack: Sequence[Frame]) -> bool:
+        return ident == self._still.main and waits_for_thread(stack[-1].file)
 
     def _is_joined(self, thread: threading.Thread) -> bool:
         if self._still.spot(self._still.main).file != threading.__file__:

@@ -13,6 +13,9 @@ from .pace.stack_reading import read_stack
 
 #: A thread that stands in one of these waits for Python's own locks, queues or children.
 _WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchronize.py")
+#: Their managing threads wait for results from children, which are measured themselves.
+_POOLS = ("/concurrent/futures/process.py", "/multiprocessing/pool.py")
+_WAITS_OF_POOLS = ("/selectors.py", "/multiprocessing/connection.py")
 
 
 def may_wait_for_gpu(thread: int) -> bool:
@@ -31,11 +34,8 @@ def may_wait_for_gpu(thread: int) -> bool:
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
     """Whether only another thread or a child can give it something to do."""
-    if len(stack) > 1 and stack[-2].file.endswith("/queue.py") and stack[-1].function == "wait":
-        return True  # a consumer that polls its queue
+    outside = [frame for frame in stack if not frame.file.endswith(_WAITS_OF_POOLS)]
+    if outside and outside[-1].file.endswith(_POOLS):
+        return True
     call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
-    if call is None:
-        return False
-    if stack and stack[-1].file.endswith("/selectors.py"):
-        return any("/concurrent/futures/" in frame.file for frame in stack)  # a pool's manager
-    return call.needs_own_process or call.name == "wait4"
+    return call is not None and (call.needs_own_process or call.name == "wait4")

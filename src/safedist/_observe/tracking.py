@@ -8,7 +8,9 @@ from .._core.state import Count, Need
 from .._frames import Frame
 from .._record.groups import Group, OpenCall
 from .._state import channels
+from .._state.signatures import parse_signature
 from .._state.snapshot import DDP_BACKWARD, POINT_TO_POINT, Wait
+from .._torch_source import gloo_broadcast
 from .outstanding import IssueTimes
 from .progress import ProgressSource
 
@@ -93,6 +95,14 @@ def needs_of(wait: Wait, group: Group, rank: int) -> list[Need]:
         # A peer that has begun the same pass may have stopped in the middle of it.
         needs.append(Need(channels.BACKWARD_PASSES, group.backward_passes, suffices=False))
     return needs
+
+
+def needed_in(wait: Wait, group: Group, rank: int) -> list[int]:
+    """The members without which a rooted collective cannot end on this `rank`, if that is known."""
+    if wait.op != "broadcast" or group.backend != "gloo":
+        return []
+    root = parse_signature(wait.signature).root
+    return gloo_broadcast.needed_by(rank, int(root), group.members) if root else []
 
 
 def _is_past_backward(wait: Wait, group: Group) -> bool:

@@ -19,7 +19,7 @@ from .host_waits import HostWaits
 from .progress import Records, source_for
 from .script_threads import ScriptThreads
 from .stillness import Stillness
-from .tracking import QUIET, ObservedWait, TrackedGroup, needs_of, timeout_of, wait_in
+from .tracking import QUIET, ObservedWait, TrackedGroup, needed_in, needs_of, timeout_of, wait_in
 
 #: A thread that has not polled a call for this long no longer waits for it.
 _POLLING_GAP = 5.0
@@ -94,6 +94,7 @@ class WaitFinder:
             timeout = None  # a listener may wait for ever
         wait = wait_in(call, BLOCKED if holds_up_script else ISSUED, seconds, timeout or None)
         wait.needs = needs_of(wait, call.group, self._recorder.rank)
+        wait.needed = needed_in(wait, call.group, self._recorder.rank)
         wait.is_awaited = holds_up_script
         return ObservedWait(wait, call.thread, call.site.frame)
 

@@ -17,7 +17,9 @@ from .shapes import SHORTEST, is_path, is_readable
 #: A part of a list, of JSON, of a command line or of a query, with its name if it has one.
 _TERM = re.compile(r"""(?:([\w.-]{1,64})(?:=(?!=)|["']: ?|: )["']?)?([^\s"',;&?{}\[\]()]+)""")
 _ASSIGNMENT = re.compile(r"[+-]{0,2}([A-Za-z_][\w.-]{0,63})=([^=].*)", re.S)
-_URL = re.compile(r"([a-z][a-z\d+]{0,20})://(?:([^\s/]*)@)?([^\s/?]*)([^\s?]*)\??(\S*)")
+_URL = re.compile(
+    r"([a-z][a-z\d+]{0,20})://(?:([^\s/]*|[^\s/:@]*:(?!\d+/)[^\s@]*)@)?([^\s/?]*)([^\s?]*)\??(\S*)"
+)
 _STRUCTURED = re.compile(r"""\s|^[{\[]+["']|^[\w.-]{3,}=[^=]""")
 #: A password may have a slash or a dot, too.
 _SURE_PATH = re.compile(r"^[~.]*/|/.*\.[a-z]+$")
@@ -117,7 +119,8 @@ def _is_declared(name: str, text: str) -> bool:
         return not (is_path(text) and _SURE_PATH.search(text))
     # A variable's KEY is mostly a credential, and an option's mostly that of a dict.
     is_key = name.endswith(("KEY", "AUTH"))
-    return is_key and not (is_path(text) or _IDENTIFIER.fullmatch(text))
+    is_name = is_path(text) and ("/" in text or is_readable(text))
+    return is_key and not (is_name or _IDENTIFIER.fullmatch(text))
 
 
 def _stands_out(password: str) -> bool:

@@ -175,6 +175,8 @@ class Wait:
     meeting: str = ""
     #: What its peers must have issued. Empty where that is not known.
     needs: List[Need] = field(default_factory=list)
+    #: For a call that can end without some members, those that the backend is known to need.
+    needed: List[int] = field(default_factory=list)
     #: Whether the script can do nothing else until it ends: no polling, no limit, no guess.
     firm: bool = False
     #: Whether the backend's own record says that it has not completed.

@@ -24,7 +24,10 @@ _HARMLESS = (
     "/event_file_writer.py",
     "/torch/_inductor/compile_worker/subproc_pool.py",
     "/torch/_inductor/compile_worker/timer.py",
+    "/strategies/launchers/subprocess_script.py",  # Lightning's watch on its ranks
 )
+#: Loggers and monitors, all of whose threads run for as long as the script does.
+_HARMLESS_PACKAGES = ("/wandb/", "/sentry_sdk/", "/debugpy/")
 _BETWEEN_PROCESSES = (
     "/multiprocessing/connection.py",
     "/multiprocessing/queues.py",
@@ -142,7 +145,8 @@ def is_harmless(stack: Sequence[Frame]) -> bool:
     own = [frame for frame in stack if not frame.file.endswith("/threading.py")]
     if len(own) == 1 and own[0].file.endswith("/concurrent/futures/thread.py"):
         return True  # an idle worker, and nobody is left to give it work
-    return bool(own) and own[0].file.endswith(_HARMLESS)
+    started = own[0].file if own else ""
+    return started.endswith(_HARMLESS) or any(name in started for name in _HARMLESS_PACKAGES)
 
 
 def is_ddp_issuing(frame: FrameType | None) -> bool:

@@ -65,11 +65,11 @@ class Aborter:
         """SIGTERM has set it, and it would cut the hooks short."""
         signal.alarm(int(self._budget) + 15)
 
-    def abort(self, report: Report, spared: Collection[int] = ()) -> NoReturn:
-        """End without Python's own exit, as torch's abort or a launcher would. Children end too."""
+    def abort(self, report: Report, only_children: Collection[int] | None = None) -> NoReturn:
+        """End without Python's own exit. As under a launcher, all children end too by default."""
         self._prepare_exit(report, is_abort=True)
         with contextlib.suppress(Exception):
-            procfs.kill_descendants(spared)
+            procfs.kill_descendants(only_children)
         _exit(ABORT_CODE)
 
     def run_hooks(self, report: Report) -> None:

@@ -199,8 +199,8 @@ class Watchdog:
         if ending or must_exit:
             self._reporter.wait_until_all_reported()
         if not all(map(self._releaser.raises, ending)):
-            # torch's abort leaves children alive, and one may be uploading a checkpoint.
-            self._aborter.abort(report, spared=self._rest.children_of_the_script())
+            # torch's abort leaves children alive, and one may finish its file at the end of input.
+            self._aborter.abort(report, only_children=self._rest.idle_servers())
         if must_exit:
             self._aborter.abort(report)
         for wait in ending:

@@ -1,6 +1,7 @@
 """A model of gloo and NCCL that knows the truth. Of safedist it uses only the channels' names."""
 
 import itertools
+import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -130,10 +131,15 @@ class Backend:
         if self._is_on_device:
             return [root]
         # It flows down a tree, so a rank needs only its ancestors and its children.
-        order = sorted(members, key=lambda member: member != root)
-        node = order.index(work.rank) + 1
-        line = [node >> shift for shift in range(node.bit_length())]
-        return [order[n - 1] for n in (*line, 2 * node, 2 * node + 1) if n <= len(order)]
+        order = members[members.index(root) :] + members[: members.index(root)]
+        senders = {}
+        for place in range(1, len(order)):
+            # In each round, all that have the data pass it on, so their number doubles.
+            senders[order[place]] = order[place - 2 ** int(math.log2(place))]
+        line = [work.rank]
+        while line[-1] != root:
+            line.append(senders[line[-1]])
+        return [*line, *(member for member, sender in senders.items() if sender == work.rank)]
 
     def _has_begun(self, member, work):
         theirs = self.collectives[member, work.step.group][work.place - 1 : work.place]
