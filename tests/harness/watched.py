@@ -76,6 +76,9 @@ class Script:
 
     # In the place of the meter of rest.
 
+    def open(self):
+        pass
+
     def start(self):
         self._at_rest_since = self._at_rest_since or self._clock.now()
 

@@ -98,3 +98,20 @@ def test_the_stores_host_is_named_on_every_node_if_it_leaves_early(job):
             dist.all_reduce(torch.ones(1))  # shown
 
     job.run(script, nodes=[0, 1]).assert_verdict("rank-exited", [0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["finishes", "destroys the group", "hangs"])
+def test_a_file_that_the_script_never_closes_is_flushed(job, end):
+    def script(rank):
+        safedist.init(timeout=600)
+        safedist.on_abort(lambda report: None)
+        metrics = open(f"metrics-{rank}", "w")  # noqa: SIM115
+        metrics.write("loss")
+        if end == "hangs":
+            dist.recv(torch.ones(1), 1 - rank)
+        elif end == "destroys the group":
+            safedist.shutdown()
+
+    job.run(script, fresh=True)
+    assert [(job.folder / f"metrics-{rank}").read_text() for rank in (0, 1)] == ["loss"] * 2

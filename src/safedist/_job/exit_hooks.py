@@ -14,6 +14,7 @@ from typing import Any, Callable
 from .._background import threads_of_script
 from .._log import log
 from .._record.recorder import Recorder
+from .._sinks.hooks import forget_hooks
 from .._torch.patching import AnyFunction, Patches
 from .lifecycle import Exit, Lifecycle
 
@@ -59,6 +60,8 @@ class ExitHooks:
         self._has_crashed = False
         # In a child of multiprocessing, this runs as soon as the script's function has ended.
         self._finalizer = Finalize(None, self._after_script, exitpriority=1000)
+        self._is_exiting = False
+        atexit.unregister(forget_hooks)
         atexit.register(self._arm, _AfterAtexit())
 
     def patch(self) -> None:
@@ -79,6 +82,8 @@ class ExitHooks:
         self.unpatch()
         self._finalizer.cancel()
         atexit.unregister(self._arm)
+        if not self._is_exiting:
+            atexit.register(forget_hooks)  # see `_let_go_of_script`
 
     def _excepthook(self, original: AnyFunction) -> AnyFunction:
         def excepthook(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
@@ -161,11 +166,21 @@ class ExitHooks:
         after.action = self._finish
 
     def _finish(self) -> None:
+        self._is_exiting = True
         if self._active:
             with log.guard("wait for the other ranks"):
                 self._lifecycle.finish(self._ended or self._how_it_ended())
             self._lifecycle.block_if_aborting()
             self._close()
+            self._let_go_of_script()
+
+    def _let_go_of_script(self) -> None:
+        """An exception or a hook keeps the script's variables alive, and so its files unflushed.
+
+        Python's last garbage collection would close such a file before its buffer is written.
+        """
+        self._ended = self._exit = self._earlier_error = None
+        forget_hooks()
 
     def _how_it_ended(self) -> Exit:
         pending = sys.exc_info()[1]  # only in a child of multiprocessing

@@ -178,7 +178,7 @@ class Lifecycle:
 
     def _unhandled_error(self) -> BaseException | None:
         """The error of an ended wait, where the script has come to its end without handling it."""
-        noted, report = self._trainers_error, self._reporter.report
+        noted, self._trainers_error, report = self._trainers_error, None, self._reporter.report
         if noted is not None and noted[1] == self._observer.progress:
             return noted[0]
         if report is not None and self._releaser.has_script_missed_error():

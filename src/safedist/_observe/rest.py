@@ -59,18 +59,22 @@ class RestMeter:
         self._is_wanted, self._is_closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
+    def open(self) -> None:
+        """The thread is made early, since Python 3.12 makes none once the script has ended."""
+        self._thread = start_thread("rest", self._run)
+
     def start(self) -> None:
         self._is_wanted.set()
-        if self._thread is None:
-            with log.guard("tell whether this rank is at work"):
-                self._thread = start_thread("rest", self._run)
 
     def stop(self) -> None:
-        self._is_wanted.clear()
+        if not self._is_closed:
+            self._is_wanted.clear()
 
     def close(self) -> None:
         self._is_closed = True
         self._is_wanted.set()
+        if self._thread is not None:
+            self._thread.join(0.05)  # it ends at once, unless it is measuring
 
     def read(self) -> Rest:
         return self._rest_in(self._stage()) or Rest()

@@ -62,6 +62,11 @@ def on_notice(hook: NoticeHook) -> NoticeHook:
     return hook
 
 
+def forget_hooks() -> None:
+    _hooks.clear()
+    _notice_hooks.clear()
+
+
 def has_once_hooks() -> bool:
     return any(once for _, once in _hooks)
 

@@ -16,6 +16,7 @@ _HARMLESS = (
     "/tqdm/_monitor.py",
     "/rich/live.py",
     "/rich/progress.py",
+    "/callbacks/progress/rich_progress.py",
     "/torch/utils/data/_utils/pin_memory.py",
     "/multiprocessing/queues.py",
     "/multiprocessing/resource_sharer.py",

@@ -68,6 +68,7 @@ class Watchdog:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        self._rest.open()
         self._thread = self._clock.start_thread("watchdog", self._run)
 
     def stop(self) -> None:
