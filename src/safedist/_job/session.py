@@ -199,7 +199,7 @@ class Session:
         status = StatusRound(
             exchange, observer, neighbours, self.recorder.box, self.steps, len(member.ranks_on_host)
         )
-        self._store_ports = [member.store_port, *stores.ports_of(connection.store)]
+        self._store_ports = [member.store_port, *stores.likely_ports_of(connection.store)]
         self.pacing = Pacing(
             settings=self.settings,
             recorder=self.recorder,

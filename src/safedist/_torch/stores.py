@@ -90,6 +90,12 @@ def ports_of(store: Any) -> list[int]:
     return [port] if isinstance(port, int) else []
 
 
+def likely_ports_of(store: Any) -> list[int]:
+    """Old torch hides the store of a group that the script has made, mostly from MASTER_PORT."""
+    named = os.environ.get("MASTER_PORT", "")
+    return ports_of(store) or ([int(named)] if named.isdecimal() else [])
+
+
 def address_of(store: Any) -> tuple[str, int] | None:
     """None unless it is a TCP store, and this torch tells where."""
     inner = _innermost(store)
