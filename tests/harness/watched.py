@@ -173,9 +173,6 @@ class Rank:
         self.notices.append(event)
         return False
 
-    def is_left_to_torch(self, wait):
-        return False
-
     def raises(self, wait):
         return True
 

@@ -45,7 +45,8 @@ def test_a_leak_is_announced_before_the_kill(job):
     warning, verdict = sorted(job.messages[1:])
     said = "node-0 will run out of memory in about .*; rank 1's loader workers grow by (.*) MB a"
     assert 160 < float(re.match(said, warning).group(1)) < 320
-    assert verdict.startswith("rank 1 crashed")
+    # The kernel kills the worker, and may kill its rank too before the memory is free.
+    assert verdict.startswith(("rank 1 crashed", "rank 1 died"))
     assert job.output == "shortage\n"
     assert [post["event"] for post in chat.posts] == ["notice", "failure"]
     assert job.report["cause"] == "code" and "loader workers grow" in job.report["cause_summary"]

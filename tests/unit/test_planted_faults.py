@@ -153,3 +153,11 @@ def test_whatever_is_scrambled_only_ranks_that_never_finish_are_claimed(release)
         assert not claimed or not all(rank.is_finished for rank in simulation.ranks), seed
         proofs += bool(claimed)
     assert proofs or release not in WITH_EVIDENCE, "no program hangs, so the test means nothing"
+
+
+@pytest.mark.parametrize("release", ON_HOST)
+def test_a_wait_that_cannot_be_made_to_raise_keeps_the_door_shut(release):
+    programs = [[], [Step("recv")]]
+    simulation = Simulation(RELEASES[release], {WORLD: [0, 1]}, programs)
+    second = two_looks(simulation.run_to_standstill(Random(0)))[1]
+    assert (second.report.kind, second.ending) == ("rank-exited", {})

@@ -23,9 +23,10 @@ class Door(NamedTuple):
 
 
 def door_for(proof: Proof, job: Job) -> Door | None:
-    """None if torch would never end these waits, so that there is no ending to bring forward."""
-    limits = [w.remaining for ws in proof.waits.values() for w in ws if w.remaining is not None]
-    if not limits:
+    """None if torch would never end these waits, or not all of them could be ended sooner."""
+    endless = [wait for waits in proof.waits.values() for wait in waits]
+    limits = [wait.remaining for wait in endless if wait.remaining is not None]
+    if not limits or not all(wait.can_be_hurried for wait in endless):
         return None
     blocked = {rank for rank, waits in proof.waits.items() if any(w.is_all_it_does for w in waits)}
     done = {rank for rank, state in job.items() if state.is_gone and state.is_quiet}

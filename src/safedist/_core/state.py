@@ -66,6 +66,8 @@ class Pending(NamedTuple):
     is_all_it_does: bool = False
     #: Seconds until the wait times out, if it ever does.
     remaining: Optional[float] = None
+    #: Whether anything can bring that timeout forward.
+    can_be_hurried: bool = True
 
     @property
     def mark(self) -> str:

@@ -29,6 +29,7 @@ def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, 
                         holds,
                         is_all_it_does=_is_at_rest(snapshot) and not wait.is_aside,
                         remaining=wait.timeout and wait.timeout - wait.seconds,
+                        can_be_hurried=not wait.is_from_anyone,
                     )
                 )
     return {

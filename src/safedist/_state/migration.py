@@ -6,10 +6,12 @@ from typing import Any
 
 from .._codec import decode
 from . import channels
-from .snapshot import Snapshot
+from .snapshot import DDP_BACKWARD, Snapshot
 
 #: Such a state wrote the unknown end of a DDP step as this many collectives after its start.
 _OPEN_END = 1 << 16
+#: It also counted DDP's steps, and not their backward passes.
+_STEPS = "steps"
 
 
 def read_snapshot(data: Any, name: str = "it") -> Snapshot:
@@ -34,6 +36,7 @@ def _position(at: dict[str, Any]) -> dict[str, Any]:
         issued[channels.COLLECTIVES] = max(at["reached"], 0), None
     if not at.get("irregular"):
         issued[channels.CALLS] = (at.get("calls", 0),) * 2
+        issued[_STEPS] = (at.get("steps", 0),) * 2
     issued.update((channel, (n, n)) for channel, n in (at.get("transfers") or {}).items())
     unlisted = 0, None if at.get("transfers") is None else 0
     return {**at, "issued": issued, "unlisted_transfers": unlisted}
@@ -53,4 +56,6 @@ def _wait(wait: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     elif not state["positions"].get(wait["group"], {}).get("skewed"):
         needs += [(channels.COLLECTIVES, first if is_open else last, not is_open)] * bool(first)
         needs += [(channels.CALLS, number)] * bool(number)
+        if wait["op"] == DDP_BACKWARD:
+            needs.append((_STEPS, state["positions"].get(wait["group"], {}).get("steps", 0), False))
     return {**wait, "needs": needs, "span": (first, None if is_open else last)}

@@ -206,6 +206,11 @@ class Wait:
         return self.timeout is not None and self.seconds >= self.timeout
 
     @property
+    def is_from_anyone(self) -> bool:
+        """gloo ties such a recv to no connection, so closing them does not make it raise."""
+        return self.op == "recv" and self.peer is None
+
+    @property
     def is_known_unfinished(self) -> bool:
         return self.evidence in (BLOCKED, BROKEN) or self.cannot_be_dropped
 

@@ -79,7 +79,10 @@ class EndingPolicy:
         """Whether this rank is ended from outside its script, since no error will end it."""
         if self.ending_since is None:
             return False
-        if any(wait.key in self._ended and _is_torch_late(wait) for wait in look.waits):
+        unraised = [wait for wait in look.waits if wait.key in self._ended]
+        # A group that is being made may wait where nothing can make it raise.
+        is_last = now > self._last_at + QUIET_FOR
+        if any(_is_torch_late(wait) or (is_last and wait.meeting) for wait in unraised):
             return True
         status = look.status
         if status.has_failed and not status.has_ended:

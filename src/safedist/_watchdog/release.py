@@ -37,10 +37,6 @@ class Releaser:
         is_split = wait.meeting.startswith("splits of")
         return bool(is_on_store and not is_split) or bool(group and group.traits.raises_errors)
 
-    def is_left_to_torch(self, wait: Wait) -> bool:
-        """gloo ties a recv from any rank to no connection, so closing them does not end it."""
-        return wait.op == "recv" and wait.peer is None
-
     def release(self, wait: Wait) -> None:
         """Only for a wait that `raises`. NCCL's own is left to torch, and never cancelled."""
         group = self._recorder.groups.by_name.get(wait.group)

@@ -205,7 +205,7 @@ class Watchdog:
         if must_exit:
             self._aborter.abort(report)
         for wait in ending:
-            if not self._releaser.is_left_to_torch(wait):
+            if not wait.is_from_anyone:
                 self._notices.announce_raising(self._reporter.occasion)
                 self._releaser.release(wait)
         if rest.seconds >= 2 * QUIET_FOR:
