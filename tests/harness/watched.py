@@ -131,7 +131,7 @@ class Rank:
         self._reporter = shared["reporter"]
         exchange.has_report = lambda: self._reporter.has_failed
         self._watchdog = Watchdog(
-            signals=SimpleNamespace(got_sigterm=lambda: False),
+            signals=SimpleNamespace(got_sigterm=bool, is_sigterm_the_scripts=bool),
             local_judge=LocalJudge(node_folder=None, store_hosts=[0], **shared),
             schedule=RoundSchedule(size, False, TIMEOUT),
             sign_off=self.sign_off,

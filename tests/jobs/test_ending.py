@@ -269,3 +269,29 @@ def test_a_rank_that_is_another_ranks_child_is_not_its_work(job):
     job.write(script)
     job.start_rank(0, 2, fresh=True)
     assert job.wait().codes == [ABORTED] and PUT_OFF not in job.log
+
+
+def test_a_stuck_rank_that_saves_on_sigterm_gets_that_signal(job):
+    def script(rank):
+        def save(*_):
+            cues.give("saved")
+            sys.exit(75)
+
+        safedist.init(timeout=3)
+        signal.signal(signal.SIGTERM, save)
+        time.sleep(600) if rank else dist.barrier()
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.codes == [ABORTED, 75] and job.gave("saved")
+
+
+def test_the_stores_host_does_not_stay_once_its_handler_of_sigterm_has_exited(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        dist.barrier()
+        cues.wait_for("gone") if rank else os.kill(os.getpid(), signal.SIGTERM)
+
+    job.start(script).wait(job.processes[0])
+    job.give("gone")
+    assert job.wait().codes == [0, 0]

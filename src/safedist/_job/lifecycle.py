@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import threading
+import traceback
 from typing import Callable, NamedTuple, NoReturn, Sequence
 
 from .._errors import SafedistError, attached_report
@@ -36,6 +38,8 @@ class Exit(NamedTuple):
     #: The line of the exit, and the number of its stack, which is 0 for the end of the script.
     frames: Sequence[Frame] = ()
     stack: int | None = 0
+    #: Whether the script's handler of SIGTERM has exited. SIGKILL follows, so the rank cannot stay.
+    is_on_sigterm: bool = False
 
 
 class Lifecycle:
@@ -152,7 +156,7 @@ class Lifecycle:
 
     def describe_exit(self, code: int, error: BaseException | None) -> Exit:
         """On the thread that calls sys.exit."""
-        return Exit(code, error, stacks.here(), self._observer.own_stack())
+        return Exit(code, error, stacks.here(), self._observer.own_stack(), _is_in_handler())
 
     def finish(self, how: Exit) -> None:
         """Python is exiting."""
@@ -169,7 +173,7 @@ class Lifecycle:
             self._sign_off.depart()
             if code:
                 self._judge_failing_exit()
-            else:
+            elif not how.is_on_sigterm:
                 self._stay_for_the_others(code)
         self._observer.status.has_ended = True
         self._end_the_rest()
@@ -255,3 +259,10 @@ class Lifecycle:
     def _run_hooks(self) -> None:
         if self._reporter.report is not None:
             self._run_hooks_on(self._reporter.report)
+
+
+def _is_in_handler() -> bool:
+    """Whether the calling thread runs the script's handler of SIGTERM."""
+    handler = signal.getsignal(signal.SIGTERM)
+    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))

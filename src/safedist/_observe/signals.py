@@ -65,6 +65,10 @@ class Signals:
             return text
         return ""
 
+    def is_sigterm_the_scripts(self) -> bool:
+        """Whether the script has a handler for it. safedist's own equals SIG_DFL."""
+        return signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN, None)
+
     def catches_sigterm(self) -> bool:
         return self._endings is not None and self._endings.owns(signal.SIGTERM)
 

@@ -16,6 +16,8 @@ from .._timing import QUIET_FOR, margin_for
 
 #: A rank that is ended last may go on writing for the timeout, and for at least this long.
 SHORTEST_AFTERMATH = 60.0
+#: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
+_LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
 
 
 class Look(NamedTuple):
@@ -25,6 +27,7 @@ class Look(NamedTuple):
     waits: Sequence[Wait] = ()
     seconds_at_rest: float = 0.0
     seconds_without_writing: float = 0.0
+    handles_sigterm: bool = False
 
 
 class EndingPolicy:
@@ -45,7 +48,7 @@ class EndingPolicy:
         #: For each of this rank's waits that is to end, the age at which it does.
         self._due: dict[str, float] = {}
         self._ended: set[str] = set()
-        self._last_at = math.inf
+        self._last_at = self._signalled_at = math.inf
 
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
         self.has_failed_rank |= verdict.has_failed_rank
@@ -87,9 +90,23 @@ class EndingPolicy:
         status = look.status
         if status.has_failed and not status.has_ended:
             return look.seconds_at_rest >= QUIET_FOR  # a thread that waits for ever keeps it alive
-        if self._ended or status.error or not status.can_wait or now < self._last_at:
+        has_handler = look.handles_sigterm or self._signalled_at < math.inf
+        since = self._signalled_at + _HANDLERS_TURN if has_handler else self._last_at
+        return self._is_left_over(now, look, since)
+
+    def must_send_sigterm(self, now: float, look: Look) -> bool:
+        """True once, for a rank that is ended last and whose script may save on that signal."""
+        is_due = look.handles_sigterm and self._signalled_at == math.inf
+        if is_due and self._is_left_over(now, look, self._last_at + _LAUNCHERS_TURN):
+            self._signalled_at = now
+            return True
+        return False
+
+    def _is_left_over(self, now: float, look: Look, since: float) -> bool:
+        """Whether the script still runs, with no error that would end it and nothing to write."""
+        if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
-        return look.seconds_without_writing >= QUIET_FOR or now > self._last_at + self._aftermath
+        return look.seconds_without_writing >= QUIET_FOR or now > since + self._aftermath
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""

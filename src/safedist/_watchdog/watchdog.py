@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import threading
 from collections import deque
 from typing import Callable, Sequence
@@ -195,7 +196,10 @@ class Watchdog:
     def _end_if_due(self, report: Report, waits: Sequence[Wait]) -> None:
         observer, rest = self._observer, self._rest.read()
         ending = self._policy.waits_to_end(waits)
-        look = Look(observer.status, waits, rest.seconds, rest.seconds_without_writing)
+        handles = self._signals.is_sigterm_the_scripts()
+        look = Look(observer.status, waits, rest.seconds, rest.seconds_without_writing, handles)
+        if self._policy.must_send_sigterm(self._clock.now(), look):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
         must_exit = self._policy.must_exit(self._clock.now(), look)
         if ending or must_exit:
             self._reporter.wait_until_all_reported()
