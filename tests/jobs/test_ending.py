@@ -295,3 +295,19 @@ def test_the_stores_host_does_not_stay_once_its_handler_of_sigterm_has_exited(jo
     job.start(script).wait(job.processes[0])
     job.give("gone")
     assert job.wait().codes == [0, 0]
+
+
+def test_a_call_whose_error_was_handled_is_no_wait_afterwards(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        probe = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.all_reduce(torch.ones(1), group=probe)
+        dist.barrier()
+        for step in range(8):
+            time.sleep(4 if step == 6 and rank == 1 else 0.3)
+            dist.barrier()
+
+    assert job.run(script).codes == [0, 0]
+    assert job.log.count("Full report: ") == 1

@@ -11,13 +11,14 @@ from typing import NamedTuple, Sequence
 from .._ranks import unpack_ranks
 from .._report.verdict import Verdict
 from .._state import kinds
-from .._state.snapshot import ISSUED, Snapshot, Wait
+from .._state.snapshot import ISSUED, LEAVING, Snapshot, Wait
 from .._timing import QUIET_FOR, margin_for
 
 #: A rank that is ended last may go on writing for the timeout, and for at least this long.
 SHORTEST_AFTERMATH = 60.0
 #: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
 _LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
+_TEARDOWNS_TURN = 8.0
 
 
 class Look(NamedTuple):
@@ -92,7 +93,8 @@ class EndingPolicy:
             return look.seconds_at_rest >= QUIET_FOR  # a thread that waits for ever keeps it alive
         has_handler = look.handles_sigterm or self._signalled_at < math.inf
         since = self._signalled_at + _HANDLERS_TURN if has_handler else self._last_at
-        return self._is_left_over(now, look, since)
+        # A teardown that blocks returns once the waiters have gone, and the script then goes on.
+        return self._is_left_over(now, look, since + _TEARDOWNS_TURN * (status.phase == LEAVING))
 
     def must_send_sigterm(self, now: float, look: Look) -> bool:
         """True once, for a rank that is ended last and whose script may save on that signal."""
