@@ -1,6 +1,7 @@
 """Hangs that only the timeout can tell from slowness. The report must come before torch's own."""
 
 import ctypes
+import os
 import pickle
 import re
 import signal
@@ -309,3 +310,22 @@ def test_a_rank_whose_peer_has_sent_too_little_is_not_blamed(gpu_job):
 
     gpu_job.run(script).assert_verdict("unknown", [])
     assert "for rank 0, still in an earlier all_to_all" in gpu_job.report["summary"]
+
+
+def test_a_call_on_gloo_raises_before_nccl_would_abort(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        side = dist.new_group(backend="gloo")
+        dist.all_reduce(x)
+        if rank == 1:
+            time.sleep(600)
+        dist.all_reduce(x)
+        time.sleep(1)
+        try:
+            dist.barrier(side)
+        except RuntimeError:
+            cues.give("saved")
+            os._exit(3)
+
+    gpu_job.run(script).assert_verdict("rank-stuck", [1])
+    assert gpu_job.gave("saved") and gpu_job.codes[0] == 3

@@ -14,7 +14,7 @@ from .._observe.rest import RestMeter
 from .._observe.signals import Signals
 from .._ranks import unpack_ranks
 from .._report.report import Report
-from .._state.snapshot import DEAD, ISSUED, LEAVING, Wait
+from .._state.snapshot import BLOCKED, DEAD, ISSUED, LEAVING, Wait
 from .._timing import QUICK_TICK, QUIET_FOR, TICK, pause_after
 from .abort import Aborter
 from .exchange import Exchange, RoundResult
@@ -203,12 +203,15 @@ class Watchdog:
         must_exit = self._policy.must_exit(self._clock.now(), look)
         if ending or must_exit:
             self._reporter.wait_until_all_reported()
-        if not all(map(self._releaser.raises, ending)):
+        # NCCL aborts well after its timeout, so a call on gloo that blocks the script raises first.
+        blocking = (wait for wait in waits if wait.evidence == BLOCKED and not wait.is_aside)
+        will_raise = any(map(self._releaser.raises, blocking))
+        if not will_raise and not all(map(self._releaser.raises, ending)):
             # torch's abort leaves children alive, and one may finish its file at the end of input.
             self._aborter.abort(report, only_children=self._rest.idle_servers())
         if must_exit:
             self._aborter.abort(report)
-        for wait in ending:
+        for wait in filter(self._releaser.raises, ending):
             if not wait.is_from_anyone:
                 self._notices.announce_raising(self._reporter.occasion)
                 self._releaser.release(wait)
