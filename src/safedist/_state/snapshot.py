@@ -328,7 +328,8 @@ class Snapshot:
         """Enough to reach a verdict. The rest is asked of the few ranks that a report shows."""
         brief = replace(self, threads={}, calls=[], facts={}, nearby_calls=[], step_time=None)
         # A notice asks for no more, and a late rank may be held up on any of its threads.
-        return replace(brief, side_frames={}) if self.waits else brief
+        is_waiting = any(wait.evidence != ISSUED for wait in self.waits)
+        return replace(brief, side_frames={}) if is_waiting else brief
 
     def to_dict(self) -> dict[str, Any]:
         """As a report keeps it. The trail has served its purpose by then, and is large."""
