@@ -118,7 +118,7 @@ class RestMeter:
 
     def _busy_child(self, followed: dict[int, Activity]) -> str:
         own = _own_children()
-        managers = [child.pid for child in own if "Manager-" in child.name]
+        managers = [child.pid for child in own if _is_manager(child)]
         # A loader's workers keep their connections open, and poll for the next batch.
         daemons = [child.pid for child in own if child.daemon]
         busy = []
@@ -140,8 +140,12 @@ def _own_children() -> list[Any]:
     return list(vars(multiprocessing.process)["_children"])
 
 
+def _is_manager(child: Any) -> bool:
+    return "Manager-" in child.name
+
+
 def _only_serves(child: Any) -> bool:
-    return bool(child.daemon) or "Manager-" in child.name
+    return bool(child.daemon) or _is_manager(child)
 
 
 def _may_spin(waiting: Collection[int]) -> set[int]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._core.state import Count, Need
+from .._diagnose.demands import root_of
 from .._frames import Frame
 from .._record.groups import Group, OpenCall
 from .._state import channels
-from .._state.signatures import parse_signature
 from .._state.snapshot import DDP_BACKWARD, POINT_TO_POINT, Wait
 from .._torch_source import gloo_broadcast
 from .outstanding import IssueTimes
@@ -101,8 +101,8 @@ def needed_in(wait: Wait, group: Group, rank: int) -> list[int]:
     """The members without which a rooted collective cannot end on this `rank`, if that is known."""
     if wait.op != "broadcast" or group.backend != "gloo":
         return []
-    root = parse_signature(wait.signature).root
-    return gloo_broadcast.needed_by(rank, int(root), group.members) if root else []
+    root = root_of(wait)
+    return [] if root is None else gloo_broadcast.needed_by(rank, root, group.members)
 
 
 def _is_past_backward(wait: Wait, group: Group) -> bool:
