@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import ctypes
 import multiprocessing
 import os
 import queue
@@ -311,3 +312,48 @@ def test_a_call_whose_error_was_handled_is_no_wait_afterwards(job):
 
     assert job.run(script).codes == [0, 0]
     assert job.log.count("Full report: ") == 1
+
+
+def test_a_culprit_is_not_killed_while_python_finalizes_its_objects(job):
+    def script(rank):
+        class Saver:
+            def __del__(self, sleep=time.sleep, rename=os.rename):
+                sleep(8)
+                rename("last.tmp", "last.pt")
+
+        safedist.init(timeout=600)
+        if rank == 0:
+            Path("last.tmp").touch()
+            sys.saver = Saver()
+            sys.exit(3)
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-exited", [0])
+    assert job.codes[0] == 3 and (job.folder / "last.pt").exists()
+
+
+def test_a_frozen_culprit_is_not_killed_while_it_writes(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        if rank == 1:
+            loop = "until [ -e cue-go ]; do head -c 9000 /dev/zero; sleep 0.05; done >last.pt"
+            ctypes.PyDLL(None).system(loop.encode())  # holds the GIL
+            cues.give("saved")
+        dist.barrier()
+
+    job.start(script).wait(job.processes[0])
+    job.give("go")
+    assert job.wait().gave("saved") and 0 not in job.codes
+
+
+def test_a_finished_rank_exits_before_its_launcher_could_kill_its_child(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 0:
+            subprocess.Popen("until [ -e cue-go ]; do sleep 0.5; done", shell=True)
+        else:
+            cues.wait_for("go")
+
+    job.start(script).wait(job.processes[0])
+    job.give("go")
+    assert job.wait().codes == [0, 0]

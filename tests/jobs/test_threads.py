@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -88,6 +89,23 @@ def test_a_background_group_is_judged_by_the_thread_that_uses_it(job):
 
     job.start(script, ranks=3).wait(job.processes[0]).assert_verdict("rank-stuck", [1])
     assert "), on thread Thread-" in job.log
+
+
+def test_a_worker_that_awaits_a_task_is_not_why_its_rank_is_late(job):
+    def script(rank):
+        def beat():
+            while True:
+                time.sleep(1)
+
+        safedist.init(timeout=5)
+        threading.Thread(target=beat, daemon=True).start()
+        side, reporter = dist.new_group(), ThreadPoolExecutor(1)
+        reporter.submit(dist.barrier, side).result()
+        if rank == 0:
+            dist.barrier()  # shown
+        reporter.submit(dist.barrier, side).result()
+
+    job.start(script, ranks=3).wait(job.processes[0]).assert_verdict("deadlock", [0])
 
 
 @pytest.mark.parametrize("wait", ["store", "own group", "retries", "polls"])

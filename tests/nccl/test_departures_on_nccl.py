@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import fakegpu
@@ -171,3 +172,26 @@ def test_a_child_that_writes_its_file_at_the_end_of_input_outlives_the_abort(gpu
 
     gpu_job.run(script).assert_verdict("collective-mismatch", [0])
     assert (gpu_job.folder / "metrics").read_text() == "loss\n"
+
+
+def test_the_others_outlast_a_crashed_rank_that_exits_slowly_while_its_child_works(gpu_job):
+    def script(rank):
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(10)
+
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 1:
+            sys.slow_exit = SlowExit()
+            subprocess.Popen("until [ -e cue-go ]; do sleep 0.5; done", shell=True)
+            raise ValueError("a bad sample")
+        dist.all_reduce(x)
+        x.item()
+
+    waiter, crashed = gpu_job.start(script).processes
+    gpu_job.wait(waiter)
+    assert (waiter.poll(), crashed.poll()) == (ABORTED, 1)
+    gpu_job.give("go")
+    gpu_job.wait().assert_verdict("rank-crashed", [1])

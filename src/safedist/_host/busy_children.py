@@ -12,25 +12,29 @@ _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect
 
 
 def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
-    """The processes' names by pid, less `left_out`, a logger's helpers, and all below those."""
+    """The processes' names by pid, less `left_out`, helpers that save nothing, and all below."""
     rank, found = os.getpid(), {}
     roots = [rank, *family.orphans_of(rank)]
     for pid in (pid for tree in family.trees(roots).values() for pid in tree if pid != rank):
         process = family.process(pid)
         is_below = process and (pid in roots or process.parent == rank or process.parent in found)
-        if process and is_below and pid not in left_out and not is_logging_service(process.name):
+        if process and is_below and pid not in left_out and not _is_helper(pid, process.name):
             found[pid] = process.name
     return found
 
 
+def _is_helper(pid: int, name: str) -> bool:
+    return is_logging_service(name) or family.is_cleaner(pid)
+
+
 def will_go_on(pid: int, may_poll: bool) -> bool:
-    """Whether it waits for a timer or a disk, and not for a request that may never come.
+    """Whether it runs or waits for a timer or a disk, and not for a request that may never come.
 
     With `may_poll`, a poll is such a request although it has a limit, as a loader's worker's has.
     """
     call = syscalls.syscall_of(pid, pid)
     if call is None:
-        return procfs.is_in_disk_wait(pid)
+        return procfs.runs_or_awaits_disk(pid)
     if call.name == "read":
         source = descriptors.target_of(pid, call.integer(0))
         return not source.startswith(("pipe:", "socket:", "/dev/"))

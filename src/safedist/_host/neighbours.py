@@ -7,11 +7,12 @@ import os
 import signal
 import threading
 import time
-from typing import Iterable
+from typing import Collection, Iterable
 
 from .._state.snapshot import DEAD, LIVE, RUNNING, SILENT, TERMINATED, Snapshot
 from .._timing import SILENT_AFTER
 from . import blackbox, procfs, stacks
+from .activity import Activity
 from .folder import ENDINGS, STACK_SIGNAL, NodeFolder, try_lock
 from .replay import add_trail, replay
 
@@ -27,6 +28,8 @@ _FATAL = {
 }
 #: For all frozen ranks of the host together, and within the time that the judge waits for details.
 _STACK_PATIENCE = 0.8
+#: For how long a frozen rank is watched for writes before it is killed.
+_WRITING_LOOK = 0.4
 
 
 class Neighbour:
@@ -69,6 +72,7 @@ class Neighbour:
         snapshot = replay(contents, presence, time.monotonic())
         if snapshot.phase != RUNNING:
             snapshot.presence = LIVE  # it has left its final state
+            snapshot.has_ended |= presence == DEAD
         elif presence != LIVE:
             self.add_dumps(snapshot)
         if presence != LIVE or with_trail:
@@ -108,6 +112,10 @@ class Neighbour:
     def left_in_order(self) -> bool:
         """Whether it removed its black box, which is the last thing that a rank does."""
         return os.fstat(self._box.fileno()).st_nlink == 0
+
+    def has_signed_off(self) -> bool:
+        """Whether it has itself told the others that nothing of it is left to wait for."""
+        return self.left_in_order() and self.snapshot(LIVE).has_ended
 
     def got_sigterm(self) -> bool:
         return any(map(self._dump, ENDINGS.values()))
@@ -205,10 +213,18 @@ class Neighbours:
             for rank, neighbour in self.with_presence(SILENT).items()
         }
 
-    def kill_frozen(self, everyone: bool) -> None:
-        """End those that cannot end themselves: all of them, or those that were sent SIGTERM."""
-        for neighbour in self.with_presence(SILENT).values():
-            if (everyone or neighbour.got_sigterm()) and not neighbour.left_in_order():
+    def kill_frozen(self, ranks: Collection[int]) -> None:
+        """End those of `ranks` that cannot end themselves and have nothing to lose.
+
+        A rank is silent too during Python's own exit, and during a save that holds the GIL.
+        """
+        silent = {r: n for r, n in self.with_presence(SILENT).items() if not n.left_in_order()}
+        frozen = {n: Activity(n.pid) for r, n in silent.items() if n.pid and r in ranks}
+        for activity in frozen.values():
+            activity.has_moved_data()
+        time.sleep(_WRITING_LOOK if frozen else 0)
+        for neighbour, activity in frozen.items():
+            if not activity.has_moved_data() and neighbour.presence() == SILENT:
                 neighbour.send(signal.SIGKILL)
 
     def close(self) -> None:

@@ -181,8 +181,8 @@ def descendants(pids: Iterable[int], session: int | None = None) -> dict[int, li
     return families
 
 
-def is_in_disk_wait(pid: int) -> bool:
-    return _stat(pid)[:1] == ["D"]
+def runs_or_awaits_disk(pid: int) -> bool:
+    return _stat(pid)[:1] in (["R"], ["D"])
 
 
 def kill_descendants(only: Collection[int] | None = None) -> None:

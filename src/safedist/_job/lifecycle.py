@@ -58,7 +58,9 @@ class Lifecycle:
         timeout: float,
         compare_last_digests: Callable[[], None],
         run_hooks: Callable[[Report], None],
+        busy_child: Callable[[], str],
     ) -> None:
+        self._busy_child = busy_child
         self._observer, self._exchange, self._sign_off = observer, exchange, sign_off
         self._reporter, self._policy, self._aborter = reporter, policy, aborter
         self._timeout, self._compare_last_digests = timeout, compare_last_digests
@@ -167,15 +169,17 @@ class Lifecycle:
             self.crash(error, is_uncaught=how.stack == 0 and sys.exc_info()[1] is None)
         elif not code and not self._has_raised and (unhandled := self._unhandled_error()):
             self.crash(unhandled)
+        # A launcher kills a rank's children along with it, and spares those of one that has exited.
+        child = self._observer.status.at_work = self._busy_child()
         if not self._has_raised:
             self._observer.leave(EXITED, list(how.frames), None, code, how.stack)
-            self._observer.status.has_ended = not code
+            self._observer.status.has_ended = not code and not child
             self._sign_off.depart()
             if code:
                 self._judge_failing_exit()
-            elif not how.is_on_sigterm:
+            elif not how.is_on_sigterm and not child:
                 self._stay_for_the_others(code)
-        self._observer.status.has_ended = True
+        self._observer.status.has_ended = not child
         self._end_the_rest()
         if not self._sign_off.may_exit.is_set():
             self._sign_off.finish(_AFTER_ENDING if self._is_ended_by_safedist() else FAILURE)

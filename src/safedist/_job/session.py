@@ -296,6 +296,7 @@ class Session:
             timeout=self.job.timeouts.exit_barrier.total_seconds(),
             compare_last_digests=self._digests.finish,
             run_hooks=self._run_hooks,
+            busy_child=rest.busy_child,
         )
         exchange.on_result, observer.rest = self._watchdog.deliver, rest.read
         exchange.has_report = lambda: self.reporter.has_failed

@@ -187,7 +187,8 @@ class Observer:
                 snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
         snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
         snapshot.quiet = self.seconds_quiet()
-        snapshot.seconds_at_rest, _, snapshot.at_work = self.rest()
+        snapshot.seconds_at_rest, _, at_work = self.rest()
+        snapshot.at_work = at_work or snapshot.at_work
         snapshot.step_time = self.timeline.step_time() if self.timeline else None
         snapshot.threads = stacks.name_threads(threads)
         snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}

@@ -116,6 +116,11 @@ class RestMeter:
             self._latest = now, stage, Rest(now - worked_at, now - wrote_at, at_work)
         self._latest = 0.0, None, Rest()
 
+    def busy_child(self) -> str:
+        """Names a child that is at work now. One look can miss a shell's next command."""
+        followed: dict[int, Activity] = {}
+        return self._busy_child(followed) or self._busy_child(followed)
+
     def _busy_child(self, followed: dict[int, Activity]) -> str:
         own = _own_children()
         managers = [child.pid for child in own if _is_manager(child)]

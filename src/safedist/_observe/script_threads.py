@@ -97,9 +97,10 @@ class ScriptThreads:
         return thread in self._threads and not self._threads[thread].daemon
 
     def lines(self, threads: Mapping[int, Sequence[Frame]]) -> dict[str, Frame]:
-        """Where the other threads are that run the script's own code."""
+        """Where the other threads are that run the script's own code, those that call first."""
         found: dict[str, Frame] = {}
-        for ident, thread in self._threads.items():
+        callers = self._recorder.current
+        for ident, thread in sorted(self._threads.items(), key=lambda t: t[0] not in callers):
             own = [frame for frame in threads.get(ident, ()) if stacks.is_script(frame.file)]
             if own and ident != self.trainer and len(found) < _MOST_SHOWN:
                 found[redact(thread.name)] = own[-1]

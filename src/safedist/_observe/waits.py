@@ -19,6 +19,7 @@ from .host_waits import HostWaits
 from .progress import Records, source_for
 from .script_threads import ScriptThreads
 from .stillness import Stillness
+from .thread_waits import is_parked
 from .tracking import QUIET, ObservedWait, TrackedGroup, needed_in, needs_of, timeout_of, wait_in
 
 #: A thread that has not polled a call for this long no longer waits for it.
@@ -128,7 +129,10 @@ class WaitFinder:
     def _is_used_in_background(self, group: Group) -> bool:
         calls = [call for call in list(self._recorder.current.values()) if call.group is group]
         latest = max(calls, key=lambda call: call.index, default=None)
-        return latest is not None and self.threads.owner(latest.thread) != self.threads.trainer
+        if latest is None or self.threads.owner(latest.thread) == self.threads.trainer:
+            return False
+        # A worker that awaits its next task is late only because the trainer gives it none.
+        return latest in self._recorder.open_calls() or not is_parked(latest.thread, ())
 
     def _open_calls(self, now: float) -> list[OpenCall]:
         calls = []

@@ -108,7 +108,7 @@ class Position:
     last_used: int = 0
     #: As `recent`, the collectives around the awaited one, with those that C++ has issued.
     nearby: str = ""
-    #: Whether its latest call came from a thread other than the trainer, which is still there.
+    #: Whether its latest call came from a thread that goes on without the trainer.
     is_used_in_background: bool = False
     #: The group's counts when this rank last entered DDP's constructor.
     construction: Optional[Construction] = None
@@ -287,7 +287,7 @@ class Snapshot:
     step_time: Optional[StepTime] = None
     #: What it has found out about the job, for every node to print.
     announcements: List[Announcement] = field(default_factory=list)
-    #: Whether nothing of the script is left to run, its threads and atexit functions included.
+    #: Whether the process is gone, or no thread, atexit function or child of it is still at work.
     has_ended: bool = False
     #: Measured once a hang is claimed: for how long nothing of the rank has done anything but wait.
     seconds_at_rest: float = 0.0

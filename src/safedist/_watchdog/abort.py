@@ -19,7 +19,7 @@ from .._observe.signals import Signals, ignore_alarm
 from .._report.report import Report
 from .._sinks.hooks import FLUSH_PATIENCE, HookRunner
 from .._sinks.publisher import Publisher
-from .._state.snapshot import FAILED, SILENT
+from .._state.snapshot import FAILED
 from .dumps import Dumps
 from .sign_off import FAILURE, SignOff
 
@@ -81,9 +81,7 @@ class Aborter:
 
     def end_frozen_culprits(self, report: Report) -> None:
         with log.guard("end frozen neighbours"):
-            for rank, neighbour in self._neighbours.with_presence(SILENT).items():
-                if rank in report.culprits:
-                    neighbour.send(signal.SIGKILL)
+            self._neighbours.kill_frozen(report.culprits)
 
     def terminate(self, report: Report | None) -> NoReturn:
         """End by the signal that has come."""
@@ -98,7 +96,8 @@ class Aborter:
             ignore_alarm()
             self._signals.stop_dumping()
         with log.guard("end frozen neighbours"):
-            self._neighbours.kill_frozen(is_abort)
+            others = self._neighbours.all().items()
+            self._neighbours.kill_frozen([r for r, n in others if is_abort or n.got_sigterm()])
         with log.guard("tell the other ranks that this one has left"):
             self._observer.leave(FAILED, [])
             self._observer.mark_ending()

@@ -130,7 +130,7 @@ class Watchdog:
                 longest = max(longest, silence)
                 continue
             self._dead_neighbours.add(rank)
-            if not neighbour.left_in_order():
+            if not neighbour.has_signed_off():
                 self._sign_off.mark_dead(neighbour.snapshot())
         return longest
 
