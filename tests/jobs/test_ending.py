@@ -286,6 +286,25 @@ def test_a_stuck_rank_that_saves_on_sigterm_gets_that_signal(job):
     assert job.codes == [ABORTED, 75] and job.gave("saved")
 
 
+@pytest.mark.parametrize("first", ["launcher", "safedist"])
+def test_a_stuck_ranks_handler_is_not_entered_twice(job, first):
+    def script(rank):
+        def save(*_):
+            print("entered", flush=True)
+            cues.give("entered")
+            time.sleep(14 if first == "launcher" else 3)
+            sys.exit(75)
+
+        safedist.init(timeout=3)
+        signal.signal(signal.SIGTERM, save)
+        time.sleep(600) if rank else dist.barrier()
+
+    waiter, stuck = job.start(script).processes
+    job.wait(waiter) if first == "launcher" else job.wait_for("entered")
+    os.kill(stuck.pid, signal.SIGTERM)
+    assert job.wait().codes == [ABORTED, 75] and job.output.count("entered") == 1
+
+
 def test_the_stores_host_does_not_stay_once_its_handler_of_sigterm_has_exited(job):
     def script(rank):
         safedist.init(timeout=600)

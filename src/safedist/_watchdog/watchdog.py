@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import threading
 from collections import deque
 from typing import Callable, Sequence
@@ -12,6 +11,7 @@ from .._log import log
 from .._observe.observer import Observer
 from .._observe.rest import RestMeter
 from .._observe.signals import Signals
+from .._observe.single_sigterm import SingleSigterm
 from .._ranks import unpack_ranks
 from .._report.report import Report
 from .._state.snapshot import BLOCKED, DEAD, ISSUED, LEAVING, Wait
@@ -61,6 +61,7 @@ class Watchdog:
         self._clock = exchange.client.clock
         self._results: deque[RoundResult] = deque()
         self._dead_neighbours: set[int] = set()
+        self._sigterm = SingleSigterm()
         #: Once SIGTERM has come: the request for a verdict on it, and how long to wait for that.
         self._termination: tuple[int, float] | None = None
         self._is_stopped = self._is_waiting = self._has_seen_failed_group = False
@@ -198,8 +199,10 @@ class Watchdog:
         ending = self._policy.waits_to_end(waits)
         handles = self._signals.is_sigterm_the_scripts()
         look = Look(observer.status, waits, rest.seconds, rest.seconds_without_writing, handles)
+        if handles:
+            self._sigterm.watch()
         if self._policy.must_send_sigterm(self._clock.now(), look):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            self._sigterm.send()
         must_exit = self._policy.must_exit(self._clock.now(), look)
         if ending or must_exit:
             self._reporter.wait_until_all_reported()
