@@ -153,11 +153,11 @@ def rank_main(seed, folder):
     import torch.distributed as dist
 
     import safedist
-    from safedist._background import start_thread
-    from safedist._host import blackbox
-    from safedist._host.replay import replay
+    from safedist._base.background import start_thread
+    from safedist._core.snapshot import Phase, Presence
     from safedist._job import sessions
-    from safedist._state.snapshot import EXITED, SILENT
+    from safedist._system.boxes import blackbox
+    from safedist._system.boxes.replay import replay
 
     with contextlib.suppress(ImportError):
         import torch.distributed._functional_collectives
@@ -179,12 +179,12 @@ def rank_main(seed, folder):
             if not was_wanted or own.random() < SHARE_FROZEN:
                 contents = blackbox.parse(bytes(session.recorder.box.map))
                 now = time.monotonic()
-                states.append((len(names) - 1, now, replay(contents, SILENT, now)))
+                states.append((len(names) - 1, now, replay(contents, Presence.SILENT, now)))
             if was_wanted:
                 is_taken.set()
 
     def hold(frame, event, argument):
-        if "safedist/_record" not in frame.f_code.co_filename:
+        if "safedist/_record/calls" not in frame.f_code.co_filename:
             return None
         if own.random() < SHARE_OF_LINES:
             is_taken.clear()
@@ -206,7 +206,7 @@ def rank_main(seed, folder):
         if device.type == "cuda":
             torch.cuda.synchronize()
         # The job would be as healthy if it ended here.
-        final = dataclasses.replace(observer.snapshot(), phase=EXITED)
+        final = dataclasses.replace(observer.snapshot(), phase=Phase.EXITED)
         states.append((number, time.monotonic(), final))
     names.append("the end")
     keeper.join()
@@ -215,7 +215,7 @@ def rank_main(seed, folder):
 
 def rounds_in(states_by_rank, number, random):
     """States around one rank's moment in that call. Past a rank's end, nobody has gone on."""
-    from safedist._timing import ANSWER_PATIENCE
+    from safedist._base.timing import ANSWER_PATIENCE
 
     moments = [at for states in states_by_rank for n, at, _ in states if n == number]
     for _ in range(ROUNDS_FOR_CALL):
@@ -235,7 +235,7 @@ def rounds_in(states_by_rank, number, random):
 
 def rounds_at_timeout(states_by_rank, pauses_by_rank):
     """At the end of a pause of one rank alone: that rank, the call and the states."""
-    from safedist._state.snapshot import LIVE, SILENT
+    from safedist._core.snapshot import Presence
 
     def expired(state):
         waits = [dataclasses.replace(w, timeout=w.timeout and PAUSE / 2) for w in state.waits]
@@ -249,8 +249,10 @@ def rounds_at_timeout(states_by_rank, pauses_by_rank):
             {s.presence: s for _, at, s in states if 0.1 < began + PAUSE - at < 0.6 and not s.gone}
             for states in states_by_rank
         ]
-        for presence in (LIVE, SILENT):
-            states = [own.get(presence if r == late else LIVE) for r, own in enumerate(near)]
+        for presence in (Presence.LIVE, Presence.SILENT):
+            states = [
+                own.get(presence if r == late else Presence.LIVE) for r, own in enumerate(near)
+            ]
             if all(states):
                 yield late, number, list(map(expired, states))
 

@@ -28,8 +28,8 @@ WINDOW = 60
 @contextlib.contextmanager
 def unpatched():
     from safedist._job import sessions
-    from safedist._record import native
-    from safedist._torch import groups, hooks
+    from safedist._record.calls import native
+    from safedist._system.torch import groups, hooks
 
     made, recorder = sessions.current()._patches._made, sessions.current().recorder
     for owner, name, original, _ in reversed(made):
@@ -160,7 +160,7 @@ def at_rest():
     import torch.distributed as dist
 
     def threads_cpu():
-        from safedist._background import all_threads
+        from safedist._base.background import all_threads
 
         ours = [thread for thread in all_threads() if thread.name.startswith("safedist")]
         return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
@@ -228,7 +228,8 @@ def start_up():
 
 def checks():
     import safedist
-    from safedist._job import init, rollcall
+    from safedist._job import init
+    from safedist._job.start import rollcall
 
     spent = []
 
@@ -251,7 +252,7 @@ def model_check():
     from torch import nn
 
     import safedist
-    from safedist._model import wrap
+    from safedist._job.wrap import wrap
 
     safedist.init()
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5000)))

@@ -18,25 +18,25 @@ from unittest import mock
 
 from common import free_port, show
 
-from safedist._codec import to_json
+from safedist._base.codec import to_json
+from safedist._base.frames import Frame
+from safedist._base.store import StoreClient
+from safedist._base.timing import EVENT_PERIOD
+from safedist._core import channels, history
+from safedist._core.snapshot import WORLD, Call, Evidence, Phase, Position, Snapshot, Wait
 from safedist._core.state import Count, Need
-from safedist._frames import Frame
-from safedist._job.rollcall import RollCall
-from safedist._model.compare import Comparison
-from safedist._record.groups import Group
-from safedist._report.judge import judge
-from safedist._state import channels, history
-from safedist._state.checkin import CheckIn
-from safedist._state.manifest import Manifest
-from safedist._state.snapshot import BLOCKED, EXITED, WORLD, Call, Position, Snapshot, Wait
-from safedist._store.client import StoreClient
-from safedist._timing import EVENT_PERIOD
-from safedist._torch.stores import tcp_store
-from safedist._watchdog.digests import DigestCheck
-from safedist._watchdog.exchange import Exchange
-from safedist._watchdog.pace import PaceCheck
-from safedist._watchdog.rounds import Round, encode_state, post_state
-from safedist._watchdog.sign_off import SignOff
+from safedist._findings.judge import judge
+from safedist._findings.model.manifest import Manifest
+from safedist._findings.startup.checkin import CheckIn
+from safedist._job.start.rollcall import RollCall
+from safedist._job.watchdog.digests import DigestCheck
+from safedist._job.watchdog.exchange import Exchange
+from safedist._job.watchdog.pace import PaceCheck
+from safedist._job.watchdog.rounds import Round, encode_state, post_state
+from safedist._job.watchdog.sign_off import SignOff
+from safedist._job.wrap.check import Comparison
+from safedist._record.calls.groups import Group
+from safedist._system.torch.stores import tcp_store
 
 SIZES = (1024, 4096, 16384)
 FAULTS = ("rank-stuck", "collective-mismatch")
@@ -66,7 +66,15 @@ def state_of(rank, size, fault):
     at.issued = dict.fromkeys(compared, Count.exactly(last))
     waited = 600.0 if fault == "rank-stuck" else 1.0
     wait = Wait(
-        "key", WORLD, calls[-1].op, BLOCKED, waited, 600, last, frames=frames[:3], firm=True
+        "key",
+        WORLD,
+        calls[-1].op,
+        Evidence.BLOCKED,
+        waited,
+        600,
+        last,
+        frames=frames[:3],
+        firm=True,
     )
     wait = dataclasses.replace(wait, signature=signatures[-1], span=Count.exactly(last))
     wait.needs = [Need(channel, last) for channel in compared]
@@ -201,7 +209,7 @@ class Simulation:
 
 
 def exchange_for(rank, size, store):
-    state = Snapshot(rank, phase=EXITED)
+    state = Snapshot(rank, phase=Phase.EXITED)
     observer = SimpleNamespace(status=state)
     return Exchange(
         StoreClient(store, "", is_append_only=False), size, observer, None, may_abort=False
@@ -269,7 +277,7 @@ def model_check(rank, size, store):
 
 def exit_wait(rank, size, store):
     exchange = exchange_for(rank, size, store)
-    state = Snapshot(rank, phase=EXITED)
+    state = Snapshot(rank, phase=Phase.EXITED)
     sign_off = SignOff(exchange, lambda: state, hosts_store=rank == 0, several_agents=True)
     exchange.on_idle = sign_off.step
     sign_off.announce(sign_off.success(600))

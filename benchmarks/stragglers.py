@@ -42,7 +42,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from straggler_jobs import HEALTHY, ONE_RANK, PHASES, SECONDS, TWO_OF_THREE, WHOLE_HOST, make_job
 
 from harness.processes import Zygote, base_environment, end_all_in, running_in, wait_until
-from safedist._auto import protect_children
+from safedist._job.attach import protect_children
 
 PLAIN, SAFEDIST, TRACEML = "torch", "safedist", "traceml"
 SAFEDIST_VARIABLES = {"SAFEDIST_TIMEOUT": "22", "SAFEDIST_LOG": "json"}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from . import _settings as _settings
-from ._errors import ConfigError, ModelMismatchError, SafedistError
-from ._version import __version__
+from ._base import settings as _settings  # noqa: F401 - notes the folder in which the script began
+from ._base.errors import ConfigError, ModelMismatchError, SafedistError
+from ._base.version import __version__
 
 __all__ = [
     "ConfigError",
@@ -32,36 +32,35 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._auto.attach import attach
+    from ._findings.notice import Notice
+    from ._findings.report import Report
+    from ._job.attach.attach import attach
     from ._job.init import init, shutdown
     from ._job.job import Job, Timeouts
-    from ._job.stats import stats
-    from ._model.weights import check_in_sync
-    from ._model.wrap import wrap_ddp
-    from ._report.notice import Notice
-    from ._report.report import Report
-    from ._sinks.hooks import on_abort, on_notice
-    from ._sync.barrier import barrier
-    from ._sync.collectives import on_any_rank
-    from ._sync.main_first import main_first
+    from ._job.sessions import stats
+    from ._job.sinks.hooks import on_abort, on_notice
+    from ._job.sync.barrier import barrier, on_any_rank
+    from ._job.sync.main_first import main_first
+    from ._job.wrap.weights import check_in_sync
+    from ._job.wrap.wrap import wrap_ddp
 else:
     # Loaded on first use, so that importing safedist does not import torch.
     _HOMES = {
         "Job": "._job.job",
-        "Notice": "._report.notice",
-        "Report": "._report.report",
+        "Notice": "._findings.notice",
+        "Report": "._findings.report",
         "Timeouts": "._job.job",
-        "attach": "._auto.attach",
-        "barrier": "._sync.barrier",
-        "check_in_sync": "._model.weights",
+        "attach": "._job.attach.attach",
+        "barrier": "._job.sync.barrier",
+        "check_in_sync": "._job.wrap.weights",
         "init": "._job.init",
-        "main_first": "._sync.main_first",
-        "on_abort": "._sinks.hooks",
-        "on_any_rank": "._sync.collectives",
-        "on_notice": "._sinks.hooks",
+        "main_first": "._job.sync.main_first",
+        "on_abort": "._job.sinks.hooks",
+        "on_any_rank": "._job.sync.barrier",
+        "on_notice": "._job.sinks.hooks",
         "shutdown": "._job.init",
-        "stats": "._job.stats",
-        "wrap_ddp": "._model.wrap",
+        "stats": "._job.sessions",
+        "wrap_ddp": "._job.wrap.wrap",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,9 +1,9 @@
 """The parts of a snapshot, for tests that write a rank's state by hand."""
 
+from safedist._core.channels import CALLS, COLLECTIVES
+from safedist._core.snapshot import WORLD, Position, Wait
 from safedist._core.state import Count, Need
-from safedist._report.judge import judge
-from safedist._state.channels import CALLS, COLLECTIVES
-from safedist._state.snapshot import WORLD, Position, Wait
+from safedist._findings.judge import judge
 
 
 def position_after(calls, members, backend="gloo", **fields):

@@ -4,12 +4,11 @@ import itertools
 import math
 from random import Random
 
-from safedist._frames import Frame
-from safedist._observe.pace.sample import Sample
-from safedist._observe.pace.slices import spans_of, spent_in
-from safedist._observe.pace.timeline import Timeline
-from safedist._state import pace
-from safedist._state.pace import RankPace
+from safedist._base.frames import Frame
+from safedist._core.evidence import pace
+from safedist._core.evidence.pace import RankPace
+from safedist._findings.pace.probe_timeline import Timeline, spans_of, spent_in
+from safedist._record.waits.stack_reading import Sample
 
 WINDOW, PERIOD = 60.0, 1 / 6
 BLOCKED = Sample(pace.WAITING, is_waiting=True)

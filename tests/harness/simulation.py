@@ -8,8 +8,8 @@ import random
 import threading
 from collections import Counter
 
-from safedist._store.client import StoreClient
-from safedist._timing import Clock
+from safedist._base.store import StoreClient
+from safedist._base.timing import Clock
 
 
 class Ended(BaseException):

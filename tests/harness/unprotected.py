@@ -13,7 +13,7 @@ from torch import nn
 
 from harness import cues, plain
 from harness.processes import wait_until
-from safedist._cli import main
+from safedist._commands.main import main
 
 
 def train(rank, backend, fault, timeout):

@@ -3,31 +3,21 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+from safedist._base.frames import Frame
+from safedist._core import history
+from safedist._core.channels import COLLECTIVES
+from safedist._core.snapshot import WORLD, Call, Error, Evidence, Phase, Position, Snapshot, Wait
 from safedist._core.state import Count, Need
-from safedist._frames import Frame
-from safedist._observe.rest import Rest
-from safedist._state import history
-from safedist._state.channels import COLLECTIVES
-from safedist._state.snapshot import (
-    BLOCKED,
-    EXITED,
-    FAILED,
-    WORLD,
-    Call,
-    Error,
-    Position,
-    Snapshot,
-    Wait,
-)
-from safedist._watchdog.exchange import Exchange
-from safedist._watchdog.local import LocalJudge
-from safedist._watchdog.notices import Notices
-from safedist._watchdog.policy import EndingPolicy
-from safedist._watchdog.reporter import Reporter
-from safedist._watchdog.rounds import post_state
-from safedist._watchdog.schedule import RoundSchedule
-from safedist._watchdog.sign_off import FAILURE, SignOff
-from safedist._watchdog.watchdog import Watchdog
+from safedist._job.watchdog.exchange import Exchange
+from safedist._job.watchdog.local import LocalJudge
+from safedist._job.watchdog.notices import Notices
+from safedist._job.watchdog.policy import EndingPolicy
+from safedist._job.watchdog.reporter import Reporter
+from safedist._job.watchdog.rounds import post_state
+from safedist._job.watchdog.schedule import RoundSchedule
+from safedist._job.watchdog.sign_off import FAILURE, SignOff
+from safedist._job.watchdog.watchdog import Watchdog
+from safedist._record.rest import Rest
 
 from .simulation import Ended
 
@@ -52,7 +42,9 @@ class Script:
     def enter(self, op, **facts):
         n = len(self._calls) + 1
         self._calls.append(Call(op, WORLD, n, "waiting", 0, position=n, signature=op))
-        wait = Wait(f"{op}/{n}", WORLD, op, BLOCKED, 0, TIMEOUT, n, firm=True, signature=op)
+        wait = Wait(
+            f"{op}/{n}", WORLD, op, Evidence.BLOCKED, 0, TIMEOUT, n, firm=True, signature=op
+        )
         self._wait = (
             replace(wait, span=Count(n, n), needs=[Need(COLLECTIVES, n)], **facts),
             self._clock.now(),
@@ -153,7 +145,7 @@ class Rank:
         """The script ends. The task gives whether the rank was free to go, and when it went."""
 
         def leave():
-            self.script.status.phase = EXITED
+            self.script.status.phase = Phase.EXITED
             return self.sign_off.finish(self.sign_off.success(timeout)), self._simulation.now()
 
         return self._simulation.start_thread("script", leave)
@@ -181,7 +173,7 @@ class Rank:
             self.script.status.error = Error("closed", "", [], "timeout")
             self.script.complete()
             self._simulation.sleep(self.handler_takes)
-            self.script.status.phase, self.script.status.has_ended = FAILED, True
+            self.script.status.phase, self.script.status.has_ended = Phase.FAILED, True
             self._reporter.tell_of_end()
             self.sign_off.finish(FAILURE)
             self.aborted_at, self.client.link.is_cut = self._simulation.now(), True

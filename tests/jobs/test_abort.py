@@ -201,7 +201,7 @@ def test_without_a_black_box_the_verdict_still_comes(job):
 
 def test_a_bug_in_the_watchdog_costs_one_warning(job):
     def script(rank):
-        from safedist._observe.waits import WaitFinder
+        from safedist._record.waits.finder import WaitFinder
 
         safedist.init(timeout=60)
         look = WaitFinder.look
@@ -356,8 +356,8 @@ def test_a_store_that_hangs_in_wrap_ddp_costs_the_comparison_alone(job):
 
 def test_groups_that_come_and_go_leave_nothing_behind_and_a_trouble_is_in_the_report(job):
     def script():
+        from safedist._base.log import log
         from safedist._job import sessions
-        from safedist._log import log
 
         safedist.init(timeout=60)
         for _ in range(40):

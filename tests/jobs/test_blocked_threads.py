@@ -13,10 +13,11 @@ import time
 import pytest
 
 from harness.processes import wait_until
-from safedist._background import Background
-from safedist._host import sources, syscalls
-from safedist._observe.obstacles import ObstacleFinder
-from safedist._state import obstacle as kinds
+from safedist._base.background import Background
+from safedist._core.evidence import obstacle
+from safedist._findings.obstacles.probe import ObstacleFinder
+from safedist._system.proc import syscalls
+from safedist._system.python import sources
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
@@ -119,7 +120,7 @@ def test_a_file_lock_has_its_path_and_its_holder(scene, tmp_path, how, wait):
     scene.holder(tmp_path / "cache.lock", "")  # it only has the file open
     holder = scene.holder(tmp_path / "cache.lock", how)
     scene.block(wait, str(tmp_path / "link" / "cache.lock"))
-    lock = scene.await_obstacle(kinds.FILE_LOCK, lambda lock: lock.holders)
+    lock = scene.await_obstacle(obstacle.FILE_LOCK, lambda lock: lock.holders)
     assert os.path.realpath(lock.target) == str(tmp_path / "cache.lock")
     assert [process.pid for process in lock.holders] == [holder]
 
@@ -129,7 +130,7 @@ def test_a_lock_that_was_left_to_a_fork_is_held_by_the_fork(scene, tmp_path):
     fork = scene.holder(tmp_path / "lock", leave)
     scene.block(take, fcntl.flock, tmp_path / "lock")
     scene.await_obstacle(
-        kinds.FILE_LOCK, lambda lock: [p.pid for p in lock.holders or ()] == [fork]
+        obstacle.FILE_LOCK, lambda lock: [p.pid for p in lock.holders or ()] == [fork]
     )
 
 
@@ -155,7 +156,7 @@ def test_the_lock_file_of_a_build_has_its_builder_or_none(scene, tmp_path, is_st
     builders = [] if is_stale else [scene.holder(tmp_path / "lock", "")]
     scene.callback((tmp_path / "lock").unlink)
     scene.block(FileBaton(str(tmp_path / "lock")).wait)
-    lock = scene.await_obstacle(kinds.BUILD_LOCK, lambda lock: lock.holders is not None)
+    lock = scene.await_obstacle(obstacle.BUILD_LOCK, lambda lock: lock.holders is not None)
     assert (lock.target, [p.pid for p in lock.holders]) == (str(tmp_path / "lock"), builders)
 
 
@@ -163,17 +164,17 @@ def test_a_file_is_named_in_its_opening_and_in_its_read(scene, tmp_path):
     path = tmp_path / "shard"
     os.mkfifo(path)
     scene.block(path.read_bytes)
-    opening = scene.await_obstacle(kinds.FILE, lambda file: file.seconds > 0)
-    assert (opening.target, opening.action, opening.mount) == (str(path), kinds.OPENING, "")
+    opening = scene.await_obstacle(obstacle.FILE, lambda file: file.seconds > 0)
+    assert (opening.target, opening.action, opening.mount) == (str(path), obstacle.OPENING, "")
     writer = scene.enter_context(open(path, "wb", buffering=0))  # noqa: SIM115
-    scene.await_obstacle(kinds.FILE, lambda f: f.action == kinds.READING and f.seconds > 0.5)
+    scene.await_obstacle(obstacle.FILE, lambda f: f.action == obstacle.READING and f.seconds > 0.5)
     # A read that gets data now and then is not one long read.
     for _ in range(50):
         before = syscalls.wakeups(os.getpid(), scene.thread.native_id)
         writer.write(b".")
         while syscalls.wakeups(os.getpid(), scene.thread.native_id) == before:
             time.sleep(0.001)
-    assert scene.await_obstacle(kinds.FILE).seconds < 0.5
+    assert scene.await_obstacle(obstacle.FILE).seconds < 0.5
 
 
 @pytest.mark.parametrize("timeout", [None, 600])
@@ -183,8 +184,8 @@ def test_a_socket_has_its_peer(scene, timeout):
     client.settimeout(timeout)
     scene.callback(client.shutdown, socket.SHUT_RDWR)
     scene.block(client.recv, 1)
-    found = scene.await_obstacle(kinds.SOCKET)
-    assert (found.target, found.action) == ("{}:{}".format(*server.getsockname()), kinds.READING)
+    found = scene.await_obstacle(obstacle.SOCKET)
+    assert (found.target, found.action) == ("{}:{}".format(*server.getsockname()), obstacle.READING)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_the_awaited_child_is_named_and_its_own_stdin_is_no_prompt(scene, wait):
     scene.child("cat")
     child = scene.child("cat")
     scene.block(wait, child)
-    found = scene.await_obstacle(kinds.CHILD, lambda found: not found.child.is_working)
+    found = scene.await_obstacle(obstacle.CHILD, lambda found: not found.child.is_working)
     assert (found.child.pid, found.child.name) == (child.pid, "cat")
 
 
@@ -204,7 +205,7 @@ def test_a_child_that_computes_is_at_work(scene):
     child = scene.child("sh", "-c", "while :; do :; done")
     scene.callback(child.kill)
     scene.block(child.wait)
-    scene.await_obstacle(kinds.CHILD, lambda found: found.child.is_working)
+    scene.await_obstacle(obstacle.CHILD, lambda found: found.child.is_working)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -217,7 +218,7 @@ def test_a_fork_is_locked_only_if_no_other_process_could_free_it(scene, is_share
         scene.callback(child.kill)
         scene.block(child.join)
         wait_until(lambda: syscalls.syscall_of(child.pid, child.pid), "the child's wait", 20)
-        kind = kinds.CHILD if is_shared else kinds.FORKED_LOCK
+        kind = obstacle.CHILD if is_shared else obstacle.FORKED_LOCK
         assert scene.await_obstacle(kind, lambda f: not f.child.is_working).child.pid == child.pid
 
 
@@ -235,7 +236,7 @@ def test_a_proc_that_is_silent_or_hangs_costs_only_the_obstacle(
 ):
     scene.holder(tmp_path / "lock", FLOCK)
     scene.block(take, fcntl.flock, tmp_path / "lock")
-    scene.await_obstacle(kinds.FILE_LOCK)
+    scene.await_obstacle(obstacle.FILE_LOCK)
     over = threading.Event()
     scene.callback(over.set)
 

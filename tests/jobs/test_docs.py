@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import safedist
-from safedist._checks.variables import _OURS
-from safedist._explain.rule import FACT
-from safedist._explain.rules import RULES
-from safedist._explain.rules.python import EXCEPTION
+from safedist._commands.explain.rule import FACT
+from safedist._commands.explain.rules import RULES
+from safedist._commands.explain.rules.python import EXCEPTION
+from safedist._findings.startup.probe_variables import _OURS
 
 ROOT = Path(__file__).parents[2]
 FILES = (ROOT / "README.md", ROOT / "tests/fakegpu/README.md", *ROOT.glob("docs/**/*.md"))

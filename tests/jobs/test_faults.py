@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 import safedist
 from harness import cues
 from harness.job import ABORTED
-from safedist._host.folder import STACK_SIGNAL
+from safedist._system.boxes.folder import STACK_SIGNAL
 
 
 def test_a_stuck_rank_is_named_on_every_node(job):

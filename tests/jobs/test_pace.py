@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 import safedist
 from harness import cgroups, cues
 from harness.status import line_of, status
-from safedist._report.html.page import render_page
-from safedist._report.report import Report
+from safedist._commands.report.html.page import render_page
+from safedist._findings.report import Report
 
 
 def notices(node, kind):

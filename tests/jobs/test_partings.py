@@ -18,8 +18,8 @@ from torch import nn
 import safedist
 from harness import cues, planted
 from harness.releases import from_torch
-from safedist._inspect.validate import read_report
-from safedist._report.html.page import render_page
+from safedist._commands.readers.boxes import read_report
+from safedist._commands.report.html.page import render_page
 
 #: A phrase of each piece of advice. A test names those that it expects, and no other may appear.
 PHRASES = {

@@ -14,7 +14,7 @@ from torch import nn
 
 import safedist
 from harness import cues
-from safedist._cli import main
+from safedist._commands.main import main
 
 
 @pytest.fixture

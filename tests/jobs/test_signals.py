@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 import safedist
 from harness import cues
-from safedist._host.frame_copies import has_gil
+from safedist._core.snapshot import Presence
 from safedist._job import sessions
-from safedist._state.snapshot import SILENT
+from safedist._system.python.frame_copies import has_gil
 
 
 @pytest.mark.parametrize("shuts_down", [False, True])
@@ -181,7 +181,7 @@ def test_the_report_on_sigterm_has_the_line_of_a_frozen_neighbour(job):
             freeze = map(ctypes.PyDLL(None)["raise"], [signal.SIGTERM.value]), iter(int, 1)
             sum(itertools.chain(*freeze))  # shown
         (neighbour,) = sessions.current()._neighbours.all().values()
-        while neighbour.presence() != SILENT:
+        while neighbour.presence() != Presence.SILENT:
             time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGTERM)
 

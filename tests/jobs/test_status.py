@@ -13,7 +13,7 @@ from torch import nn
 import safedist
 from harness import cues
 from harness.status import STATUS, line_of, status
-from safedist._host.folder import REQUESTS
+from safedist._system.boxes.folder import REQUESTS
 
 
 def test_the_rank_that_is_habitually_last_is_named_though_clocks_differ(job):

@@ -8,9 +8,8 @@ import time
 import pytest
 
 from harness import cues, servers
-from safedist._agent import idle_rules
-from safedist._agent.idle_rules import NodeState, WorkerState
-from safedist._report.wording_before_init import IdleProcess
+from safedist._commands.run import idle_rules
+from safedist._commands.run.idle_rules import IdleProcess, NodeState, WorkerState
 
 pytestmark = pytest.mark.timeout(280)
 

@@ -13,10 +13,10 @@ from torch import nn
 
 import safedist
 from harness.browser import evaluate, needs_browser
-from safedist._report.html.page import render_page
-from safedist._report.judge import judge
-from safedist._report.report import Report
-from safedist._state.migration import read_snapshot
+from safedist._commands.report.html.page import render_page
+from safedist._core.migration import read_snapshot
+from safedist._findings.judge import judge
+from safedist._findings.report import Report
 
 SAMPLE = json.loads((Path(__file__).parents[1] / "samples" / "report-1.json").read_text())
 MEASURES = """{

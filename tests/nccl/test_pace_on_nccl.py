@@ -13,7 +13,7 @@ from torch import nn
 import safedist
 from harness import cues
 from harness.status import line_of, status
-from safedist._torch import cuda
+from safedist._system.torch import cuda
 
 
 def train(rank, on_host, on_gpu, throttled):

@@ -1,7 +1,7 @@
 import pytest
 
 from harness.simulation import Simulation
-from safedist._log import log
+from safedist._base.log import log
 
 
 @pytest.fixture(params=range(8), ids="seed {}".format)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from safedist._model.compare import Comparison
-from safedist._state.manifest import Entry, Manifest
-from safedist._state.snapshot import Snapshot
+from safedist._core.snapshot import Snapshot
+from safedist._findings.model.manifest import Entry, Manifest
+from safedist._job.wrap.check import Comparison
 
 #: In place of a model's width: the rank abstains, or never comes.
 ABSTAINS, ABSENT = "abstains", "absent"

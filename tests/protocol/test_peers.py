@@ -2,7 +2,7 @@
 
 import pytest
 
-from safedist._agent.peers import AgentFlag, Peers
+from safedist._commands.run.peers import AgentFlag, Peers
 
 PATIENCE = 3.0
 

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from safedist._job import rollcall
-from safedist._job.rollcall import ANSWER_GRACE, RollCall, wait_for_readers
-from safedist._state.checkin import CheckIn, Problem, Setup
-from safedist._store.client import StoreLostError
+from safedist._base.store import StoreLostError
+from safedist._findings.startup.checkin import CheckIn, Problem, Setup
+from safedist._job.start import rollcall
+from safedist._job.start.rollcall import ANSWER_GRACE, RollCall, wait_for_readers
 
 TIMEOUT = 20.0
 _pids = itertools.count(100)

@@ -1,7 +1,7 @@
 """Who stays for whom at the end of a job, among simulated ranks."""
 
 from harness.watched import start_job
-from safedist._state.snapshot import DEAD, Snapshot
+from safedist._core.snapshot import Presence, Snapshot
 
 LONG = 600.0
 
@@ -41,7 +41,7 @@ def test_a_dead_rank_is_signed_off_once_by_whoever_sees_it(simulation):
     ranks = start_job(simulation, 3)
     ranks[2].client.link.is_cut = True
     for neighbour in ranks[:2]:
-        neighbour.sign_off.mark_dead(Snapshot(2, presence=DEAD))
+        neighbour.sign_off.mark_dead(Snapshot(2, presence=Presence.DEAD))
     simulation.run(3)
     assert [rank.exchange.departures for rank in ranks[:2]] == [1, 1]
     began = simulation.now()

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.watched import TIMEOUT, start_job
-from safedist._timing import QUIET_FOR
+from safedist._base.timing import QUIET_FOR
 
 
 def enter(ranks, op="barrier", **facts):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from harness import cues
-from safedist._torch_source.gloo_broadcast import needed_by
+from safedist._system.torch_text.gloo_broadcast import needed_by
 
 
 def test_no_member_gets_through_without_those_that_it_is_said_to_need(job):

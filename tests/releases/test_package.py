@@ -12,15 +12,15 @@ from torch import nn
 
 import safedist
 from harness.releases import RELEASE
-from safedist._torch import cuda
+from safedist._system.torch import cuda
 
 
 def test_diagnosis_and_commands_import_no_torch():
     modules = [
         "safedist",
-        "safedist._cli",
-        "safedist._diagnose.diagnose",
-        "safedist._sinks.report_files",
+        "safedist._commands.main",
+        "safedist._findings.diagnose",
+        "safedist._job.sinks.files",
     ]
     code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -21,8 +21,8 @@ import zlib
 from pathlib import Path
 
 import safedist
-from safedist._cli import main
-from safedist._host import blackbox
+from safedist._commands.main import main
+from safedist._system.boxes import blackbox
 
 SCRIPT = """\
 import os, signal, time
@@ -140,7 +140,7 @@ def record(name, target):
 
 if __name__ == "__main__":
     # These take seconds, so they are imported once for all the ranks that are forked.
-    for module in ("torch._dynamo", "safedist._job.init", "safedist._model.wrap"):
+    for module in ("torch._dynamo", "safedist._job.init", "safedist._job.wrap.wrap"):
         importlib.import_module(module)
 
     target = Path(__file__).with_name(sys.argv[1])

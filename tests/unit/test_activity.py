@@ -11,8 +11,10 @@ import time
 
 import pytest
 
-from safedist._host import tcp_traffic, usage
-from safedist._host.activity import Activity
+from safedist._system.proc import activity
+from safedist._system.proc import activity as usage
+from safedist._system.proc import descriptors as tcp_traffic
+from safedist._system.proc.activity import Activity
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -160,7 +162,7 @@ def test_a_starved_process_is_at_work(start):
 def test_a_process_can_watch_itself(start, tmp_path):
     code = f"""
 sys.path[:] = {sys.path!r}
-from safedist._host.activity import Activity
+from safedist._system.proc.activity import Activity
 def watch():
     activity = Activity(os.getpid(), lambda: [threading.get_native_id()])
     def look(): time.sleep({STEP}); return activity.has_worked()
@@ -194,5 +196,5 @@ def test_a_process_that_cannot_be_seen_is_not_idle():
 
 
 def hide(monkeypatch, file):
-    read = usage._read
+    read = activity._read
     monkeypatch.setattr(usage, "_read", lambda p: None if p.endswith(f"/{file}") else read(p))

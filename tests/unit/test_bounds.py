@@ -11,11 +11,11 @@ from harness.made_up_states import judge_twice
 from harness.simulator.programs import RELEASES, healthy_programs
 from harness.simulator.simulation import Simulation
 from harness.simulator.stand_ins import standing_in
+from safedist._core import channels
+from safedist._core.snapshot import DDP_BACKWARD, POINT_TO_POINT, Presence, Snapshot
 from safedist._core.state import Count
-from safedist._diagnose.case import Case
-from safedist._diagnose.demands import demand_of
-from safedist._state import channels
-from safedist._state.snapshot import DDP_BACKWARD, DEAD, LIVE, POINT_TO_POINT, SILENT, Snapshot
+from safedist._core.waits.demands import demand_of
+from safedist._findings.case import Case
 
 SEEDS = range(10)
 STATES_OF_RANK = 8
@@ -33,7 +33,7 @@ class Sighting(NamedTuple):
 
 
 def sight(simulation, rank, presence):
-    snapshot = rank.snapshot() if presence == LIVE else rank.from_box(presence)
+    snapshot = rank.snapshot() if presence == Presence.LIVE else rank.from_box(presence)
     backend, truth = simulation.backend, {}
     for name, group in rank.groups.items():
         listed = snapshot.positions[group.name].issued
@@ -59,11 +59,14 @@ def healthy_run(release, seed):
             if random.random() < share and not rank.is_finished:
                 if not rank.is_issuing and random.random() < 0.8:
                     rank.stand_still(60)
-                presences = [random.choice([SILENT, SILENT, DEAD]), *[LIVE] * random.randint(0, 1)]
+                presences = [
+                    random.choice([Presence.SILENT, Presence.SILENT, Presence.DEAD]),
+                    *[Presence.LIVE] * random.randint(0, 1),
+                ]
                 sightings[rank.number] += [sight(simulation, rank, p) for p in presences]
         assert all(rank.is_finished for rank in simulation.ranks), seed
         for rank in simulation.ranks:
-            sightings[rank.number].append(sight(simulation, rank, LIVE))
+            sightings[rank.number].append(sight(simulation, rank, Presence.LIVE))
     return simulation, sightings
 
 
@@ -146,7 +149,9 @@ def widened(snapshot, random):
 def test_no_states_of_any_moments_give_a_claim(runs):
     for seed, _, sightings in runs:
         random = Random(seed)
-        alive = [[s.snapshot for s in own if s.snapshot.presence != DEAD] for own in sightings]
+        alive = [
+            [s.snapshot for s in own if s.snapshot.presence != Presence.DEAD] for own in sightings
+        ]
         for number in range(30):
             states = [random.choice([*own, own[-1]]) for own in alive]
             if number % 2:

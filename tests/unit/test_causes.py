@@ -6,16 +6,15 @@ from dataclasses import replace
 import pytest
 
 from harness.made_up_states import position_after, wait_at
-from safedist._launchers.schedulers import detect_scheduler
-from safedist._report import wording_causes
-from safedist._report.judge import judge
-from safedist._report.wording_errors import MEANINGS
-from safedist._sinks import completion
-from safedist._state import obstacle, signs
-from safedist._state.known_errors import KNOWN_ERRORS
-from safedist._state.obstacle import Obstacle, Process
-from safedist._state.signs import Sign
-from safedist._state.snapshot import BLOCKED, CRASHED, DEAD, WORLD, Error, Snapshot
+from safedist._core.evidence import obstacle, signs
+from safedist._core.evidence.obstacle import Obstacle, Process
+from safedist._core.evidence.signs import Sign
+from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Presence, Snapshot
+from safedist._findings.judge import judge
+from safedist._findings.machine import cause
+from safedist._findings.machine.known_errors import KNOWN_ERRORS, MEANINGS
+from safedist._job.sinks import files
+from safedist._system.launchers.schedulers import detect_scheduler
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -28,13 +27,13 @@ def rank(number, waits=False, **fields):
         pid=100 + number,
         gpu="2",
         positions={WORLD: position_after(5 + waits, "0-1")},
-        waits=[wait_at(6, "barrier", BLOCKED, 61, 60, firm=True)] * waits,
+        waits=[wait_at(6, "barrier", Evidence.BLOCKED, 61, 60, firm=True)] * waits,
         **fields,
     )
 
 
 def crashed(message, traceback=""):
-    return {"phase": CRASHED, "error": Error(message, traceback or message, [])}
+    return {"phase": Phase.CRASHED, "error": Error(message, traceback or message, [])}
 
 
 def report_on(**fields):
@@ -88,8 +87,8 @@ def test_a_chained_error_counts_and_a_line_of_source_does_not():
         (crashed(ILLEGAL), Sign(signs.LINK_DOWN, "mlx5_0:1"), "unknown"),
         (crashed(ILLEGAL), Sign(signs.REMAP_FAILED, "2"), "machine"),
         (crashed("KeyError: 'label'"), xid(79), "code"),
-        ({"presence": DEAD}, xid(48), "machine"),
-        ({"presence": DEAD}, Sign(signs.REMAP_FAILED, "2"), "unknown"),
+        ({"presence": Presence.DEAD}, xid(48), "machine"),
+        ({"presence": Presence.DEAD}, Sign(signs.REMAP_FAILED, "2"), "unknown"),
         ({}, xid(79), "machine"),
         ({"obstacle": Obstacle(obstacle.FILE, "/data", seconds=60)}, xid(79), "unknown"),
     ],
@@ -155,16 +154,16 @@ def test_what_a_rank_is_stuck_on(stuck_on, cause):
 def test_the_advice_has_the_gpu_and_the_schedulers_command(environ, says):
     report = replace(report_on(**crashed(ECC)), culprit_hosts=["a;b"])
     for _ in range(2):  # as the rank does, and then its agent
-        report = wording_causes.with_exclusion(report, detect_scheduler(environ))
+        report = cause.with_exclusion(report, detect_scheduler(environ))
     assert "GPU 2 of node-1" in report.advice and report.advice.count(says) == 1
 
 
 def test_earlier_attempts_count_unless_they_met_a_bug(tmp_path):
-    report = report_on(presence=DEAD)
+    report = report_on(presence=Presence.DEAD)
     for number, earlier in enumerate([report, report_on(**crashed("KeyError")), report, None]):
         (tmp_path / f"attempt-{number}").mkdir()
         text = json.dumps(earlier.to_dict()) if earlier else "{"
         (tmp_path / f"attempt-{number}/report.json").write_text(text)
     report.path = str(tmp_path / "attempt-2/report.txt")
-    (warning,) = completion.with_earlier_attempts(report).warnings
+    (warning,) = files.with_earlier_attempts(report).warnings
     assert "node-1 was also the culprit in 1 earlier attempt " in warning

@@ -4,8 +4,9 @@ import resource
 
 import pytest
 
-from safedist._checks import compare, interfaces, network, resources, variables
-from safedist._state.checkin import CheckIn, Problem, Setup
+from safedist._findings.startup import compare, probe_network, probe_resources, probe_variables
+from safedist._findings.startup import probe_network as network
+from safedist._findings.startup.checkin import CheckIn, Problem, Setup
 
 HOST = {"lo": ["127.0.0.1"], "eth0": ["10.0.0.2"], "eth1": ["10.1.0.2"], "ib0": ["10.2.0.2"]}
 MIB = 1 << 20
@@ -34,17 +35,17 @@ def problems_of(*setups, hosts=None):
     ],
 )
 def test_nccls_forms_of_naming_interfaces(value, chosen):
-    assert interfaces.chosen_by_nccl(value, HOST) == chosen
+    assert probe_network.chosen_by_nccl(value, HOST) == chosen
 
 
 def test_nccls_file_is_read_unless_the_variable_is_set(tmp_path):
     (tmp_path / "conf").write_text("# NCCL_SOCKET_IFNAME=eth0\nNCCL_SOCKET_IFNAME=bond0\n")
     environ = {"NCCL_CONF_FILE": str(tmp_path / "conf")}
-    (problem,) = network.missing_interfaces(environ, ["nccl"], HOST)
+    (problem,) = probe_network.missing_interfaces(environ, ["nccl"], HOST)
     assert not problem.certain and f"'bond0' in {tmp_path}" in problem.found
-    assert not list(network.missing_interfaces(environ, ["gloo"], HOST))
+    assert not list(probe_network.missing_interfaces(environ, ["gloo"], HOST))
     environ["NCCL_SOCKET_IFNAME"] = "eth"
-    assert not list(network.missing_interfaces(environ, ["nccl"], HOST))
+    assert not list(probe_network.missing_interfaces(environ, ["nccl"], HOST))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_nccls_file_is_read_unless_the_variable_is_set(tmp_path):
     ],
 )
 def test_variables_that_do_nothing(environ, is_new, fix):
-    found = list(variables.idle_variables(environ, is_new))
+    found = list(probe_variables.idle_variables(environ, is_new))
     assert [fix in problem.fix and not problem.certain for problem in found] == [True] * bool(fix)
 
 
@@ -98,7 +99,7 @@ def test_one_host_that_advertises_loopback_may_get_away_with_it():
     ],
 )
 def test_loopback_on_two_hosts_is_refused_only_if_init_would_connect(backend, environ, certain):
-    loopback = network.loopback_advertised(environ, [backend], HOST, "")
+    loopback = probe_network.loopback_advertised(environ, [backend], HOST, "")
     setups = [Setup([backend], network=name, loopback=loopback) for name in "ab"]
     assert [problem.certain for problem in problems_of(*setups, hosts="ab")] == [certain]
 
@@ -106,12 +107,12 @@ def test_loopback_on_two_hosts_is_refused_only_if_init_would_connect(backend, en
 @pytest.mark.parametrize(("limit", "certain"), [(150, True), (250, False)])
 def test_safedists_own_sockets_are_no_reason_to_refuse(monkeypatch, limit, certain):
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (limit, limit))
-    assert resources.short_of_files(100, True, True).certain == certain
+    assert probe_resources.short_of_files(100, True, True).certain == certain
 
 
 def test_an_odd_name_that_resolves_is_a_good_master(monkeypatch):
     monkeypatch.setattr(network, "resolve", lambda host, patience: ["10.0.0.2"])
-    assert network.impossible_master("head.invalid", "MASTER_ADDR") is None
+    assert probe_network.impossible_master("head.invalid", "MASTER_ADDR") is None
 
 
 def test_backends_must_agree_and_versions_should():

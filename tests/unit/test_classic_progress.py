@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from safedist._observe.progress.classic import ClassicNccl
-from safedist._torch import nccl_backend
-from safedist._torch.flight_recorder import Counters
-from safedist._torch.traits import Traits
+from safedist._record.waits.progress import ClassicNccl
+from safedist._system.torch import nccl_backend
+from safedist._system.torch.flight_recorder import Counters
+from safedist._system.torch.traits import Traits
 
 
 @pytest.fixture

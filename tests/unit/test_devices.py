@@ -6,12 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safedist._job.backend import Backend
-from safedist._job.devices import barrier_gpu, plan_nccl
+from safedist._findings.startup.checkin import pick_gpu
 from safedist._job.job import Job, timeouts_for
-from safedist._state.checkin import pick_gpu
-from safedist._torch import cuda, flight_recorder
-from safedist._torch_source.errors import echo_of
+from safedist._job.start.backend import Backend, barrier_gpu, plan_nccl
+from safedist._system.torch import cuda, flight_recorder
+from safedist._system.torch_text.errors import echo_of
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,48 @@
 """`judge` on states that real tests cannot produce."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
 
 from harness.made_up_states import judge_twice, position_after, wait_at
+from safedist._base.timing import QUIET_FOR
+from safedist._core import channels
+from safedist._core.history import signature_of
+from safedist._core.snapshot import WORLD, Evidence, Presence, Snapshot
 from safedist._core.state import Count, Need
-from safedist._diagnose.diagnose import LostStore, diagnose
-from safedist._diagnose.findings import Died, Finding
-from safedist._diagnose.mistakes import Mistake
-from safedist._report.compose import WORDING
-from safedist._report.judge import judge
-from safedist._report.wording_mistakes import ADVICE
-from safedist._state import channels
-from safedist._state.signatures import signature_of
-from safedist._state.snapshot import BLOCKED, DEAD, STALLED, UNSEEN, WORLD, Snapshot
-from safedist._timing import QUIET_FOR
+from safedist._findings.case import LostStore
+from safedist._findings.departures.died import Died
+from safedist._findings.diagnose import diagnose
+from safedist._findings.finding import Finding
+from safedist._findings.judge import judge
+from safedist._findings.mistake import Mistake
 
 TIMEOUT = 600.0
 
 
-@pytest.mark.parametrize(("base", "table"), [(Finding, WORDING), (Mistake, ADVICE)])
-def test_every_finding_and_mistake_has_its_words(base, table):
+@pytest.mark.parametrize("base", [Finding, Mistake])
+def test_every_finding_and_mistake_has_its_words(base):
     def leaves(cls):
         below = cls.__subclasses__()
         return set().union(*map(leaves, below)) if below else {cls}
 
-    assert leaves(base) <= table.keys()
+    assert leaves(base) and not any(map(inspect.isabstract, leaves(base)))
 
 
 def test_a_diagnosis_is_data():
-    diagnosis = diagnose([waiter(0), Snapshot(1, presence=DEAD)])
-    assert diagnosis.finding == Died([Snapshot(1, presence=DEAD)], waiters=[0])
+    diagnosis = diagnose([waiter(0), Snapshot(1, presence=Presence.DEAD)])
+    assert diagnosis.finding == Died([Snapshot(1, presence=Presence.DEAD)], waiters=[0])
     assert list(diagnosis.ending.waits) == [0]
 
 
-def waiter(rank, backend="gloo", evidence=BLOCKED, seconds=TIMEOUT, ranks="0-1"):
+def waiter(rank, backend="gloo", evidence=Evidence.BLOCKED, seconds=TIMEOUT, ranks="0-1"):
     wait = wait_at(1, "all_reduce", evidence, seconds, TIMEOUT)
     return Snapshot(rank, positions={WORLD: position_after(1, ranks, backend)}, waits=[wait])
 
 
 def test_on_nccl_two_groups_in_opposite_order_are_no_transport_stall():
-    ranks = [waiter(rank, "nccl", STALLED) for rank in (0, 1)]
+    ranks = [waiter(rank, "nccl", Evidence.STALLED) for rank in (0, 1)]
     assert judge(ranks).report is None, "the GPUs may only be computing"
     for snapshot in ranks:
         snapshot.waits[0].is_unfinished = True
@@ -67,7 +68,11 @@ def test_on_nccl_a_send_is_never_proof(backend, is_doomed):
 
 
 def test_without_the_store_silence_blames_nobody():
-    ranks = [waiter(0, ranks="0-2"), Snapshot(1, presence=UNSEEN), Snapshot(2, presence=UNSEEN)]
+    ranks = [
+        waiter(0, ranks="0-2"),
+        Snapshot(1, presence=Presence.UNSEEN),
+        Snapshot(2, presence=Presence.UNSEEN),
+    ]
     report = judge(ranks, LostStore()).report
     assert (report.kind, report.culprits) == ("unknown", [])
 
@@ -81,7 +86,9 @@ def test_without_the_store_silence_blames_nobody():
     ],
 )
 def test_a_death_is_explained_by_the_cgroups_count(clues, says):
-    assert says in judge([waiter(0), Snapshot(1, presence=DEAD, clues=clues)]).report.advice
+    assert (
+        says in judge([waiter(0), Snapshot(1, presence=Presence.DEAD, clues=clues)]).report.advice
+    )
 
 
 @pytest.mark.parametrize("shape", ["ring", "chain", "sizes"])
@@ -106,7 +113,7 @@ def test_a_large_jobs_block_stays_short(shape):
 
 def on_gpu(rank, position=5, **fields):
     """A rank of two whose record says that the collective at `position` is unfinished."""
-    wait = wait_at(position, "all_reduce", STALLED, TIMEOUT, TIMEOUT)
+    wait = wait_at(position, "all_reduce", Evidence.STALLED, TIMEOUT, TIMEOUT)
     wait = replace(wait, is_unfinished=True, runs_on_device=True, **fields)
     return Snapshot(rank, positions={WORLD: position_after(position, "0-1", "nccl")}, waits=[wait])
 
@@ -125,7 +132,7 @@ def test_a_record_that_can_lose_a_completion_needs_the_other_members(others_posi
 def test_calls_that_are_queued_behind_a_slow_one_are_no_cycle():
     ranks = [on_gpu(rank, seconds=8.0) for rank in (0, 1)]
     for snapshot in ranks:
-        later = wait_at(6, "barrier", BLOCKED, 8.0, TIMEOUT, key="later", is_queued=True)
+        later = wait_at(6, "barrier", Evidence.BLOCKED, 8.0, TIMEOUT, key="later", is_queued=True)
         snapshot.positions[WORLD] = position_after(6, "0-1", "nccl")
         snapshot.waits.append(replace(later, is_unfinished=True, runs_on_device=True))
     verdict = judge(ranks)

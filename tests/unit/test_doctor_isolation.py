@@ -4,9 +4,8 @@ import itertools
 
 import pytest
 
-from safedist._doctor.isolate import isolate_fault, rounds_of_pairs
-from safedist._doctor.results import DoctorResult
-from safedist._doctor.trial import Member, Outcome
+from safedist._commands.doctor.isolate import Member, Outcome, isolate_fault, rounds_of_pairs
+from safedist._commands.doctor.results import DoctorResult
 
 
 @pytest.mark.parametrize("count", range(1, 9))

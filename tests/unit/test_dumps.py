@@ -69,7 +69,9 @@ def test_the_dumps_of_each_release(folder):
 
 
 def test_it_needs_no_torch():
-    script = "import sys; sys.modules['torch'] = None; from safedist._cli import main; main()"
+    script = (
+        "import sys; sys.modules['torch'] = None; from safedist._commands.main import main; main()"
+    )
     folder = min(SAMPLES.iterdir())
     assert b"rank 2" in subprocess.check_output([sys.executable, "-c", script, "report", folder])
 

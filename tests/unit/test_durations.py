@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safedist import ConfigError
-from safedist._durations import format_duration, parse_duration
+from safedist._base.durations import format_duration, parse_duration
+from safedist._base.errors import ConfigError
 
 seconds = st.integers(1, 10_000 * 86400)
 

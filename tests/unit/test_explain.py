@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from safedist._cli import main
-from safedist._explain import reading, scan
-from safedist._explain.rule import FACT, HINT, NOISE
-from safedist._explain.rules import RULES
+from safedist._commands.explain import scan
+from safedist._commands.explain.rule import FACT, HINT, NOISE
+from safedist._commands.explain.rules import RULES
+from safedist._commands.main import main
 
 FOLDER = Path(__file__).parents[1] / "logs"
 LOGS = sorted(FOLDER.glob("*.log"))
@@ -194,7 +194,7 @@ def test_a_message_is_found_wherever_a_block_ends():
 def test_a_log_that_repeats_one_failure_keeps_few_hits():
     found = scan.ScannedLog("log")
     data = io.BufferedReader(io.BytesIO(log("nccl-timeout.written").encode() * 20_000))
-    scan.scan(found, reading.blocks(data))
+    scan.scan(found, scan.blocks(data))
     assert len(found.hits) < 2000 and found.lines == 60_000
 
 
@@ -221,7 +221,8 @@ def test_what_cannot_be_read_gets_one_line(capsys, path, reason):
 
 def test_it_reads_stdin_and_imports_no_torch():
     code = (
-        "import sys; sys.modules['torch'] = None; from safedist._cli import main; main(['explain'])"
+        "import sys; sys.modules['torch'] = None; "
+        "from safedist._commands.main import main; main(['explain'])"
     )
     data = gzip.compress(log("killed.2.13").encode())
     result = subprocess.run(

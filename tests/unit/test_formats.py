@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from safedist._files import write_private
-from safedist._host import blackbox, procfs
-from safedist._host.replay import replay
-from safedist._inspect.validate import read_report, read_state
-from safedist._report.full_text import render_full
-from safedist._state.snapshot import DEAD
+from safedist._base.files import write_private
+from safedist._commands.readers.boxes import read_report, read_state
+from safedist._core.snapshot import Presence
+from safedist._findings.report import render_full
+from safedist._system.boxes import blackbox
+from safedist._system.boxes.replay import replay
+from safedist._system.proc import procfs
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BOX = gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes())
@@ -75,7 +76,7 @@ def test_a_trail_that_points_nowhere_is_refused(garbled):
 
 def test_a_black_box_of_version_1_opens_whole():
     contents = blackbox.parse(BOX)
-    snapshot = replay(contents, DEAD, contents.heartbeat)
+    snapshot = replay(contents, Presence.DEAD, contents.heartbeat)
     assert (snapshot.rank, snapshot.step, snapshot.facts["backend"]) == (1, 4, "gloo")
     assert [call.op for call in snapshot.calls] == [
         *("init", "wrap_ddp", "DDP's constructor"),
@@ -121,9 +122,9 @@ def test_the_kernels_count_of_kills(tmp_path, text, kills):
 
 def test_a_black_box_with_fields_of_a_later_release_opens_whole():
     contents = blackbox.parse(BOX)
-    expected = replay(contents, DEAD, contents.heartbeat)
+    expected = replay(contents, Presence.DEAD, contents.heartbeat)
     state = contents.state["snapshot"]
     records = [state, contents.identity["snapshot"], *state["positions"].values()]
     for record in (*records, *(entry.description for entry in contents.entries)):
         record["temperature"] = 80
-    assert replay(contents, DEAD, contents.heartbeat) == expected
+    assert replay(contents, Presence.DEAD, contents.heartbeat) == expected

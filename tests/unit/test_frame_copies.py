@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import safedist
-from safedist._host import frame_copies, stacks
+from safedist._system.python import frame_copies, stacks
 
 
 @pytest.fixture

@@ -2,27 +2,25 @@
 
 import pytest
 
-from safedist._core.state import Count, Need
-from safedist._host import blackbox
-from safedist._host.replay import replay
-from safedist._record.sites import CallSite
-from safedist._report.judge import judge
-from safedist._state.channels import BACKWARD_PASSES, CALLS, COLLECTIVES, of_meeting, of_transfers
-from safedist._state.snapshot import (
+from safedist._core.channels import BACKWARD_PASSES, CALLS, COLLECTIVES, of_meeting, of_transfers
+from safedist._core.snapshot import (
     BACKWARD,
-    BLOCKED,
     DDP_BACKWARD,
     DDP_STEP,
-    EXITED,
-    SILENT,
-    STALLED,
     UNNAMED,
-    UNSEEN,
     WORLD,
+    Evidence,
+    Phase,
     Position,
+    Presence,
     Snapshot,
     Wait,
 )
+from safedist._core.state import Count, Need
+from safedist._findings.judge import judge
+from safedist._record.calls.sites import CallSite
+from safedist._system.boxes import blackbox
+from safedist._system.boxes.replay import replay
 
 NOW = 100.0
 BARRIER = CallSite("barrier", WORLD, None, signature="barrier"), blackbox.RETURNED, 1, 8
@@ -40,7 +38,7 @@ def waiter(rank, op):
     passes = int(op == DDP_BACKWARD)
     needs = [Need(COLLECTIVES, 9), *[Need(BACKWARD_PASSES, 1, suffices=False)] * passes]
     facts = {"span": Count.exactly(9), "is_unfinished": True, "runs_on_device": True}
-    wait = Wait("wait", WORLD, op, STALLED, 70, 60, needs=needs, **facts)
+    wait = Wait("wait", WORLD, op, Evidence.STALLED, 70, 60, needs=needs, **facts)
     return Snapshot(rank, positions=positions(9, passes=passes), waits=[wait])
 
 
@@ -52,7 +50,7 @@ def silent(rank, calls, has_hooks=False, seconds=71):
     for index, (site, state, *places) in enumerate(calls, 1):
         fields = state, site.size, 1, index, *places, NOW - seconds, site.encoded
         site.write(box.map, blackbox.SLOT_STARTS[index], *fields)
-    return replay(blackbox.parse(bytes(box.map)), SILENT, NOW)
+    return replay(blackbox.parse(bytes(box.map)), Presence.SILENT, NOW)
 
 
 @pytest.mark.parametrize(
@@ -76,13 +74,13 @@ def test_it_is_not_blamed_while_it_may_wait_for_a_member_that_is_out_of_sight(pl
     other = waiter(1, DDP_BACKWARD)
     if place == 8:
         other.waits[0].span, other.waits[0].needs = Count.exactly(8), [Need(COLLECTIVES, 8)]
-    ranks = [silent(0, [BARRIER]), other, Snapshot(2, presence=UNSEEN)]
+    ranks = [silent(0, [BARRIER]), other, Snapshot(2, presence=Presence.UNSEEN)]
     assert judge(ranks).report.culprits == culprits
 
 
 def test_it_is_not_missing_from_a_meeting_to_which_it_has_come():
     facts = {"meeting": "making", "needs": [Need(of_meeting("making"), 1)], "firm": True}
-    wait = Wait("wait", WORLD, "new_group", BLOCKED, 70, 60, number=1, **facts)
+    wait = Wait("wait", WORLD, "new_group", Evidence.BLOCKED, 70, 60, number=1, **facts)
     inside = {"positions": positions(0, calls=0), "waits": [wait], "meetings": {"making": 1}}
     making = CallSite("new_group", WORLD, None, meeting="making"), blackbox.ISSUING, 1, 0
     report = judge([Snapshot(0, **inside), Snapshot(1, **inside), silent(2, [making])]).report
@@ -96,7 +94,9 @@ def test_its_recv_may_have_been_answered_by_a_rank_that_has_left(sent, seconds, 
     recv = CallSite("recv", WORLD, None, peer=1), blackbox.WAITING, 0, 0
     ranks = [
         silent(0, [recv], seconds=seconds),
-        Snapshot(1, phase=EXITED, positions=positions(0, 0, more={of_transfers("send", 0): sent})),
+        Snapshot(
+            1, phase=Phase.EXITED, positions=positions(0, 0, more={of_transfers("send", 0): sent})
+        ),
         Snapshot(2, positions=positions(0, 0)),
     ]
     report = judge(ranks).report

@@ -2,7 +2,7 @@
 
 import pytest
 
-from safedist._diagnose.habits import compare_arrivals
+from safedist._findings.pace.habits import compare_arrivals
 
 
 @pytest.mark.parametrize(

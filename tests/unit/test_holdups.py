@@ -3,12 +3,13 @@
 import pytest
 
 from harness.made_up_states import position_after, wait_at
-from safedist._frames import Frame
-from safedist._host import descriptors, stacks
-from safedist._report.judge import judge
-from safedist._state import obstacle as kinds
-from safedist._state.obstacle import Obstacle, Process
-from safedist._state.snapshot import BLOCKED, DEAD, TERMINATED, WORLD, Snapshot
+from safedist._base.frames import Frame
+from safedist._core.evidence import obstacle
+from safedist._core.evidence.obstacle import Obstacle, Process
+from safedist._core.snapshot import WORLD, Evidence, Phase, Presence, Snapshot
+from safedist._findings.judge import judge
+from safedist._system.proc import descriptors
+from safedist._system.python import stacks
 
 MORE_TIME = "only slow"
 
@@ -19,12 +20,12 @@ def rank(number, waits=False, host="a", **fields):
         host,
         pid=100 + number,
         positions={WORLD: position_after(5 + waits, "0-2")},
-        waits=[wait_at(6, "barrier", BLOCKED, 61, 60, firm=True)] * waits,
+        waits=[wait_at(6, "barrier", Evidence.BLOCKED, 61, 60, firm=True)] * waits,
         **fields,
     )
 
 
-def lock(pid, parent=1, kind=kinds.FILE_LOCK):
+def lock(pid, parent=1, kind=obstacle.FILE_LOCK):
     return Obstacle(kind, "/cache.lock", holders=[Process(pid, "python", parent)])
 
 
@@ -33,29 +34,29 @@ def report_on(obstacle, host="a"):
 
 
 def read(seconds, mount=""):
-    return Obstacle(kinds.FILE, "/data/x", kinds.READING, mount, seconds)
+    return Obstacle(obstacle.FILE, "/data/x", obstacle.READING, mount, seconds)
 
 
 def receive(seconds):
-    return Obstacle(kinds.SOCKET, "127.0.0.1:80", kinds.READING, seconds=seconds)
+    return Obstacle(obstacle.SOCKET, "127.0.0.1:80", obstacle.READING, seconds=seconds)
 
 
 def child(is_working):
-    return Obstacle(kinds.CHILD, child=Process(7, "tar", 101, is_working))
+    return Obstacle(obstacle.CHILD, child=Process(7, "tar", 101, is_working))
 
 
 @pytest.mark.parametrize(
     ("obstacle", "said", "unsaid"),
     [
         (None, MORE_TIME, "stdin|debugger|compil|lock|child|mount"),
-        (Obstacle(kinds.PROMPT), "stdin", f"{MORE_TIME}|breakpoint"),
-        (Obstacle(kinds.DEBUGGER), "breakpoint", f"{MORE_TIME}|stdin"),
-        (Obstacle(kinds.COMPILER), MORE_TIME, "C++"),
-        (Obstacle(kinds.BUILD), "Build it once", "delete|recompiles"),
-        (Obstacle(kinds.BUILD_LOCK, "/lock", holders=[]), "delete it", MORE_TIME),
-        (Obstacle(kinds.BUILD_LOCK, "/lock"), "/lock", "delete"),
-        (lock(7, kind=kinds.BUILD_LOCK), MORE_TIME, "delete"),
-        (Obstacle(kinds.FILE_LOCK, "/lock", holders=[]), "/lock", "delete|held by"),
+        (Obstacle(obstacle.PROMPT), "stdin", f"{MORE_TIME}|breakpoint"),
+        (Obstacle(obstacle.DEBUGGER), "breakpoint", f"{MORE_TIME}|stdin"),
+        (Obstacle(obstacle.COMPILER), MORE_TIME, "C++"),
+        (Obstacle(obstacle.BUILD), "Build it once", "delete|recompiles"),
+        (Obstacle(obstacle.BUILD_LOCK, "/lock", holders=[]), "delete it", MORE_TIME),
+        (Obstacle(obstacle.BUILD_LOCK, "/lock"), "/lock", "delete"),
+        (lock(7, kind=obstacle.BUILD_LOCK), MORE_TIME, "delete"),
+        (Obstacle(obstacle.FILE_LOCK, "/lock", holders=[]), "/lock", "delete|held by"),
         (lock(7), "held by process 7 (python)", f"{MORE_TIME}|Release"),
         (lock(7, parent=100), "held by rank 0's child process 7", "Release"),
         (lock(101), "held by rank 1 itself", "Release"),
@@ -88,7 +89,11 @@ def test_the_same_pid_on_another_host_is_no_holder():
 
 
 def test_a_rank_that_only_waits_for_a_stuck_ranks_lock_is_not_blamed():
-    ranks = [rank(0, True), rank(1, obstacle=lock(102)), rank(2, obstacle=Obstacle(kinds.PROMPT))]
+    ranks = [
+        rank(0, True),
+        rank(1, obstacle=lock(102)),
+        rank(2, obstacle=Obstacle(obstacle.PROMPT)),
+    ]
     report = judge(ranks).report
     assert (report.kind, report.culprits) == ("rank-stuck", [2])
     assert "stdin" in report.advice and "/cache.lock, for which rank 1 waits" in report.advice
@@ -101,7 +106,10 @@ def test_ranks_that_wait_for_each_others_locks_are_both_blamed():
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
 def test_the_terminal_is_named_for_sighup_alone_even_in_a_job_that_hung(name):
-    ranks = [rank(0, phase=TERMINATED, signal="SIGTERM"), rank(1, phase=TERMINATED, signal=name)]
+    ranks = [
+        rank(0, phase=Phase.TERMINATED, signal="SIGTERM"),
+        rank(1, phase=Phase.TERMINATED, signal=name),
+    ]
     report = judge([*ranks, rank(2, True)]).report
     assert name in report.summary and "because it hung" in report.advice
     assert ("terminal" in report.advice) == (name == "SIGHUP")
@@ -109,7 +117,9 @@ def test_the_terminal_is_named_for_sighup_alone_even_in_a_job_that_hung(name):
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGKILL"])
 def test_only_sigkill_can_be_the_out_of_memory_killers(name):
-    report = judge([rank(0, True), rank(1, presence=DEAD, signal=name), rank(2, True)]).report
+    report = judge(
+        [rank(0, True), rank(1, presence=Presence.DEAD, signal=name), rank(2, True)]
+    ).report
     assert name in report.summary
     assert ("out-of-memory" in report.advice) == (name == "SIGKILL")
     assert ("terminal" in report.advice) == (name == "SIGHUP")

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from safedist._host import procfs
-from safedist._sinks import agent_files
+from safedist._job.sinks import agent_files
+from safedist._system.proc import descriptors
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def test_a_folder_is_judged_by_the_innermost_mount_that_holds_it(tmp_path, path,
         "server:/scratch /scratch lustre rw 0 0\n"
         "/dev/nvme0n1 /scratch/local ext4 rw 0 0\n"
     )
-    assert procfs.is_on_network(path, str(tmp_path / "mounts")) == is_remote
+    assert descriptors.is_on_network(path, str(tmp_path / "mounts")) == is_remote
 
 
 def test_a_ranks_subprocess_does_not_write_to_its_launcher(monkeypatch):

@@ -7,11 +7,11 @@ from random import Random
 import pytest
 
 from harness import servers
-from safedist._machine import gauges, ras
-from safedist._machine.forecast import Forecast
-from safedist._machine.infiniband import Ports
-from safedist._report.wording_signs import describe_sign, shortage
-from safedist._state import signs
+from safedist._core.evidence import signs
+from safedist._findings.machine import probe_devices, probe_resources
+from safedist._findings.machine.describe_signs import describe_sign, shortage
+from safedist._findings.machine.probe_devices import Ports
+from safedist._findings.machine.probe_resources import Forecast
 
 GB = 1 << 30
 
@@ -19,7 +19,7 @@ GB = 1 << 30
 def first_warning(use, minutes=180):
     """`use` gives the gigabytes, of 256, at each minute."""
     now = 0
-    gauge = gauges.Gauge(signs.DISK, "/data", lambda: (int(use(now / 60) * GB), 256 * GB))
+    gauge = probe_resources.Gauge(signs.DISK, "/data", lambda: (int(use(now / 60) * GB), 256 * GB))
     forecast = Forecast([gauge], dict)
     while now < minutes * 60 and use(now / 60) < 256:
         forecast.step(now)
@@ -77,7 +77,7 @@ def test_the_limit_may_be_on_a_cgroup_above(tmp_path, line, folder, limit_file, 
     files = {limit_file: 1000, f"task/{limit_file}": no_limit, "memory.stat": stat}
     write(tmp_path / "sys/fs/cgroup" / folder, files)
     write(tmp_path / "proc", {"self/cgroup": line, "meminfo": "MemTotal: 8 kB\nMemAvailable: 6 kB"})
-    assert [gauge.read() for gauge in gauges.memory_gauges(str(tmp_path))] == [
+    assert [gauge.read() for gauge in probe_resources.memory_gauges(str(tmp_path))] == [
         (75, 1000),
         (2048, 8192),
     ]
@@ -122,4 +122,4 @@ def own_status(**changes):
 )
 def test_ras_counts_only_if_it_speaks_of_this_job(status, named):
     with servers.ras(status) as server:
-        assert [sign.subject for sign in ras.missing_ranks(server.address, 0, 4)] == named
+        assert [sign.subject for sign in probe_devices.missing_ranks(server.address, 0, 4)] == named

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from safedist import ConfigError
-from safedist._job.plan import make_plan
-from safedist._launchers import detect
-from safedist._launchers.slurm import first_host
+from safedist._base.errors import ConfigError
+from safedist._job.start.plan import make_plan
+from safedist._system.launchers import detect
+from safedist._system.launchers.slurm import first_host
 
 BATCH = {
     "SLURM_JOB_ID": "81234",

@@ -6,26 +6,8 @@ from pathlib import Path
 
 import safedist
 
-#: A package imports from lower layers, and from the top-level modules such as `_log`.
-LAYERS = [
-    "_torch_source _core",
-    "_state _launchers",
-    "_diagnose _store _host",
-    "_report _machine",
-    "_checks _explain _inspect _sinks",
-    "_torch",
-    "_record",
-    "_observe",
-    "_watchdog",
-    "_job",
-    "_sync _agent _doctor",
-    "_model",
-    "_auto",
-    "_cli",
-    "__init__ __main__",
-]
-LEVELS = {name: level for level, names in enumerate(LAYERS, 1) for name in names.split()}
-LEVELS["_secrets"] = 0  # the top-level modules use it
+#: A package imports only from those before it.
+PACKAGES = ["_base", "_core", "_system", "_record", "_findings", "_job", "_commands"]
 ROOT = Path(safedist.__file__).parent
 FILES = {
     ".".join(("safedist", *path.relative_to(ROOT).with_suffix("").parts)): path
@@ -53,25 +35,24 @@ def resolve(name):
 IMPORTS = {module: set(imports_of(module)) for module in FILES}
 
 
-def package_of(module):
-    return module.split(".")[1]
+def layer_of(module):
+    package = module.split(".")[1]
+    return PACKAGES.index(package) if package in PACKAGES else len(PACKAGES)
 
 
-def level_of(module):
-    return LEVELS.get(package_of(module), 0)
+def is_pure(module):
+    """Only a topic's probes may use a clock, a file or the record."""
+    is_probe = module.rpartition(".")[2].startswith("probe")
+    return module.startswith(("safedist._core.", "safedist._findings.")) and not is_probe
 
 
-def test_every_package_has_a_layer():
-    assert {package_of(m) for m in FILES if m.count(".") > 1} <= LEVELS.keys()
+def test_the_top_level_holds_only_the_packages():
+    assert {module.split(".")[1] for module in FILES} == {*PACKAGES, "__init__", "__main__"}
 
 
-def test_a_package_imports_only_from_lower_layers():
-    assert [
-        (module, other)
-        for module, others in IMPORTS.items()
-        for other in others & FILES.keys()
-        if package_of(other) != package_of(module) and level_of(other) >= max(level_of(module), 1)
-    ] == []
+def test_a_package_imports_only_from_those_before_it():
+    pairs = ((module, other) for module in FILES for other in IMPORTS[module] & FILES.keys())
+    assert [(module, other) for module, other in pairs if layer_of(other) > layer_of(module)] == []
 
 
 def test_no_modules_form_a_cycle():
@@ -81,19 +62,18 @@ def test_no_modules_form_a_cycle():
     assert left == set()
 
 
-def test_the_lower_layers_need_no_torch():
-    lower = (module for module in FILES if level_of(module) < LEVELS["_torch"])
-    assert [m for m in lower if any(i.split(".")[0] == "torch" for i in IMPORTS[m])] == []
-
-
-def test_diagnosis_has_no_clock_no_files_and_no_words():
-    allowed = {"__future__", "collections", "dataclasses", "functools", "itertools", "math"}
-    allowed |= {"statistics", "typing", "_diagnose", "_state", "_frames", "_ranks", "_timing"}
-    allowed |= {"_torch_source", "bisect", "difflib", "re", "_core", "sys", "zlib"}
-    used = {
-        package_of(other) if other in FILES else other
-        for module in FILES
-        if package_of(module) == "_diagnose"
+def test_diagnosis_has_no_clock_no_files_and_no_torch():
+    libraries = "__future__ abc bisect collections dataclasses difflib enum functools itertools"
+    libraries += " hashlib json math re shlex statistics sys textwrap typing zlib"
+    pure_parts = (
+        *(f"safedist._base.{name}" for name in ("codec", "durations", "frames", "ranks", "text")),
+        "safedist._base.timing",  # for its constants
+        "safedist._system.launchers.",
+        "safedist._system.torch_text.",
+    )
+    assert [
+        (module, other)
+        for module in filter(is_pure, FILES)
         for other in IMPORTS[module]
-    }
-    assert used <= allowed
+        if not (is_pure(other) or other.startswith(pure_parts) or other in libraries.split())
+    ] == []

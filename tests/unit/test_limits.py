@@ -12,7 +12,7 @@ from harness.processes import base_environment, wait_until
 
 REPORT = json.loads((Path(__file__).parents[1] / "samples" / "report-1.json").read_text())
 COMMAND = (
-    "import resource, sys, safedist._cli as cli;"
+    "import resource, sys, safedist._commands.main as cli;"
     "resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)); sys.exit(cli.main())"
 )
 

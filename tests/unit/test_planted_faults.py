@@ -9,9 +9,9 @@ from harness.simulator.programs import RELEASES, Step, healthy_programs
 from harness.simulator.rank import TIMEOUT
 from harness.simulator.simulation import Simulation
 from harness.simulator.stand_ins import standing_in
-from safedist._ranks import unpack_ranks
-from safedist._report.judge import judge
-from safedist._state.snapshot import SILENT, WORLD
+from safedist._base.ranks import unpack_ranks
+from safedist._core.snapshot import WORLD, Presence
+from safedist._findings.judge import judge
 
 SEEDS = range(3)
 ON_HOST = [name for name, release in RELEASES.items() if not release.is_on_device]
@@ -106,7 +106,7 @@ def test_a_rank_that_hangs_or_freezes_anywhere_is_the_only_one_blamed(release):
         states = simulation.look(after=20)
         report = judge(states, earlier=frozenset()).report
         assert (report.kind, report.culprits) == ("rank-stuck", [culprit]), seed
-        states[culprit] = simulation.ranks[culprit].from_box(SILENT)
+        states[culprit] = simulation.ranks[culprit].from_box(Presence.SILENT)
         # On a GPU, a rank that cannot speak may be waiting with the GIL held.
         allowed = [[culprit]] if release in ON_HOST else [[culprit], []]
         assert judge(states, earlier=frozenset()).report.culprits in allowed, seed

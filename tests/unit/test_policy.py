@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from safedist._report.verdict import Verdict
-from safedist._state.snapshot import BLOCKED, FAILED, LEFT, WORLD, Error, Snapshot, Wait
-from safedist._timing import QUIET_FOR
-from safedist._watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, Look
+from safedist._base.timing import QUIET_FOR
+from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Snapshot, Wait
+from safedist._findings.verdict import Verdict
+from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, Look
 
-WAIT = Wait("key", WORLD, "all_reduce", BLOCKED, 5, 600, firm=True)
+WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, firm=True)
 OTHERS_TIMED_OUT = Verdict(overdue=True, ending={"key": "1"})
 THEY_HAVE_GONE = Verdict(has_failed_rank=True, have_waiters_gone=True)
 
@@ -42,7 +42,7 @@ def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
         ([OTHERS_TIMED_OUT, Verdict(have_waiters_gone=True)], {}, False),
         ([OTHERS_TIMED_OUT, Verdict(has_failed_rank=True)], {}, False),
         ([THEY_HAVE_GONE], {}, False),
-        ([OTHERS_TIMED_OUT, THEY_HAVE_GONE], {"phase": LEFT}, False),
+        ([OTHERS_TIMED_OUT, THEY_HAVE_GONE], {"phase": Phase.LEFT}, False),
         ([OTHERS_TIMED_OUT, THEY_HAVE_GONE], {"error": Error("", "", [], "closed")}, False),
     ],
     ids=["last", "they coped", "one still saves", "no hang", "works alone", "in its handler"],
@@ -60,6 +60,6 @@ def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
 
 
 def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
-    policy, failed = after(OTHERS_TIMED_OUT), Snapshot(0, phase=FAILED)
+    policy, failed = after(OTHERS_TIMED_OUT), Snapshot(0, phase=Phase.FAILED)
     assert not policy.must_exit(1e6, Look(failed, seconds_without_writing=1e6))
     assert policy.must_exit(101, Look(failed, seconds_at_rest=QUIET_FOR))

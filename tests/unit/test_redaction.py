@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from safedist._sinks.report_files import write_file
-from safedist._text import excerpt, redact
+from safedist._base.secrets.redaction import redact
+from safedist._base.text import excerpt
+from safedist._job.sinks.files import write_file
 
 SECRET = "s3cr3t0123456789"
 

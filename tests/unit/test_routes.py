@@ -3,10 +3,9 @@
 import random
 import sys
 
-from safedist._host.blackbox import BlackBox
-from safedist._record.routes import Routes
-from safedist._record.stack_table import StackTable
-from safedist._torch.methods import WRAPPER_FRAMES
+from safedist._record.calls.sites import Routes, StackTable
+from safedist._system.boxes.blackbox import BlackBox
+from safedist._system.torch.methods import WRAPPER_FRAMES
 
 
 def call(routes, site=None, key="all_reduce", wrappers=WRAPPER_FRAMES):
@@ -62,7 +61,7 @@ def test_two_functions_that_call_at_the_same_offset_are_told_apart(monkeypatch):
             frame = frame.f_back
         return frame
 
-    monkeypatch.setattr("safedist._record.routes.caller", frame_of_script)
+    monkeypatch.setattr("safedist._record.calls.sites.caller", frame_of_script)
     routes = Routes()
     found = [function(routes) for function in (one, one, other, other)]
     assert found == [None, "one", None, "other"]

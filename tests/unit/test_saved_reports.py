@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from safedist._cli import main
-from safedist._host.folder import NodeFolder
+from safedist._commands.main import main
+from safedist._system.boxes.folder import NodeFolder
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -41,7 +41,9 @@ def saved(tmp_path):
 def test_the_samples_of_the_first_formats_open_without_torch(saved, tmp_path):
     box = tmp_path / "rank-0.box"
     box.write_bytes(gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes()))
-    code = "import sys, safedist._cli as c; sys.modules['torch'] = None; sys.exit(c.main())"
+    code = (
+        "import sys, safedist._commands.main as c; sys.modules['torch'] = None; sys.exit(c.main())"
+    )
     for path in (saved, box):
         words = [sys.executable, "-c", code, "report", path, "--html", tmp_path / "page.html"]
         result = subprocess.run(words, capture_output=True, text=True, timeout=60)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from safedist._agent.silence import silence_allowed
-from safedist._settings import read_settings
-from safedist._sinks.agent_files import WorkerInfo
+from safedist._base.settings import read_settings
+from safedist._commands.run.nodes import silence_allowed
+from safedist._job.sinks.agent_files import WorkerInfo
 
 
 @pytest.mark.parametrize(

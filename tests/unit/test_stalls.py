@@ -5,21 +5,12 @@ from dataclasses import replace
 import pytest
 
 from harness.made_up_states import position_after, wait_at
-from safedist import ConfigError
-from safedist._frames import Frame
-from safedist._report.judge import judge
-from safedist._settings import read_settings
-from safedist._state.snapshot import (
-    BLOCKED,
-    EXITED,
-    IN_STORE,
-    ISSUED,
-    LEFT,
-    SILENT,
-    WORLD,
-    Snapshot,
-)
-from safedist._watchdog.schedule import RoundSchedule
+from safedist._base.errors import ConfigError
+from safedist._base.frames import Frame
+from safedist._base.settings import read_settings
+from safedist._core.snapshot import IN_STORE, WORLD, Evidence, Phase, Presence, Snapshot
+from safedist._findings.judge import judge
+from safedist._job.watchdog.schedule import RoundSchedule
 
 
 def outside(idle=0.0, **facts):
@@ -28,7 +19,7 @@ def outside(idle=0.0, **facts):
     return Snapshot(0, "a", 1, positions={WORLD: at}, frames=frames, idle=idle, **facts)
 
 
-def waiting(seconds, evidence=BLOCKED, quiet=999):
+def waiting(seconds, evidence=Evidence.BLOCKED, quiet=999):
     wait = wait_at(5, "all_reduce", evidence, seconds, 1800.0, firm=True)
     at = position_after(5, "0-2", timeout=1800.0)
     return replace(outside(), positions={WORLD: at}, waits=[wait], quiet=quiet)
@@ -94,7 +85,11 @@ def test_a_job_that_is_all_idle_gets_a_notice_and_goes_on():
         ([waiting(21), outside(20), waiting(21)], "rank-stuck", [1]),
         ([outside(25), outside(20), waiting(21)], "rank-stuck", [0, 1]),
         ([outside(20)] * 3, "no-progress", []),
-        ([outside(20), outside(phase=EXITED), outside(phase=EXITED)], "no-progress", []),
+        (
+            [outside(20), outside(phase=Phase.EXITED), outside(phase=Phase.EXITED)],
+            "no-progress",
+            [],
+        ),
     ],
 )
 def test_the_stall_timeout_ends_the_job(ranks, kind, culprits):
@@ -111,11 +106,11 @@ def test_the_stall_timeout_ends_the_job(ranks, kind, culprits):
         [waiting(99), outside(19), waiting(99)],
         [outside(), outside(99), waiting(99)],
         [waiting(3), outside(99), waiting(99)],
-        [waiting(99, ISSUED), outside(99), waiting(99)],
+        [waiting(99, Evidence.ISSUED), outside(99), waiting(99)],
         [waiting(99, quiet=2), outside(99), waiting(99)],
-        [outside(99), outside(99), outside(phase=LEFT)],
+        [outside(99), outside(99), outside(phase=Phase.LEFT)],
         [outside(99), outside(99), outside()],
-        [outside(99), outside(99), outside(presence=SILENT)],
+        [outside(99), outside(99), outside(presence=Presence.SILENT)],
     ],
     ids=[
         "too soon",

@@ -5,13 +5,12 @@ import threading
 import pytest
 
 from harness.paces import PacedJob, at
-from safedist._diagnose.slowdown import Past, Stretch
-from safedist._diagnose.stragglers import find_stragglers, largest_pause
-from safedist._frames import Frame
-from safedist._observe.pace.stack_reading import read_stack
-from safedist._report.wording_pace import stragglers
-from safedist._state import pace
-from safedist._state.pace import Spent
+from safedist._base.frames import Frame
+from safedist._core.evidence import pace
+from safedist._core.evidence.pace import Spent
+from safedist._findings.pace.slowdown import Past, Stretch
+from safedist._findings.pace.stragglers import find_stragglers, largest_pause, stragglers
+from safedist._record.waits.stack_reading import read_stack
 
 USUAL, PLANTED = at(pace.FORWARD, 1), 41
 

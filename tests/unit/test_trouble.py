@@ -2,7 +2,7 @@
 
 import json
 
-from safedist._log import Log
+from safedist._base.log import Log
 
 
 def test_trouble_costs_one_warning_that_keeps_its_traceback(capfd):

@@ -9,12 +9,13 @@ import pytest
 import safedist
 from harness import servers
 from harness.processes import wait_until
-from safedist._background import Background
-from safedist._report.notice import Notice
-from safedist._report.report import Report
-from safedist._settings import read_settings
-from safedist._sinks import webhook
-from safedist._sinks.termination import write_termination_message
+from safedist._base import log
+from safedist._base.background import Background
+from safedist._base.settings import read_settings
+from safedist._findings.notice import Notice
+from safedist._findings.report import Report
+from safedist._job.sinks import webhook
+from safedist._job.sinks.files import write_termination_message
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ from safedist._sinks.termination import write_termination_message
 def test_a_post_is_repeated_only_if_that_can_help(monkeypatch, statuses, tries, warning):
     said, background = [], Background()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(webhook.log, "warn_once", lambda topic, text: said.append(text))
+    monkeypatch.setattr(log.log, "warn_once", lambda topic, text: said.append(text))
     with servers.chat(*statuses) as chat:
         hook = webhook.Webhook(chat.url, background)
         hook.post_notice(Notice("long-wait", "rank 0 waits"), "/reports/7/attempt-0")
@@ -47,7 +48,7 @@ def test_a_post_that_cannot_be_made_costs_a_warning(monkeypatch):
     said, background = [], Background()
     # As when a script has an html.py of its own.
     monkeypatch.setitem(sys.modules, "html", types.ModuleType("html"))
-    monkeypatch.setattr(webhook.log, "trouble", lambda task, error: said.append(task))
+    monkeypatch.setattr(log.log, "trouble", lambda task, error: said.append(task))
     with servers.chat() as chat:
         webhook.Webhook(chat.url, background).post_notice(Notice("stall", "idle"), "/7/attempt-0")
         wait_until(lambda: said, "the warning")

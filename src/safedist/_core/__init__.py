@@ -1,1 +1,1 @@
-"""The proof that a job cannot go on, and the one door to ending it early. Pure."""
+"""The state of a rank, who waits for whom, and the proof that a wait cannot end. Pure."""

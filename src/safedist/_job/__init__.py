@@ -1,1 +1,1 @@
-"""Starting and finishing a job: arguments, roll call, devices, barriers and the ways out."""
+"""One rank's part in a job, from init to its exit, and the functions that a script calls."""

@@ -11,12 +11,12 @@ from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import Any, Callable
 
-from .._background import threads_of_script
-from .._log import log
-from .._record.recorder import Recorder
-from .._sinks.hooks import forget_hooks
-from .._torch.patching import AnyFunction, Patches
+from .._base.background import threads_of_script
+from .._base.log import log
+from .._record.calls.recorder import Recorder
+from .._system.torch.patching import AnyFunction, Patches
 from .lifecycle import Exit, Lifecycle
+from .sinks.hooks import forget_hooks
 
 
 class _AfterAtexit:

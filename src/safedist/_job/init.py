@@ -11,25 +11,23 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from .._checks.resources import make_room_for
-from .._errors import ConfigError, SafedistError
-from .._launchers import detect
-from .._log import log
-from .._ranks import unpack_ranks
-from .._settings import Settings, is_disabled, read_settings
-from .._timing import margin_for
-from .._torch import error_mode, flight_recorder, groups, stand_ins, stores
+from .._base.errors import ConfigError, SafedistError
+from .._base.log import log
+from .._base.ranks import unpack_ranks
+from .._base.settings import Settings, is_disabled, read_settings
+from .._base.timing import margin_for
+from .._findings.startup.probe_resources import make_room_for
+from .._system.launchers import detect
+from .._system.torch import cuda, flight_recorder, groups, stand_ins, stores
 from . import sessions
-from .backend import Backend, choose_backend, is_known
-from .connect import Connector, job_prefix
-from .facts import check_in
 from .job import Job, timeouts_for
-from .join import Joiner
-from .membership import announce, local_rank_of, membership_of
-from .plan import Plan, make_plan
-from .preflight import examine
 from .session import Session
-from .unwatched import init_unwatched
+from .start.backend import Backend, choose_backend, is_known
+from .start.connect import Connector, job_prefix
+from .start.join import Joiner
+from .start.membership import announce, check_in, local_rank_of, membership_of
+from .start.plan import Plan, make_plan
+from .start.preflight import examine
 
 
 def init(
@@ -209,7 +207,7 @@ def _init_watched(
     local_rank = local_rank_of(plan, answer)
     device_type, gpu = backend.take_device(backend.place_of(plan.rank, local_rank), answer.crowded)
     os.environ.update(nccl.variables)
-    os.environ.update(error_mode.variables_for_rank(os.environ))
+    os.environ.update(cuda.variables_for_rank(os.environ))
     if backend.uses_gpu:
         os.environ.update(flight_recorder.variables_to_turn_on(os.environ))
     job = Job(plan.rank, plan.world_size, local_rank, backend.name, timeouts, device_type)
@@ -235,3 +233,36 @@ def _init_watched(
     if job.rank == 0:
         announce(job, plan, settings, nccl.note if backend.uses_gpu else "")
     return job
+
+
+def init_unwatched(
+    backend: Backend, timeout: float, plan: Plan | None, options: dict[str, Any]
+) -> Job:
+    local_rank = 0
+    if plan is not None:
+        local_rank = plan.rank if plan.local_rank is None else plan.local_rank
+        options = {
+            **options,
+            "rank": plan.rank,
+            "world_size": plan.world_size,
+            **_store_arguments(plan),
+        }
+    device_type, gpu = backend.take_device(local_rank, crowded=False)
+    timeouts = timeouts_for(timeout, 0, nccl_enforces=False)
+    dist.init_process_group(
+        backend.name, timeout=timeouts.job, **backend.device_argument(gpu), **options
+    )
+    return Job(
+        dist.get_rank(), dist.get_world_size(), local_rank, backend.name, timeouts, device_type
+    )
+
+
+def _store_arguments(plan: Plan) -> dict[str, Any]:
+    store = plan.store_address
+    if store.kind == "store":
+        return {}
+    if store.kind == "memory":
+        return {"store": stores.memory_store()}
+    if store.kind == "tcp":
+        return {"init_method": f"tcp://{store}" + ("" if store.libuv else "?use_libuv=0")}
+    return {"init_method": f"file://{store.address}" if store.kind == "file" else store.address}

@@ -8,21 +8,21 @@ import threading
 import traceback
 from typing import Callable, NamedTuple, NoReturn, Sequence
 
-from .._errors import SafedistError, attached_report
-from .._frames import Frame
-from .._host import stacks
-from .._observe.observer import Observer
-from .._record.groups import OpenCall
-from .._report.report import Report
-from .._state import kinds
-from .._state.snapshot import CRASHED, EXITED, FAILED, LEAVING, RUNNING, TERMINATED
-from .._torch_source.errors import echo_of
-from .._watchdog.abort import Aborter, exit_as_aborted
-from .._watchdog.exchange import Exchange
-from .._watchdog.policy import EndingPolicy
-from .._watchdog.release import Releaser
-from .._watchdog.reporter import Reporter
-from .._watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
+from .._base.errors import SafedistError, attached_report
+from .._base.frames import Frame
+from .._core.snapshot import Phase
+from .._findings import kinds
+from .._findings.report import Report
+from .._record.calls.groups import OpenCall
+from .._record.observer import Observer
+from .._system.python import stacks
+from .._system.torch_text.errors import echo_of
+from .watchdog.abort import Aborter, exit_as_aborted
+from .watchdog.exchange import Exchange
+from .watchdog.policy import EndingPolicy
+from .watchdog.release import Releaser
+from .watchdog.reporter import Reporter
+from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
 
 #: A finished rank that has to stay closes its connections after this long, as its exit would have.
 _TIME_TO_EXIT = 1.5
@@ -77,7 +77,7 @@ class Lifecycle:
     def on_call_error(self, call: OpenCall, error: BaseException) -> None:
         """A recorded call has raised. The error is let through afterwards."""
         echo = echo_of(error)
-        if not echo or self._observer.status.phase != RUNNING:
+        if not echo or self._observer.status.phase != Phase.RUNNING:
             return
         # A listener or a heartbeat loses its connection whenever a peer finishes first.
         if threading.current_thread().daemon and (
@@ -103,19 +103,22 @@ class Lifecycle:
         self._observer.note_backend_error(stacks.describe_error(error, "timeout"), None)
         raise error
 
-    def leave_group(self, phase: str) -> None:
+    def leave_group(self, phase: Phase) -> None:
         """The script calls destroy_process_group (LEAVING), or is past it (LEFT)."""
         self.block_if_aborting()
         # In `finally: destroy_process_group()`, the exception is the reason for leaving.
         error, reason = sys.exc_info()[1], None
         if isinstance(error, Exception) and not attached_report(error):
             reason = stacks.describe_error(error, echo_of(error))
-            if reason.echo and self._observer.status.phase == RUNNING:
+            if reason.echo and self._observer.status.phase == Phase.RUNNING:
                 self._judge_backend_error(error, None)
         self._observer.leave(phase, stacks.here(), reason, stack=self._observer.own_stack())
-        client, posted = self._exchange.client, self._sign_off.depart(still_waits=phase == LEAVING)
+        client, posted = (
+            self._exchange.client,
+            self._sign_off.depart(still_waits=phase == Phase.LEAVING),
+        )
         client.clock.wait(posted, 0 if client.is_cut_off() else 1.0)
-        if phase != LEAVING:
+        if phase != Phase.LEAVING:
             self._exchange.submit(self._compare_last_digests)
 
     def crash(self, error: BaseException, is_uncaught: bool = True) -> None:
@@ -128,13 +131,13 @@ class Lifecycle:
             self._reporter.publish(attached)
         is_safedists = attached or isinstance(error, SafedistError)
         if is_safedists and self._reporter.report is not None:
-            self._observer.leave(FAILED, described.frames)
+            self._observer.leave(Phase.FAILED, described.frames)
         else:
             if isinstance(error, KeyboardInterrupt):
                 self._observer.status.signal = "SIGINT"
-                self._observer.leave(TERMINATED, described.frames)
+                self._observer.leave(Phase.TERMINATED, described.frames)
             else:
-                phase = FAILED if described.echo else CRASHED
+                phase = Phase.FAILED if described.echo else Phase.CRASHED
                 self._observer.leave(phase, described.frames, described)
             self._sign_off.depart()
             self._reporter.await_verdict()
@@ -151,7 +154,7 @@ class Lifecycle:
 
     def exit_at_once(self, code: int) -> None:
         """The script calls os._exit."""
-        self._observer.leave(EXITED, stacks.here(), None, code, self._observer.own_stack())
+        self._observer.leave(Phase.EXITED, stacks.here(), None, code, self._observer.own_stack())
         self._observer.status.has_ended = True
         self._end_the_rest()
         self._sign_off.finish(HARD_EXIT)
@@ -172,7 +175,7 @@ class Lifecycle:
         # A launcher kills a rank's children along with it, and spares those of one that has exited.
         child = self._observer.status.at_work = self._busy_child()
         if not self._has_raised:
-            self._observer.leave(EXITED, list(how.frames), None, code, how.stack)
+            self._observer.leave(Phase.EXITED, list(how.frames), None, code, how.stack)
             self._observer.status.has_ended = not code and not child
             self._sign_off.depart()
             if code:

@@ -11,56 +11,50 @@ from typing import Any, Callable
 
 import torch
 
-from .._background import Background
-from .._host import sources
-from .._host.folder import NodeFolder
-from .._host.neighbours import Neighbours
-from .._log import log
-from .._observe.machine import MachineEvidence
-from .._observe.observer import Observer
-from .._observe.rest import RestMeter
-from .._observe.signals import Signals
-from .._record import group_patches, native
-from .._record.patches import record_collectives
-from .._record.recorder import Recorder
-from .._record.steps import Steps
-from .._report.report import Report
-from .._settings import Settings
-from .._sinks.agent_files import WorkerInfo, claim_launcher_files, release_launcher_files
-from .._sinks.alerts import Alerts
-from .._sinks.election import Election
-from .._sinks.hooks import HookRunner
-from .._sinks.publisher import Publisher
-from .._sinks.webhook import Webhook
-from .._state.signs import Sign
-from .._state.snapshot import LEAVING, LEFT, RUNNING, Snapshot
-from .._torch import cuda, stores
-from .._torch.patching import Patches
-from .._watchdog.abort import Aborter
-from .._watchdog.digests import DigestCheck
-from .._watchdog.dumps import Dumps
-from .._watchdog.exchange import Exchange
-from .._watchdog.local import LocalJudge
-from .._watchdog.notices import Notices
-from .._watchdog.policy import EndingPolicy
-from .._watchdog.release import Releaser
-from .._watchdog.reporter import Reporter
-from .._watchdog.schedule import RoundSchedule
-from .._watchdog.sign_off import NEW_JOB, SHUTDOWN, SignOff
-from .._watchdog.status_round import StatusRound
-from .._watchdog.status_server import StatusServer
-from .._watchdog.watchdog import Watchdog
-from .connect import Connection
-from .devices import barrier_gpu
+from .._base.background import Background
+from .._base.log import log
+from .._base.settings import Settings
+from .._core.evidence.signs import Sign
+from .._core.snapshot import Phase, Snapshot
+from .._findings.machine.probe import MachineEvidence
+from .._findings.obstacles.probe import ObstacleFinder
+from .._findings.report import Report
+from .._record.calls import group_patches, native
+from .._record.calls.patches import record_collectives
+from .._record.calls.recorder import Recorder
+from .._record.calls.steps import Steps
+from .._record.observer import Observer
+from .._record.rest import RestMeter
+from .._record.signals.handlers import Signals
+from .._system.boxes.folder import NodeFolder
+from .._system.boxes.neighbours import Neighbours
+from .._system.python import sources
+from .._system.torch import cuda, stores
+from .._system.torch.patching import Patches
 from .exit_hooks import ExitHooks
-from .facts import facts_of
 from .job import Job
 from .lifecycle import Lifecycle
-from .membership import Membership
-from .own_box import header_of, open_box
-from .pacing import Pacing
-from .port import free_port
-from .report_context import ReportContext
+from .parts import Pacing, ReportContext, free_port, header_of, open_box
+from .sinks.agent_files import WorkerInfo, claim_launcher_files, release_launcher_files
+from .sinks.alerts import Alerts, Election
+from .sinks.hooks import HookRunner
+from .sinks.publisher import Publisher
+from .sinks.webhook import Webhook
+from .start.backend import barrier_gpu
+from .start.connect import Connection
+from .start.membership import Membership, facts_of
+from .watchdog.abort import Aborter
+from .watchdog.digests import DigestCheck
+from .watchdog.exchange import Exchange
+from .watchdog.local import LocalJudge
+from .watchdog.notices import Notices
+from .watchdog.policy import EndingPolicy
+from .watchdog.release import Releaser
+from .watchdog.reporter import Dumps, Reporter
+from .watchdog.schedule import RoundSchedule
+from .watchdog.sign_off import NEW_JOB, SHUTDOWN, SignOff
+from .watchdog.status import StatusRound, StatusServer
+from .watchdog.watchdog import Watchdog
 
 
 class Session:
@@ -125,7 +119,7 @@ class Session:
         """The world group is gone. The threads stay for as long as other ranks may need them."""
         if self.has_group:
             with log.guard("tell the other ranks that this one has left"):
-                self.lifecycle.leave_group(LEFT)
+                self.lifecycle.leave_group(Phase.LEFT)
             self.recorder.active = False
             self.lifecycle.closes_when_unneeded = sys.exc_info()[1] is None
             self._patches.undo()
@@ -171,7 +165,15 @@ class Session:
         self.recorder = recorder = Recorder(box, job.rank, job.world_size)
         self._background.while_waiting = self._folder.while_waiting = recorder.box.beat
         self.steps = Steps(recorder)
-        self.observer = Observer(identity, recorder, self.steps, self._signals)
+        obstacles = ObstacleFinder(self._signals.stack_of_worker)
+        self.observer = Observer(
+            identity,
+            recorder,
+            self.steps,
+            self._signals,
+            obstacles,
+            self.publisher.agent_files.is_regrouping,
+        )
         follow_cpp = functools.partial(native.follow, recorder, self.steps)
         recorder.groups.on_new_group += [follow_cpp, self.observer.add_group]
         self._neighbours = Neighbours(self._folder, set(member.ranks_on_host) - {job.rank})
@@ -332,10 +334,10 @@ class Session:
             self._status.open(folder.path, settings.report_root)
 
     def _periodic_store_calls(self) -> None:
-        if self.observer.status.phase == RUNNING:
+        if self.observer.status.phase == Phase.RUNNING:
             self._digests.step()
         self._sign_off.step()
-        if self.observer.status.phase == RUNNING and not self.reporter.has_failed:
+        if self.observer.status.phase == Phase.RUNNING and not self.reporter.has_failed:
             self.pacing.check.step()
 
     def _warn_of_mismatch(self, group: str, message: str) -> None:
@@ -362,7 +364,7 @@ class Session:
             self.leave_group()
         elif self.has_group:
             with log.guard("tell the other ranks that this one is leaving"):
-                self.lifecycle.leave_group(LEAVING)
+                self.lifecycle.leave_group(Phase.LEAVING)
 
     def _free_port(self) -> None:
         if (connection := self.connection) is not None and self.lifecycle.closes_when_unneeded:

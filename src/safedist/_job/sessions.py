@@ -1,4 +1,4 @@
-"""The session that this process is in, and what a fork does to it."""
+"""The session that this process is in, what a fork does to it, and its stats."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 
+from .._core.evidence.pace import PHASES
 from .session import Session
 
 _latest: Session | None = None
@@ -58,3 +59,22 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+
+def stats() -> dict[str, float]:
+    """This rank's numbers, as a flat dict for `wandb.log` or a Prometheus gauge.
+
+    The times are averages for one step of about the last minute, and 0 until a step has been timed.
+    It does not communicate, so any rank may call it alone. It is empty while no job is watched.
+    """
+    running = watching()
+    if running is None:
+        return {}
+    timing = running.pacing.own.timeline.step_time()
+    split = timing.split if timing else {}
+    return {
+        "safedist_step": running.steps.number,
+        "safedist_step_seconds": timing.seconds if timing else 0.0,
+        **{f"safedist_{phase}_seconds": split.get(phase, 0.0) for phase in PHASES},
+        "safedist_idle_seconds": running.observer.seconds_idle(),
+    }

@@ -1,1 +1,1 @@
-"""Writing down each call of the script, on the script's own threads."""
+"""From the script's calls to this rank's snapshot."""

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from safedist._state import channels
+from safedist._core import channels
 
 from .programs import Step
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from safedist._state.snapshot import WORLD
+from safedist._core.snapshot import WORLD
 
 
 @dataclass(frozen=True)

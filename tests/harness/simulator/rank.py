@@ -4,16 +4,17 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
-from safedist._host import blackbox
-from safedist._host.replay import replay
-from safedist._observe.observer import Observer
-from safedist._observe.rest import Rest
-from safedist._record import native, uncounted
-from safedist._record.recorder import Recorder
-from safedist._record.steps import Steps
-from safedist._state.channels import BACKWARD_PASSES, CALLS
-from safedist._state.snapshot import EXITED, Snapshot
-from safedist._torch import methods
+from safedist._core.channels import BACKWARD_PASSES, CALLS
+from safedist._core.snapshot import Phase, Snapshot
+from safedist._findings.obstacles.probe import ObstacleFinder
+from safedist._record.calls import native, uncounted
+from safedist._record.calls.recorder import Recorder
+from safedist._record.calls.steps import Steps
+from safedist._record.observer import Observer
+from safedist._record.rest import Rest
+from safedist._system.boxes import blackbox
+from safedist._system.boxes.replay import replay
+from safedist._system.torch import methods
 
 from . import stand_ins
 from .programs import Step
@@ -46,7 +47,10 @@ class Rank:
         self._box = blackbox.BlackBox(None, {"snapshot": identity})
         self._recorder = recorder = Recorder(self._box, number, size)
         self._steps = Steps(recorder)
-        self._observer = Observer(identity, recorder, self._steps, stand_ins.NO_SIGNALS)
+        obstacles = ObstacleFinder(lambda pid: "")
+        self._observer = Observer(
+            identity, recorder, self._steps, stand_ins.NO_SIGNALS, obstacles, bool
+        )
         self._observer.rest = self._rest
         #: By the programs' names: torch's objects, the recorder's, and the DDP models.
         self._torchs, self.groups, self._models = {}, {}, {}
@@ -131,7 +135,7 @@ class Rank:
             else:
                 yield from self._call(step)
         self.is_finished = True
-        self._observer.leave(EXITED, [], stack=0)
+        self._observer.leave(Phase.EXITED, [], stack=0)
         self._observer.update_box()
         yield SCRIPT, []
 

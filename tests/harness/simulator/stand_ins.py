@@ -6,16 +6,20 @@ import threading
 from types import SimpleNamespace
 from unittest import mock
 
-from safedist._frames import Frame
-from safedist._host import procfs, stacks
-from safedist._log import log
-from safedist._observe import box_writer, observer, stillness, waits
-from safedist._observe.obstacles import ObstacleFinder
-from safedist._observe.progress import Progress, ProgressSource, Unfinished
-from safedist._record import groups as recorded_groups
-from safedist._record import native, recorder, steps, transfer_counts
-from safedist._torch import groups, hooks
-from safedist._torch.traits import Traits
+from safedist._base.frames import Frame
+from safedist._base.log import log
+from safedist._findings.obstacles.probe import ObstacleFinder
+from safedist._record import extras as box_writer
+from safedist._record import observer
+from safedist._record.calls import groups as recorded_groups
+from safedist._record.calls import native, recorder, steps, transfer_counts
+from safedist._record.waits import finder as waits
+from safedist._record.waits import threads as stillness
+from safedist._record.waits.progress import Progress, ProgressSource, Unfinished
+from safedist._system.proc import procfs
+from safedist._system.python import stacks
+from safedist._system.torch import groups, hooks
+from safedist._system.torch.traits import Traits
 
 SCRIPT = "/project/train.py"
 AUTOGRAD = "/site-packages/torch/autograd/graph.py"

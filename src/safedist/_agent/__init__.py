@@ -1,1 +1,0 @@
-"""What `safedist run` adds to torchrun's agent."""

@@ -1,0 +1,1 @@
+"""What every other package uses: the log, settings, time, threads, text and the store."""

@@ -1,0 +1,1 @@
+"""`safedist doctor`: check the hosts, and try real collectives on them."""

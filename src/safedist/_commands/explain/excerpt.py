@@ -1,0 +1,174 @@
+"""The text around one message: cleaned, with its prefixes and Python's tracebacks read."""
+
+from __future__ import annotations
+
+import re
+
+#: Bytes on either side of an anchor. A traceback has to fit.
+BEFORE, AFTER = 12_000, 24_000
+_NEAR = 1500
+_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\a\n]*\a|\0")
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u2013\u2212", "\"\"'' --")
+#: Only torch's excepthook and its C++ log write this one, and it is the global rank.
+_PREFIX = re.compile(r"\[rank(\d+)\]")
+_RANK = re.compile(
+    rf"{_PREFIX.pattern}|\[(?:PG [^\]]*?)?Rank (\d+)\]|\[(?:default|rank: |rank=)(\d+)\]"
+)
+#: As NCCL and Ray name it.
+_HOST = re.compile(r"([\w.-]+):\d+:\d+ \[\d+\]|\bpid=\d+, ip=([\d.]+)\)")
+_TASK = re.compile(r" *\d+: ")  # from `srun --label`
+_TIME = re.compile(r"(?:\d{4}-|\b[EWI])(\d\d?)-?(\d\d)[ T](\d\d:\d\d:\d\d)")
+#: How the next message begins, also in a log that has lost its newlines.
+_NEXT_MESSAGE = re.compile(
+    r"\[?\b[EWI]\d{3,4} \d\d:\d\d|(?:ERROR|WARNING):torch\.|\[[EW] \w+\.cpp|Traceback \(most"
+    r"|\[\d{4}-\d\d-\d\d \d\d:|Exception raised from|[\w.-]+:\d+:\d+ \[\d+\]|srun: error"
+)
+_PROGRESS_BAR = r"\d+%\|[^|]*\|[^\]]*\]"
+_LEADER = re.compile(rf"(?:\s*(?:\[\w+\]:?|\(\w+ pid=[^)]*\)|\d+: |{_PROGRESS_BAR}))*[\s:\ufffd]*")
+
+START = "Traceback (most"
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in ([\w<>]+)')
+_RAISED = re.compile(
+    r"(?<![\w.(/])(?<!raise )(?<!except )(?!nccl[A-Z])"
+    r"((?:[a-z_]\w*\.)*\w*(?:Error|Exception|Interrupt))"
+    r"(?:: ?([^\r\n]*)|[ \t]*(?=[\r\n]|\Z))"
+)
+#: Exceptions with other names, which only their place at the start of a line gives away.
+_RAISED_OTHERWISE = re.compile(
+    r"^(?:: )?((?:[a-z_]\w*\.)+[A-Z]\w+|[A-Z][a-z]+[A-Z]\w+)(?:: ([^\r\n]*)|[ \t]*\r?$)", re.M
+)
+_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_worker_loop")
+_PROGRESS = re.compile(r"\b(?:step|epoch|iter\w*|loss)\b\W{0,3}\d|\d(?:it/s|s/it)", re.I)
+_ENDED = re.compile(r"Traceback \(most|failed \(exitcode|srun: error|terminate called")
+#: The other ranks may log a step or two after one has failed.
+_STEPS_AFTER = 12
+_NOT_THE_SCRIPT = ("-packages/", "/torch/", "/lib/python", "<frozen", "<string>", "/bin/")
+_LAUNCHERS = (
+    "/distributed/elastic/agent/",
+    "/distributed/launcher/",
+    "/distributed/run.py",
+    "/distributed/launch.py",
+    "/accelerate/commands/",
+    "/deepspeed/launcher/",
+)
+
+
+class Excerpt:
+    """The text around one anchor in a log."""
+
+    def __init__(self, text: bytes, at: int) -> None:
+        self._text, self._at = text, at
+        self.before, self.after = self.around(_NEAR, _NEAR)
+        #: The anchor's line, up to the anchor.
+        self.line_start = re.split(r"[\r\n]", self.before)[-1]
+
+    def around(self, before: int, after: int) -> tuple[str, str]:
+        pieces = (
+            self._text[max(self._at - before, 0) : self._at],
+            self._text[self._at : self._at + after],
+        )
+        start, rest = (_CODES.sub("", piece.decode(errors="replace")) for piece in pieces)
+        return _plain(start), _plain(rest)
+
+    def flat(self) -> tuple[str, int]:
+        """The near text with single spaces, and where the anchor is in it."""
+        before = " ".join(self.before.split()) + (" " if self.before[-1:].isspace() else "")
+        after = " ".join(self.after.split())
+        gap = " " if self.after[:1].isspace() and not before.endswith(" ") else ""
+        return before + gap + after, len(before)
+
+
+def has_rank_prefix(line_start: str) -> bool:
+    return bool(_PREFIX.search(line_start))
+
+
+def rank_in(line_start: str) -> int | None:
+    found = _RANK.findall(line_start)
+    # "[rank3]:" is the global rank, while "[Rank 3]" counts within a group.
+    best = [groups for groups in found if groups[0]] or found
+    return int("".join(best[-1])[:9]) if best else None
+
+
+def host_in(line_start: str) -> str:
+    return "".join(["", *map("".join, _HOST.findall(line_start))][-1:])
+
+
+def time_in(line_start: str) -> str:
+    """Month, day and time, where the line has them."""
+    found = _TIME.findall(line_start)
+    return "{:0>2}-{} {}".format(*found[-1]) if found else ""
+
+
+def of_same_process(text: str, line_start: str) -> str:
+    """Drop the lines that other ranks, or SLURM's other tasks, have written in between."""
+    if label := _TASK.match(line_start):
+        first, *lines = text.splitlines(keepends=True) or [""]
+        own = (line[label.end() :] for line in lines if line.startswith(label.group()))
+        text = "".join([first, *own])
+    return of_rank(text, rank_in(line_start) if has_rank_prefix(line_start) else None)
+
+
+def of_rank(text: str, rank: int | None) -> str:
+    if rank is None:
+        return text
+    parts = _PREFIX.split(text)
+    return parts[0] + "".join(p for r, p in zip(parts[1::2], parts[2::2]) if r == str(rank))
+
+
+def one_message(text: str) -> str:
+    """The start of `text`, up to where something else is logged."""
+    following = _NEXT_MESSAGE.search(text, 1)
+    return text[: following.start()] if following else text
+
+
+def first_words(text: str) -> str:
+    """The rest of the first line, or if that is empty the next line without its prefixes."""
+    lines = text.replace("\r\n", "\n").split("\n", 2)[:2]
+    bare = (_LEADER.sub("", line.rpartition("\r")[2], count=1) for line in lines)
+    words = next(filter(None, bare), "")
+    return _PREFIX.split(_NEXT_MESSAGE.split(words)[0])[0].strip()
+
+
+def _plain(text: str) -> str:
+    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def raised_in(traceback: str) -> re.Match[str] | None:
+    """The first exception. Its groups are the name and the rest of that line."""
+    first_frame = _FRAME.search(traceback)
+    otherwise = first_frame and _RAISED_OTHERWISE.search(traceback, first_frame.end())
+    found = filter(None, (_RAISED.search(traceback), otherwise))
+    return min(found, key=lambda raised: raised.start(1), default=None)
+
+
+def count_raised(text: str) -> int:
+    return len(_RAISED.findall(text))
+
+
+def message_of(raised: re.Match[str]) -> str:
+    # NCCL's errors go on for a few lines.
+    is_long = "NCCL" in raised.group()
+    return one_message(raised.string[raised.start() :][:1200] if is_long else raised.group()[:500])
+
+
+def scripts_line(traceback: str) -> str:
+    """The innermost one, as "train.py:12 in f"."""
+    frames = [f for f in _FRAME.findall(traceback) if not any(p in f[0] for p in _NOT_THE_SCRIPT)]
+    return "{}:{} in {}".format(frames[-1][0][-120:], *frames[-1][1:]) if frames else ""
+
+
+def is_launchers(traceback: str) -> bool:
+    files = [file for file, _, _ in _FRAME.findall(traceback)]
+    return not scripts_line(traceback) and any(p in file for file in files for p in _LAUNCHERS)
+
+
+def trains_on(after: str) -> bool:
+    return len(_PROGRESS.findall(_ENDED.split(after, maxsplit=1)[0][:6000])) >= _STEPS_AFTER
+
+
+def was_survived(line_start: str, traceback: str, has_trained_on: bool | None) -> bool | None:
+    """Only torch's excepthook writes the prefix, and a caught exception's frames begin lower."""
+    if has_rank_prefix(line_start):
+        return False
+    first_frame = _FRAME.search(traceback)
+    return has_trained_on or (False if first_frame and first_frame.group(3) in _OUTERMOST else None)

@@ -1,0 +1,125 @@
+"""An explanation as text and as JSON."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ..._base.ranks import name_ranks
+from ..._base.text import printable
+from ..._findings.causes import MACHINE
+from ..._findings.machine.cause import IN_WORDS
+from ..._findings.report import paragraph
+from .findings import LogFinding, LogMatch
+from .reason import Explanation
+from .rule import HINT
+from .scan import ScannedLog
+
+_MOST_CITED, _MOST_LISTED = 3, 6
+
+
+def as_text(explanation: Explanation, logs: Sequence[ScannedLog]) -> str:
+    cause = explanation.cause
+    if cause is None:
+        lines = [f"safedist: found no failure that it knows in {_name_logs(logs)}", ""]
+        lines += paragraph(
+            "Next",
+            "A job that hangs logs nothing until its timeout. Give the stderr of every node, or "
+            "start the job with `safedist run`, which names the rank and the line.",
+        )
+    else:
+        lines = [f"safedist: {cause.summary} ({explanation.confidence})"]
+        lines += [*paragraph("Cause", _whose_fault(cause)), ""]
+        for seen in _distinct(cause.matches)[:_MOST_CITED]:
+            match = seen.match
+            who = f"{_who(seen)} on {match.host}".strip() if match.host else _who(seen)
+            about = [_where(seen), who, f"at {match.place}" if match.place else ""]
+            lines += [f"  {', '.join(filter(None, about))}", f"      {match.text}"]
+        if len(cause.ranks) > _MOST_CITED and len({s.message for s in cause.matches}) == 1:
+            lines.append(f"  The same on {name_ranks(cause.ranks)}.")
+        lines += ["", *paragraph("Next", cause.advice)]
+        lines += paragraph("Note", explanation.doubt)
+    for title, findings in (
+        ("Echoes and later failures", explanation.echoes),
+        ("Also seen", explanation.remarks),
+    ):
+        lines += ["", f"  {title}:"] if findings else []
+        for finding in findings[:_MOST_LISTED]:
+            times = f" ({len(finding.matches)} times)" if len(finding.matches) > 1 else ""
+            hint = f". {finding.advice}" if finding.rule.role == HINT and finding.advice else ""
+            lines.append(f"    {_where(finding.matches[0])}{times}: {finding.summary}{hint}")
+    return printable("\n".join(lines))
+
+
+def as_dict(explanation: Explanation, unread: Sequence[str]) -> dict[str, Any]:
+    return {
+        "schema": 1,
+        "cause": explanation.cause and _entry(explanation.cause),
+        "confidence": explanation.confidence or None,
+        "doubt": explanation.doubt,
+        "echoes": list(map(_entry, explanation.echoes)),
+        "remarks": list(map(_entry, explanation.remarks)),
+        "errors": list(unread),
+    }
+
+
+def _entry(finding: LogFinding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule.name,
+        "role": finding.rule.role,
+        "cause": finding.rule.cause,
+        "summary": finding.summary,
+        "advice": finding.advice,
+        "ranks": finding.ranks,
+        "hosts": finding.hosts,
+        "suspects": finding.suspects,
+        "lines": [
+            {
+                "file": s.log,
+                "line": _line(s),
+                "attempt": s.attempt,
+                "rank": s.match.rank,
+                "host": s.match.host,
+                "place": s.match.place,
+                "text": s.match.text,
+            }
+            for s in _distinct(finding.matches)[:20]
+        ],
+    }
+
+
+def _whose_fault(cause: LogFinding) -> str:
+    words = IN_WORDS[cause.rule.cause]
+    if cause.rule.cause != MACHINE:
+        return words
+    if cause.hosts:
+        return f"{words} {', '.join(cause.hosts[:_MOST_LISTED])}"
+    return f"{words} of {name_ranks(cause.ranks)}" if cause.ranks else words
+
+
+def _distinct(matches: Sequence[LogMatch]) -> list[LogMatch]:
+    """A rank often says the same thing several times."""
+    firsts: dict[tuple[str, str], LogMatch] = {}
+    for seen in matches:
+        firsts.setdefault((seen.log, _who(seen)), seen)
+    return list(firsts.values())
+
+
+def _who(seen: LogMatch) -> str:
+    match = seen.match
+    if "local" in match.fields:
+        return f"local rank {match.fields['local']}"
+    return "" if match.rank is None else f"rank {match.rank}"
+
+
+def _line(seen: LogMatch) -> int:
+    return seen.hit.line + seen.match.lines_on
+
+
+def _where(seen: LogMatch) -> str:
+    place = f"{seen.log}:{_line(seen)}"
+    return f"{place}, restart {seen.attempt}" if seen.attempt else place
+
+
+def _name_logs(logs: Sequence[ScannedLog]) -> str:
+    names = logs[0].name if len(logs) == 1 else f"{len(logs)} logs"
+    return f"{names} ({sum(log.size for log in logs):,} bytes)"

@@ -1,0 +1,141 @@
+"""What torchrun says, and how any launcher says that a signal has ended a worker."""
+
+from ...._findings.causes import OUTSIDE
+from ..rule import CAUSE, CERTAIN, ECHO, FACT, MORE_MEMORY, RUN, SYMPTOM, Rule
+
+#: torchrun says this once for each attempt that fails.
+WORKER_EXIT = "failed (exitcode"
+#: It ends a node's log.
+SUMMARY = Rule(
+    "root-cause",
+    ECHO,
+    ("childfailederror", "processraisedexception", "processexitedexception"),
+    'the launcher\'s summary. Its "Root Cause" is only the first failure on this node',
+    f"That is often a rank that only waited. Read the log above it, on every node. {RUN}",
+    is_launchers=True,
+)
+
+_STOPPED = ("got signal: ", " death signal, shutting down")
+_ENDED_BY_SIGNAL = (
+    WORKER_EXIT,
+    "terminated with signal sig",  # mp.spawn
+    ") received by pid",
+    "srun: error: ",
+    "exits with return code = ",  # DeepSpeed
+    "terminated with code ",  # Lightning
+    "died with <signals.sig",  # Accelerate, and the old torch.distributed.launch
+)
+
+
+def _ended_by(numbers: str, names: str, in_words: str) -> str:
+    return (
+        rf"failed \(exitcode: -(?:{numbers})\)(?: local_rank: (?P<local>\d+))?"
+        rf"|(?:terminated with signal |died with <Signals\.)SIG(?:{names})"
+        rf"|\(SIG(?:{names})\) received by PID"
+        rf"|srun: error: (?P<host>\S+): tasks? \S+ (?:{in_words})"
+        rf"|(?:exits with return code =|terminated with code) -(?:{numbers})\b"
+    )
+
+
+RULES = (
+    Rule(
+        "killed",
+        CAUSE,
+        _ENDED_BY_SIGNAL,
+        "a worker was killed outright (exit code -9), usually by the out-of-memory killer",
+        f"Look at `dmesg` or the scheduler's log. {MORE_MEMORY}",
+        _ended_by("9", "KILL", "Killed"),
+        is_launchers=True,
+    ),
+    Rule(
+        "native-crash",
+        CAUSE,
+        _ENDED_BY_SIGNAL,
+        "a worker crashed in native code",
+        "Set PYTHONFAULTHANDLER=1 for its stack. SIGBUS (-7) often means a full /dev/shm.",
+        _ended_by("4|7|8|11", "SEGV|BUS|FPE|ILL", "Segmentation fault|Bus error|Illegal instr"),
+        is_launchers=True,
+    ),
+    Rule(
+        "hang-up",
+        CAUSE,
+        _STOPPED,
+        "the terminal closed, and torchrun ended the job on SIGHUP",
+        "torchrun handles SIGHUP itself, so nohup does not help. Use tmux, screen or setsid.",
+        r"got signal: 1\b|Received (?:1|Signals.SIGHUP) death signal",
+        CERTAIN,
+        cause=OUTSIDE,
+        is_launchers=True,
+    ),
+    Rule(
+        "stopped",
+        SYMPTOM,
+        _STOPPED,
+        "torchrun was stopped from outside by signal {number}",
+        "Look at the scheduler's log. A scheduler also does this when another node has failed.",
+        r"got signal: (?P<number>\d+)|Received (?P<number_>\d+) death signal",
+        is_launchers=True,
+    ),
+    Rule(
+        "exit-barrier-without-store",
+        SYMPTOM,
+        ("waiting on exit barrier",),
+        "the node that hosts the store had gone when this one came to torchrun's exit barrier",
+        "This was no timeout. Read the log of that node, usually the first. If the workers on all "
+        "nodes finished, nothing is lost, and that node's agent only left a moment early.",
+        r"waiting on exit barrier\. Elapsed: (?:0\.|[\d.]+e-)",
+        is_launchers=True,
+    ),
+    Rule(
+        "exit-barrier",
+        SYMPTOM,
+        ("waiting on exit barrier",),
+        "torchrun's agent gave up on the other nodes at its exit barrier",
+        "That wait is 300 s by default, whatever the job's timeout. Another node was still "
+        "working, such as rank 0 in a last evaluation, or had failed. With safedist.init() or "
+        "`safedist run`, finished ranks wait for the rest.",
+        is_launchers=True,
+    ),
+    Rule(
+        "rendezvous-timeout",
+        SYMPTOM,
+        ("rendezvoustimeouterror",),
+        "too few nodes came to the rendezvous",
+        "Check --nnodes, --rdzv_id and --rdzv_endpoint on every node. After the loss of a node, "
+        "the rest may be below the minimum.",
+    ),
+    Rule(
+        "rendezvous-host-lost",
+        SYMPTOM,
+        ("connection to the c", "due to an error of type rendezvousconnectionerror"),
+        "the node that hosts the rendezvous is gone or cannot be reached",
+        "Read that node's log. A c10d job cannot survive its loss.",
+        r"connection to the C10d store has failed|RendezvousConnectionError",
+    ),
+    Rule(
+        "rendezvous-closed",
+        ECHO,
+        ("rendezvousclosederror",),
+        "another node ended and closed the rendezvous",
+        "Read that node's log. `safedist run` keeps the rendezvous open when a node leaves.",
+    ),
+    Rule(
+        "worker-failed",
+        ECHO,
+        (*_ENDED_BY_SIGNAL, "returned non-zero exit status"),
+        "the launcher saw a worker end with code {code}",
+        f"Read what that worker printed before, and the other nodes' logs. {RUN}",
+        r"(?:failed \(exitcode:|exits with return code =|Child process .{0,30}? with code"
+        r"|(?:distributed/launch|accelerate/commands/launch)\.py.{0,1400}?non-zero exit status) "
+        r"(?P<code>-?\d+)(?:\) local_rank: (?P<local>\d+))?",
+        is_launchers=True,
+    ),
+    SUMMARY,
+    Rule(
+        "host-of-rank",
+        FACT,
+        (" (local_rank: ",),
+        "",
+        pattern=r"host : (?P<host>[\w.-]+) rank : (?P<rank>\d{1,9}) \(local_rank: (?P<local>\d+)",
+    ),
+)

@@ -1,0 +1,50 @@
+"""The `safedist` command, which hands over to a subcommand."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from typing import Sequence
+
+from .._base.errors import ConfigError
+from .._base.text import printable
+from .._base.version import __version__
+from . import demo, protect
+from .doctor import command as doctor
+from .explain import command as explain
+from .report import command as report
+from .run import command
+from .run import command as run
+from .status import command as status
+
+_COMMANDS = (demo, run, protect, status, report, doctor, explain)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="safedist", description="Make a hung or broken PyTorch job name the rank and the line."
+    )
+    parser.add_argument("--version", action="version", version=f"safedist {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        module.register(commands.add_parser)
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["run"]:
+            return command.main(words[1:])
+        arguments = parser.parse_args(words)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        code = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return code
+    except ConfigError as error:
+        print(printable(f"safedist: {error}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits
+        return 141

@@ -1,0 +1,1 @@
+"""What `status` and `report` read: black boxes, torch's dumps and other processes."""

@@ -1,0 +1,190 @@
+"""Limits on what is read, so that a wrong or hostile file is refused quickly.
+
+docs/guides/inspecting.md states them.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import pickle
+import re
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Callable, Iterable
+
+from ..._core.snapshot import Snapshot
+
+MOST_RANKS = 1 << 18
+_MOST_LISTED = 16 * MOST_RANKS
+_MOST_ENTRIES = {"ranks": 8192, "evidence": 100_000, "details": 100_000, "warnings": 8192}
+_DEEPEST, _LONGEST_TEXT = 32, 2 << 20
+_RUN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+
+_OF_DATA = (
+    "PROTO FRAME STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE "
+    "SHORT_BINUNICODE EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEM SETITEMS BINPUT LONG_BINPUT "
+    "MEMOIZE BINGET LONG_BINGET"
+)
+_TUPLE_LENGTHS = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+_OF_CODE = "GLOBAL STACK_GLOBAL INST OBJ REDUCE BUILD NEWOBJ NEWOBJ_EX EXT1 EXT2 EXT4"
+_DAMAGE = (pickle.UnpicklingError, struct.error, EOFError, LookupError, TypeError, AttributeError)
+
+
+class LimitError(ValueError):
+    """The input is beyond what any job writes."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """The most that one kind of file may hold."""
+
+    mebibytes: int
+    #: Counted before parsing, as commas, colons and opening brackets.
+    items: int
+
+
+#: A report holds 32 ranks' states, and the answer to `status` an outline of every rank.
+REPORT, ANSWER = Size(64, 2_000_000), Size(128, 10_000_000)
+#: Of torch's flight recorder. An item of a pickle is one opcode.
+DUMP = Size(64, 4_000_000)
+
+
+def read_bytes(path: str, size: Size, only_start: bool = False) -> bytes:
+    with open(path, "rb") as file:
+        if (found := os.fstat(file.fileno()).st_size) > size.mebibytes << 20:
+            raise LimitError(f"it has {found / 2**20:,.1f} MiB, and the limit is {size.mebibytes}")
+        return file.read(_LONGEST_TEXT if only_start else found)
+
+
+def read_text(path: str, size: Size, only_start: bool = False) -> str:
+    return read_bytes(path, size, only_start).decode("utf-8-sig", "replace")
+
+
+def read_json(path: str, size: Size) -> Any:
+    return _parse(read_text(path, size), size)
+
+
+def parse_json(data: bytes, size: Size) -> Any:
+    return _parse(data.decode("utf-8-sig", "replace"), size)
+
+
+def _parse(text: str, size: Size) -> Any:
+    if (items := sum(map(text.count, ",:[{"))) > size.items:
+        raise LimitError(f"it has about {items:,} items, and the limit is {size.items:,}")
+    too_deep = LimitError(f"it is nested deeper than the limit of {_DEEPEST} levels")
+    try:
+        data = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [[data]]
+    for _ in range(_DEEPEST + 1):
+        holders, level = level, []
+        for holder in holders:
+            for value in holder.values() if isinstance(holder, dict) else holder:
+                if isinstance(value, (dict, list)):
+                    level.append(value)
+                elif isinstance(value, str) and len(value) > _LONGEST_TEXT:
+                    raise LimitError(f"it has a text beyond the limit of {_LONGEST_TEXT >> 20} MiB")
+    if level:
+        raise too_deep
+    return data
+
+
+def check_entries(report: dict[str, Any]) -> None:
+    for name, most in _MOST_ENTRIES.items():
+        if isinstance(entries := report.get(name), list) and len(entries) > most:
+            raise LimitError(
+                f"it has {len(entries):,} entries in {name!r}, and the limit is {most:,}"
+            )
+
+
+def check_world_size(size: int) -> int:
+    if size > MOST_RANKS:
+        raise LimitError(f"it has {size:,} ranks, and the limit is {MOST_RANKS:,}")
+    return size
+
+
+@lru_cache(maxsize=256)
+def measure_ranks(text: str) -> tuple[int, int]:
+    """How many ranks "0, 2-7" names, and the least world size for them. Nothing is unpacked."""
+    count = end = 0
+    for run in text.split(", ") if text else ():
+        match = _RUN.fullmatch(run)
+        if match is None:
+            raise ValueError(f"{text[:40]!r} is not a list of ranks")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first < end or last < first:
+            raise LimitError(f"the ranges {text[:40]!r} repeat or are out of order")
+        count, end = count + last - first + 1, check_world_size(last + 1)
+    return count, end
+
+
+def check_lists(texts: Iterable[str]) -> None:
+    """Each list of ranks costs time and memory for every rank in it."""
+    total = 0
+    for text in texts:
+        total += measure_ranks(text)[0]
+        if total > _MOST_LISTED:
+            raise LimitError(f"its ranges add up to more than the limit of {_MOST_LISTED:,} ranks")
+
+
+def check_groups(states: Iterable[Snapshot]) -> None:
+    """Ranks share their groups and their waits, so each counts once."""
+    groups: set[str] = set()
+    waits = {}
+    for state in states:
+        groups.update(at.members for at in state.positions.values())
+        for wait in state.waits:
+            if wait.peer is None and (at := state.positions.get(wait.group)) is not None:
+                waits[
+                    wait.group, wait.op, wait.meeting, wait.span, at.collectives, tuple(wait.needs)
+                ] = at.members
+    check_lists(groups)
+    check_lists(waits.values())
+
+
+class _Steps(dict):  # type: ignore[type-arg]
+    """The unpickler's table of opcodes, which counts how often it is asked."""
+
+    def __init__(self, steps: dict[int, Callable[[Any], None]], most: int) -> None:
+        super().__init__(steps)
+        self._left = self._most = most
+
+    def __getitem__(self, opcode: int) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            raise LimitError(f"it has more than the limit of {self._most:,} items")
+        return super().__getitem__(opcode)
+
+
+def load(data: bytes, most_items: int) -> Any:
+    """Tuples come back as lists: a nest of them, used as a key, would take for ever to hash."""
+    # The unpickler in C has no such table, and allocates whatever a memo's index asks for.
+    unpickler: Any = pickle._Unpickler(io.BytesIO(data))
+    steps = {code: unpickler.dispatch[code] for code in _opcodes(_OF_DATA)}
+    steps.update(dict.fromkeys(_opcodes(_OF_CODE), _refuse))
+    steps.update({code[0]: _as_list(length) for code, length in _TUPLE_LENGTHS.items()})
+    steps[pickle.TUPLE[0]] = unpickler.dispatch[pickle.LIST[0]]
+    unpickler.dispatch = _Steps(steps, most_items)
+    try:
+        return unpickler.load()
+    except (*_DAMAGE, UnicodeDecodeError):
+        raise ValueError("it is cut off, or is not a pickle of plain data") from None
+
+
+def _opcodes(names: str) -> list[int]:
+    return [getattr(pickle, name)[0] for name in names.split()]
+
+
+def _refuse(unpickler: Any) -> None:
+    raise ValueError("its pickle asks for a class or a function, which no dump of torch's does")
+
+
+def _as_list(length: int) -> Callable[[Any], None]:
+    def step(unpickler: Any) -> None:
+        unpickler.append([unpickler.stack.pop() for _ in range(length)][::-1])
+
+    return step

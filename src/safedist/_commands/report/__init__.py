@@ -1,0 +1,1 @@
+"""`safedist report`: the report of a job that has ended."""

@@ -1,0 +1,160 @@
+"""`safedist report DIR...`: the report of a job that has ended."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Callable, Sequence
+
+from ..._base.errors import ConfigError
+from ..._base.settings import report_root
+from ..._base.text import printable, shorten
+
+if TYPE_CHECKING:
+    from ..._findings.report import Report
+    from .saved import SavedAttempt
+
+_MOST_LISTED = 5
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    about = "show a saved report, or make one from black boxes or from torch's own dumps"
+    parser = add_parser("report", help=about, description=about)
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="DIR",
+        help="report folders, black boxes, dumps of torch's flight recorder, or outputs of `status "
+        "--json --pid`, from any number of nodes; default: the report folder, or else any black "
+        "boxes on this host",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--full", action="store_true", help="add each rank's calls and stacks")
+    form.add_argument("--json", action="store_true", help="print it in the form of report.json")
+    parser.add_argument(
+        "--html",
+        nargs="?",
+        const="safedist-report.html",
+        metavar="FILE",
+        help="also write it as one page (default: %(const)s)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..readers.limits import LimitError
+    from .saved import conclude, find_attempts
+
+    given, page = list(arguments.paths), arguments.html
+    if page and not page.lower().endswith((".html", ".htm")) and (os.path.isdir(page) or not given):
+        given, page = [page, *given], "safedist-report.html"  # as in `report --html DIR`
+    paths = [os.path.abspath(os.path.expanduser(path)) for path in given]
+    attempts = find_attempts(paths or [report_root(os.environ)])
+    if not attempts and not paths:
+        attempts = find_attempts([])
+    has_ours = any(attempt.has_content for attempt in attempts)
+    if paths and not has_ours and _show_unprotected(paths, arguments, page):
+        return 0
+    ended = [a for a in attempts if a.reports or not a.is_running]
+    if not ended:
+        raise ConfigError(_nothing(given, is_running=bool(attempts)))
+    attempt = ended[0]
+    no_verdict = f"no verdict can be read from {', '.join(attempt.places)}"
+    try:
+        report, note = conclude(attempt)
+    except LimitError as error:
+        raise ConfigError(f"{no_verdict}: {error}.") from None
+    missing = [f"{p} does not exist" for p in given if not os.path.exists(p) and not attempt.boxes]
+    problems = _at_most([*missing, *attempt.damage])
+    if report is None:
+        raise ConfigError(f"{'; '.join([no_verdict, *problems])}.")
+    for line in problems:
+        _say(line)
+    if note:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.modified))
+        _say(f"job {attempt.name} ({when}, {attempt.places[0]}): {note}")
+    report.path = _where_it_is(attempt)
+    _show(report, arguments)
+    if page:
+        _write_page(page, report, attempt.name, note)
+    if ended[1:]:
+        _say("this is the latest attempt. Earlier ones:")
+        for line in _at_most([_headline(earlier) for earlier in ended[1:]]):
+            print(printable(f"  {line}"), file=sys.stderr)
+    return 0
+
+
+def _show_unprotected(paths: Sequence[str], arguments: argparse.Namespace, page: str) -> bool:
+    """False if the paths hold nothing of a job that ran without safedist."""
+    from ..readers.unprotected import read_unprotected
+
+    damage: list[str] = []
+    found = read_unprotected(paths, damage)
+    if found is None and damage:
+        raise ConfigError(f"{'; '.join(['no verdict can be read', *_at_most(damage)])}.")
+    if found is None:
+        return False
+    report, source = found
+    missing = [f"{path} does not exist" for path in paths if not os.path.exists(path)]
+    for line in (*_at_most(missing + damage), f"this is from {source}"):
+        _say(line)
+    _show(report, arguments)
+    if page:
+        _write_page(page, report, os.path.basename(paths[0]), f"from {source}")
+    return True
+
+
+def _show(report: Report, arguments: argparse.Namespace) -> None:
+    from ..._findings.report import render_full
+
+    if arguments.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        print(render_full(report) if arguments.full else f"safedist: {report}", flush=True)
+
+
+def _nothing(given: Sequence[str], is_running: bool) -> str:
+    if is_running:
+        return "the job is still running and has no report. Use: safedist status"
+    where = ", ".join(given) or report_root(os.environ)
+    absent = given and not any(map(os.path.exists, given))
+    return (
+        f"{where} {'does not exist' if absent else 'holds no report'}, and this host has no black "
+        "box for it. Give the job's SAFEDIST_DIR, the folders safedist-* from its nodes' TMPDIR, "
+        "or the dumps of torch's flight recorder."
+    )
+
+
+def _where_it_is(attempt: SavedAttempt) -> str:
+    paths = (os.path.join(place, "report.txt") for place in attempt.places)
+    return next(filter(os.path.isfile, paths), "")
+
+
+def _headline(attempt: SavedAttempt) -> str:
+    summary = attempt.reports[0].summary if attempt.reports else "no report was written"
+    return f"{attempt.places[0]}: {shorten(' '.join(summary.split()), 100)}"
+
+
+def _write_page(path: str, report: Report, name: str, note: str) -> None:
+    from ..._base.files import write_private
+    from .html.page import render_page
+
+    if os.path.exists(path) and not path.lower().endswith((".html", ".htm")):
+        raise ConfigError(f"--html={path!r} would replace it. Give a name that ends in .html.")
+    try:
+        write_private(path, render_page(report, name, note))
+    except OSError as error:
+        raise ConfigError(f"--html={path!r} cannot be written: {error.strerror}.") from None
+    _say(f"wrote {path}")
+
+
+def _at_most(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - _MOST_LISTED
+    return [*lines[:_MOST_LISTED], f"... and {more} more"] if more > 0 else list(lines)
+
+
+def _say(text: str) -> None:
+    print(printable(f"safedist: {text}"), file=sys.stderr)

@@ -1,0 +1,194 @@
+"""One run of this node's workers, and the report on it if it fails."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import secrets
+import time
+from typing import Any, Mapping
+
+from ..._base.codec import decode
+from ..._base.log import log
+from ..._base.settings import Settings
+from ..._base.text import file_name
+from ..._base.timing import CLOCK
+from ..._core.snapshot import Presence, Snapshot
+from ..._findings import kinds
+from ..._findings.case import LostStore
+from ..._findings.judge import judge
+from ..._findings.offline import add_box_evidence, diagnose_from_boxes, diagnose_killed_job, fill_in
+from ..._findings.report import Report
+from ..._job.sinks.files import write_state
+from . import node_reports
+from .peers import AgentFlag, Peer, Peers
+from .workers import Workers
+
+#: An agent that has been silent for this long is not waited for.
+_SILENT_AGENT = 3.0
+#: The time that ranks on other nodes need for a verdict of their own.
+_PATIENCE = 6.0
+_MOST_STATES_SENT = 8
+
+
+def report_folder(settings: Settings, run_id: str, restarts: int) -> str:
+    """For a job whose ranks never agreed on one."""
+    job = os.environ.get("SLURM_JOB_ID") or ("" if run_id == "none" else run_id)
+    name = file_name(job or time.strftime("%Y%m%d-%H%M%S"))
+    return os.path.join(settings.report_root, name, f"attempt-{restarts}-{secrets.token_hex(2)}")
+
+
+class Attempt:
+    """Owns what is known of one run of the workers, and shares it with the other agents.
+
+    It runs on the agent's main thread.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        peers: Peers | None,
+        settings: Settings,
+        spare_folder: str,
+        retry_code: int,
+    ) -> None:
+        self.workers, self._peers, self._settings = workers, peers, settings
+        self._spare_folder, self._retry_code = spare_folder, retry_code
+        self._unresponsive: dict[int, Snapshot] = {}
+        self._has_answered = False
+        #: Set where the agents have reached a verdict of their own.
+        self.agreed_folder = ""
+
+    @property
+    def folder(self) -> str:
+        if self.agreed_folder:
+            return self.agreed_folder
+        report, info = self.workers.files.report(), self.workers.info
+        if report is not None:
+            return os.path.dirname(report.path)
+        return info.report_folder if info else self._spare_folder
+
+    def has_failed_elsewhere(self) -> bool:
+        return bool(self._messages())
+
+    def look(self) -> None:
+        """While the workers run: end those that cannot end themselves, and report their state."""
+        workers = self.workers
+        workers.look()
+        if workers.frozen_for and self._settings.abort != "never" and self._is_overdue():
+            frozen = {**workers.unresponsive({}), **workers.kill_frozen()}
+            self._unresponsive = {**frozen, **self._unresponsive}
+            self._answer(None)
+        elif self.has_failed_elsewhere() and not self._has_answered:
+            self._answer(None)
+
+    def find_report(self, codes: Mapping[int, int]) -> Report | None:
+        """The workers have ended; `codes` are those of the ones that failed."""
+        self._unresponsive = {**self.workers.unresponsive(codes), **self._unresponsive}
+        own = self.workers.files.report()
+        self._answer(own)
+        self._wait_for_answers(own)
+        report = self._report_from_evidence(own)
+        if report is None and codes:
+            had_joined = self.workers.info is not None
+            report = node_reports.workers_failed(codes, self._settings.host, had_joined)
+            # Any failure may give 1.
+            if self._retry_code != 1 and codes[report.culprits[0]] == self._retry_code:
+                report = node_reports.asked_for_retry(report)
+            self._send(report, [])
+        with log.guard(f"write to {self.folder}"):
+            for snapshot in self._unresponsive.values():
+                write_state(self.folder, snapshot)
+        return report
+
+    def tell_other_agents(self, report: Report) -> None:
+        """Of a failure that only this agent has seen."""
+        self._answer(report)
+
+    def _report_from_evidence(self, own: Report | None) -> Report | None:
+        """A report of this node's workers, or else of another node, or else from black boxes."""
+        sent = [decode(Snapshot, state) for m in self._messages() for state in m["mute"]]
+        unresponsive = {**{state.rank: state for state in sent}, **self._unresponsive}
+        if (report := own or self._report_from_peers()) is not None:
+            return add_box_evidence(report, unresponsive)
+        if self.workers.info is None:
+            return None
+        size = self.workers.info.world_size
+        return self._killed_while_hung(size) or diagnose_from_boxes(unresponsive, size)
+
+    def _killed_while_hung(self, world_size: int) -> Report | None:
+        """If every rank was killed, those that only waited are not to blame."""
+        states = self._unresponsive.values()
+        if len(states) < world_size or any(state.presence != Presence.DEAD for state in states):
+            return None
+        report = diagnose_killed_job(self.workers.last_moments(), world_size)
+        return report if any(group["waits_for"] for group in report.overview["scenes"]) else None
+
+    def _is_overdue(self) -> bool:
+        """Every worker is frozen. That is a fault only if some wait has run out."""
+        workers, own = self.workers, self.workers.files.report()
+        assert workers.info is not None
+        report = own or self._report_from_peers()
+        culprits = report.culprits if report and report.kind in kinds.AT_TIMEOUT else []
+        if workers.frozen_ranks().intersection(culprits):
+            return True
+        if own is not None:
+            return False  # they know of the failure, and a handler may be saving with the GIL held
+        if workers.frozen_for < workers.info.timeout:
+            return False
+        if self.has_failed_elsewhere():
+            return True
+        states = fill_in(workers.unresponsive({}), workers.info.world_size)
+        return judge(states, LostStore()).overdue
+
+    def _messages(self) -> list[dict[str, Any]]:
+        """Those about this attempt."""
+        info = self.workers.info
+        if self._peers is None or info is None:
+            return []
+        return [message for message in self._peers.messages if message.get("token") == info.token]
+
+    def _report_from_peers(self) -> Report | None:
+        reports = (message["report"] for message in self._messages() if message["report"])
+        return next((dataclasses.replace(Report.from_dict(r), path="") for r in reports), None)
+
+    def _answer(self, report: Report | None) -> None:
+        """Tell the other agents what only this one can know."""
+        peers, info = self._peers, self.workers.info
+        unresponsive = self._unresponsive or self.workers.unresponsive({})
+        if report is not None:
+            self._send(report, [])
+        if peers is not None and info is not None and not self._has_answered:
+            self._has_answered = True
+            if unresponsive or not self.has_failed_elsewhere():
+                self._send(None, list(unresponsive.values())[:_MOST_STATES_SENT])
+            peers.add(f"answered/{info.token}", 1)
+
+    def _send(self, report: Report | None, unresponsive: list[Snapshot]) -> None:
+        """States always go out. One report, and one bare news of a failure, do for the job."""
+        info = self.workers.info
+        if self._peers is not None and info is not None:
+            topic = "report" if report else "failure"
+            once = "" if unresponsive else f"{topic}/{info.token}"
+            self._peers.send({"token": info.token, "report": report, "mute": unresponsive}, once)
+
+    def _wait_for_answers(self, own: Report | None) -> None:
+        peers, info = self._peers, self.workers.info
+        if peers is None or info is None:
+            return
+        peers.is_alert = True
+        local = own or diagnose_from_boxes(self._unresponsive, info.world_size)
+        # A worker that the backend aborted knows nothing, while the other nodes may.
+        needs_report = own is None and local is not None and local.kind == kinds.UNKNOWN
+
+        def has_all() -> bool:
+            expected = sum(map(_can_answer, peers.others))
+            if peers.add(f"answered/{info.token}", 0) < expected + 1:  # this agent is one more
+                return False
+            return not (needs_report and expected and self._report_from_peers() is None)
+
+        CLOCK.wait_until(lambda: peers.is_cut_off(3.0) or has_all(), _PATIENCE, 0.125)
+
+
+def _can_answer(peer: Peer) -> bool:
+    return not peer.never_counts and peer.silence < _SILENT_AGENT and not peer.has(AgentFlag.ENDED)

@@ -1,0 +1,380 @@
+"""The agent's decisions: when to regroup, when to spend a restart, and when to give up."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Mapping, Sequence
+
+from ..._base.log import log
+from ..._base.settings import Settings
+from ..._base.store import StoreClient
+from ..._base.timing import CLOCK
+from ..._findings import kinds
+from ..._findings.report import Report
+from ..._findings.startup.probe_resources import make_room_for
+from ..._job.sinks import files
+from ..._job.sinks.files import write_report, write_termination_message
+from ..._system.torch.rendezvous import Rendezvous
+from ..._system.torch.torchrun import Action
+from . import node_reports
+from .attempt import Attempt, report_folder
+from .idle_start import IdleStart, stall_timeout_in
+from .nodes import LONGEST_SILENCE, Nodes, silence_allowed
+from .peers import AgentFlag, FailurePosts, Peer, Peers
+from .workers import Workers
+
+#: How long a node's agent is silent before the node is lost, once the workers have failed: with
+#: an echo of a lost node, and otherwise.
+_SILENCE_AFTER_ECHO, _SILENCE_AFTER_FAILURE = 3.0, 8.0
+#: How long the workers must have stood still before a job whose rendezvous is gone is ended.
+_IDLE = 8.0
+#: For this long after a report, the agent follows every node, to have a lost one found by the time
+#: that the workers end. A report can stand for hours, and the load grows with the nodes squared.
+_ALERT_AFTER_REPORT = 30.0
+_BETWEEN_LOOKS = 0.4
+_TORCHS_EXIT_BARRIER = 300.0
+
+
+class Supervisor:
+    """Owns the current attempt and the report on it. It runs on the agent's main thread.
+
+    `_torch.torchrun.Supervision` says when torchrun's agent calls which method.
+    """
+
+    def __init__(self, settings: Settings, exit_timeout: float | None, retry_code: int) -> None:
+        self._settings, self._exit_timeout, self._retry_code = settings, exit_timeout, retry_code
+        #: Unset while torch connects to a c10d rendezvous, which it does before it makes its agent.
+        self.rendezvous: Rendezvous
+        #: The report on the latest attempt, if it failed.
+        self.report: Report | None = None
+        self.has_started_workers = False
+        #: None for a job of one node, and until the agents' store has been reached.
+        self._nodes: Nodes | None = None
+        self._attempt: Attempt | None = None
+        self._idle_start: IdleStart | None = None
+        #: What all agents call the attempt. Only in a static job do they count restarts alike.
+        self._attempt_name = ""
+        #: The nodes whose loss has made the agents regroup.
+        self._lost: list[Peer] = []
+        self._looked_at = 0.0
+        #: The last look at which the workers had no report.
+        self._untroubled_at = 0.0
+        self._posts = FailurePosts(settings.webhook)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._attempt is not None
+
+    @property
+    def store_hangs(self) -> bool:
+        return self._nodes is not None and self._nodes.peers.store_hangs(2.0)
+
+    def agent_created(self, rendezvous: Rendezvous, most_connections: int) -> None:
+        make_room_for(most_connections)
+        self.rendezvous = rendezvous
+
+    def before_rendezvous(self) -> None:
+        self._stop_idle_start()
+        if self._attempt is not None:
+            self._attempt.workers.wait_until_ended()
+            if self._nodes is not None and self._lost:
+                seen = self._attempt.workers.files.report() or self.report
+                self._save(self._nodes.report_on_loss(seen, self._lost))
+        self._connect()
+        self.rendezvous.prepare([peer.name for peer in self._lost])
+
+    def begin_attempt(self, ranks: Sequence[int], world_size: int, restarts: int) -> None:
+        self._connect()
+        if self._attempt is not None:
+            self._attempt.workers.clean_up()
+        self.report, self._lost, self._untroubled_at = None, [], CLOCK.now()
+        ring, peers = self.rendezvous.others(), self._nodes.peers if self._nodes else None
+        if peers is not None:
+            peers.meet(ring, self._settings.host, ranks)
+        workers = Workers(ranks, world_size)
+        workers.files.hand_to_workers()
+        if stall_timeout_in(self._settings) is not None:
+            workers.files.offer_stacks_file()
+        self._attempt_name = str(restarts if self.rendezvous.is_static else self.rendezvous.round)
+        if self._settings.webhook:
+            workers.files.announce_webhook()
+        self._posts.begin_attempt(f"{self.rendezvous.round}/{restarts}")
+        folder = report_folder(self._settings, self.rendezvous.run_id, restarts)
+        self._attempt = Attempt(
+            workers, peers if ring else None, self._settings, folder, self._retry_code
+        )
+
+    def workers_started(self, pids: Sequence[int]) -> Workers:
+        assert self._attempt is not None
+        self._attempt.workers.pids, self.has_started_workers = list(pids), True
+        self._attempt.workers.gpu_faults.start()
+        attempt, peers = self._attempt, self._nodes.peers if self._nodes else None
+        with log.guard("follow the workers before they join the job"):
+            self._idle_start = IdleStart(
+                attempt.workers,
+                peers,
+                self._settings,
+                self._attempt_name,
+                os.path.relpath(attempt.folder, self._settings.report_root),
+                lambda notice: self._posts.tell_of_notice(notice, attempt.folder),
+            )
+        return attempt.workers
+
+    def while_healthy(self) -> Action:
+        attempt, nodes = self._attempt, self._nodes
+        if attempt is None or CLOCK.now() - self._looked_at < _BETWEEN_LOOKS:
+            return Action.CARRY_ON
+        self._looked_at = CLOCK.now()
+        if self._ends_for_idleness(attempt):
+            return Action.CARRY_ON  # until torch sees that the workers have ended
+        if (report := attempt.workers.files.report()) is not None:
+            self._post(report)
+        else:
+            self._posts.note_recovery()
+            self._untroubled_at = self._looked_at
+        attempt.look()
+        if nodes is None:
+            return Action.REGROUP if self.rendezvous.nodes_waiting() else Action.CARRY_ON
+        if report is not None:
+            nodes.peers.is_alert = self._looked_at - self._untroubled_at < _ALERT_AFTER_REPORT
+        if (final_report := self._why_roll_call_cannot_complete(nodes, attempt)) is not None:
+            self.report = final_report
+            return Action.GIVE_UP
+        if not self.rendezvous.is_elastic:
+            return Action.CARRY_ON
+        if nodes.peers.store_is_gone:
+            return self._without_rendezvous(nodes.peers, attempt)
+        return self._follow_changes_of_nodes(nodes, attempt)
+
+    def after_failure(self, codes: Mapping[int, int], restarts_left: int) -> Action:
+        attempt, nodes = self._attempt, self._nodes
+        assert attempt is not None
+        attempt.workers.wait_until_ended()
+        self.report = self._stop_idle_start() or attempt.find_report(codes)
+        action = Action.RETRY if restarts_left else Action.GIVE_UP
+        if self.report is not None and self.report.kind in kinds.NOT_WORTH_A_RESTART:
+            action = Action.GIVE_UP
+        elif nodes is not None and nodes.peers.others:
+            action = self._look_for_lost_nodes(nodes, attempt, restarts_left) or action
+        if self.report is not None and action is not Action.REGROUP:
+            self._save(self.report)
+            if action is Action.RETRY:
+                left = f"{restarts_left - 1} more after this"
+                log.warning("restart", f"restarting ({left}), because {self.report.summary}")
+        return action
+
+    def after_unhealthy(self, ranks: Sequence[int], limit: float) -> None:
+        attempt = self._attempt
+        assert attempt is not None
+        self._stop_idle_start()
+        self.report = node_reports.stuck_in_kernel(ranks, self._settings.host, limit)
+        attempt.tell_other_agents(self._save(self.report))
+
+    def signal_ranks(self, number: int) -> None:
+        """Called by a signal handler. Between two attempts there is nobody to signal."""
+        if self._attempt is not None:
+            with log.guard("pass a signal on to the ranks"):
+                self._attempt.workers.signal_ranks(number)
+
+    def wait_for_other_nodes(self) -> float | None:
+        """torch's exit barrier would wait for a lost node too, and be deaf to signals meanwhile."""
+        self._stop_idle_start()
+        attempt, nodes = self._attempt, self._nodes
+        info = attempt.workers.info if attempt else None
+        timeout = self._exit_timeout or max(_TORCHS_EXIT_BARRIER, info.timeout if info else 0.0)
+        if attempt is None or nodes is None or not nodes.peers.others:
+            return timeout
+        return nodes.wait_for_others(timeout, attempt.has_failed_elsewhere)
+
+    def give_up(self) -> str | None:
+        self._set_flag(AgentFlag.FAILED)
+        if self.store_hangs:
+            self.rendezvous.keep_open()
+        return self.report.summary if self.report else None
+
+    def begin_leaving(self) -> None:
+        self.rendezvous.keep_open()  # the other nodes may go on
+        self._set_flag(AgentFlag.LEAVING)
+
+    def finish_leaving(self, signal_name: str) -> Report:
+        report = None
+        if self._attempt is not None:
+            self._attempt.workers.wait_until_ended()
+            report = self._stop_idle_start() or self._attempt.find_report({})
+        self._set_flag(AgentFlag.GONE)
+        if hasattr(self, "rendezvous") and not self.store_hangs:
+            self.rendezvous.withdraw()
+        return report or node_reports.stopped(signal_name)
+
+    def conclude(self, report: Report, run_id: str) -> Report:
+        """Make `report` the final one: save it, send it to the other agents, and print it last."""
+        if self._attempt is not None:
+            self._attempt.workers.wait_until_ended()
+        report = self._save(report, run_id)
+        with log.guard("write the termination message"):
+            write_termination_message(report)
+        if self._nodes is not None and self._nodes.peers.others:
+            self._nodes.send_final_report(report)
+            if self._attempt is not None and self._attempt.workers.info is None:
+                CLOCK.sleep(1.0)  # the store may end with this process, and nobody has heard yet
+        self.close()
+        _print(report)
+        return report
+
+    def close(self) -> None:
+        self._stop_idle_start()
+        self._posts.wait()
+        if self._nodes is not None:
+            self._nodes.peers.stop()
+        if self._attempt is not None:
+            self._attempt.workers.clean_up()
+
+    def _ends_for_idleness(self, attempt: Attempt) -> bool:
+        if self._idle_start is None:
+            return False
+        with log.guard("follow the workers before they join the job"):
+            self._idle_start.look()
+        if self._idle_start.report is None:
+            return False
+        if self.report is None:
+            # Now, since a worker on a dead mount may never end, and torch waits for it.
+            root = self._settings.report_root
+            attempt.agreed_folder = os.path.join(root, self._idle_start.folder)
+            self.report = files.with_cause_and_exclusion(self._idle_start.report)
+            _print(self.report)
+            self._save(self.report)
+        attempt.workers.kill()
+        return True
+
+    def _stop_idle_start(self) -> Report | None:
+        """Returns the report, if idleness has ended the attempt."""
+        idle_start, self._idle_start = self._idle_start, None
+        if idle_start is None:
+            return None
+        idle_start.listen()
+        idle_start.stop()
+        return idle_start.report
+
+    def _why_roll_call_cannot_complete(self, nodes: Nodes, attempt: Attempt) -> Report | None:
+        """The final report of another node's agent, if this node's workers wait for its ranks."""
+        if self._settings.abort != "proof":
+            return None
+        for report in nodes.final_reports():
+            others_go_on = report.kind == kinds.TERMINATED and self.rendezvous.is_elastic
+            if not others_go_on and attempt.workers.all_wait_in_roll_call():
+                return dataclasses.replace(report, path="")
+        return None
+
+    def _without_rendezvous(self, peers: Peers, attempt: Attempt) -> Action:
+        """Its store is gone, and yet the workers may go on for as long as they make progress."""
+        if not peers.others:
+            log.warn_once("rendezvous", "the rendezvous is gone: no node can join any more")
+        elif attempt.workers.idle_for >= _IDLE and self._blame_rendezvous_host(peers, attempt):
+            return Action.GIVE_UP
+        return Action.CARRY_ON
+
+    def _follow_changes_of_nodes(self, nodes: Nodes, attempt: Attempt) -> Action:
+        """Workers learn of a closed connection themselves, and `after_failure` drops that node."""
+        peers, workers = nodes.peers, attempt.workers
+        # Workers that have a report may be saving in a handler, which torchrun would let them do.
+        know_of_failure = workers.files.report() is not None
+        if nodes.is_called_to_regroup():
+            lost = nodes.named_as_lost()
+            if lost and know_of_failure:
+                return Action.CARRY_ON
+            return self._regroup(nodes, attempt, lost)
+        allowed = silence_allowed(self._settings, workers.info)
+        lost = [peer for peer in peers.others if peer.is_lost(allowed)]
+        if lost and not know_of_failure:
+            # Only the agent may have gone silent, so a job that still makes progress is left alone.
+            stood_still = min(workers.idle_for, max(peer.silence for peer in lost))
+            are_held_up = stood_still >= allowed or workers.all_wait_in_roll_call()
+            if are_held_up and nodes.has_enough_without(lost):
+                return self._regroup(nodes, attempt, peers.find_lost(_SILENCE_AFTER_FAILURE))
+        if not peers.store_hangs(1.0) and self.rendezvous.nodes_waiting():
+            return self._regroup(nodes, attempt, lost)
+        return Action.CARRY_ON
+
+    def _look_for_lost_nodes(
+        self, nodes: Nodes, attempt: Attempt, restarts_left: int
+    ) -> Action | None:
+        """A lost node can explain the failure, and change the report. None if the action stands."""
+        peers = nodes.peers
+        is_echo = self.report is None or self.report.kind in kinds.ECHOES_OF_LOST_NODE
+        lost = peers.find_lost(_SILENCE_AFTER_ECHO if is_echo else _SILENCE_AFTER_FAILURE)
+        if not self.rendezvous.is_elastic:
+            if lost and is_echo:
+                self.report = node_reports.not_elastic(self.report, [p.as_lost() for p in lost])
+            return None
+        if restarts_left:
+            peers.wait_for_store(LONGEST_SILENCE)  # its host may only have paused
+        if peers.is_cut_off(self.rendezvous.patience):
+            if not self._blame_rendezvous_host(peers, attempt) and restarts_left:
+                log.warning("rendezvous", "no restart is possible: the rendezvous is gone")
+            return Action.GIVE_UP
+        if lost:
+            if restarts_left or nodes.has_enough_without(lost):
+                return self._regroup(nodes, attempt, lost)
+            self.report = nodes.report_on_loss(self.report, lost)
+        elif is_echo and nodes.is_called_to_regroup():
+            return self._regroup(nodes, attempt, [])
+        return None
+
+    def _regroup(self, nodes: Nodes, attempt: Attempt, lost: list[Peer]) -> Action:
+        self._lost = lost
+        attempt.workers.files.announce_regrouping()
+        nodes.call_to_regroup(lost)
+        return Action.REGROUP
+
+    def _blame_rendezvous_host(self, peers: Peers, attempt: Attempt) -> bool:
+        """The rendezvous is gone. Returns False, and blames nobody, if the job ends for another
+        reason."""
+        seen = self.report or attempt.workers.files.report()
+        kind = seen.kind if seen else kinds.UNKNOWN
+        has_peer_ended = any(peer.has(AgentFlag.ENDED) for peer in peers.others)
+        if kind not in kinds.ECHOES_OF_LOST_NODE or has_peer_ended:
+            return False
+        # If it still carried the news of a failure, its agent may have given up unseen since.
+        is_peer_leaving = any(peer.has(AgentFlag.LEAVING) for peer in peers.others)
+        if attempt.has_failed_elsewhere() and kind != kinds.TERMINATED and not is_peer_leaving:
+            return False
+        self.report = node_reports.rendezvous_host_lost(seen, self.rendezvous.endpoint)
+        return True
+
+    def _connect(self) -> None:
+        if self._nodes is not None:
+            return
+        with log.guard("reach the other agents"):
+            if (store := self.rendezvous.own_client(LONGEST_SILENCE)) is not None:
+                prefix = f"safedist-agents/{self.rendezvous.run_id}/"
+                client = StoreClient(store, prefix, is_append_only=False)
+                self._nodes = Nodes(Peers(client, self.rendezvous.name), self.rendezvous)
+
+    def _set_flag(self, flag: AgentFlag) -> None:
+        if self._nodes is not None:
+            self._nodes.peers.set_flag(flag)
+
+    def _save(self, report: Report, run_id: str = "") -> Report:
+        attempt = self._attempt
+        folder = attempt.folder if attempt else report_folder(self._settings, run_id, 0)
+        report = files.with_cause_and_exclusion(report)
+        self.report = dataclasses.replace(report, path=os.path.join(folder, "report.txt"))
+        with log.guard(f"write to {folder}"):
+            if files.may_repeat_a_host(self.report):
+                self.report = files.with_earlier_attempts(self.report)
+            write_report(self.report)
+        self._post(self.report)
+        return self.report
+
+    def _post(self, report: Report) -> None:
+        peers = self._nodes.peers if self._nodes else None
+        info = next(iter(self._attempt.workers.files.workers()), None) if self._attempt else None
+        with log.guard("send the alerts"):
+            self._posts.tell(report, peers, info.token if info else "")
+
+
+def _print(report: Report) -> None:
+    names = ("kind", "culprits", "cause", "culprit_hosts", "path")
+    fields = {name: getattr(report, name) for name in names}
+    log.error("verdict", str(report), summary=report.summary, advice=report.advice, **fields)

@@ -1,0 +1,192 @@
+"""This node's workers in one attempt, and the faults of their GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+from typing import Mapping, Sequence
+
+from ..._base.background import call_with_deadline, start_thread
+from ..._base.log import log
+from ..._base.text import name_signal
+from ..._base.timing import CLOCK
+from ..._core.snapshot import Presence, Snapshot
+from ..._findings.machine.probe_devices import Devices
+from ..._job.sinks.agent_files import AgentFiles, WorkerInfo
+from ..._system.boxes.folder import make_own_folder, remove_files
+from ..._system.boxes.neighbours import Neighbour
+from ..._system.proc import procfs
+from ..readers.boxes import DAMAGE, Box, last_moments
+
+_PATIENCE = 1.0
+
+#: torchrun's own time from SIGTERM to SIGKILL. torch 1.9 neither waits nor kills.
+_GRACE = 30.0
+#: What a rank needs for its report and its files, beside its hooks.
+_BESIDE_HOOKS = 20.0
+
+
+class GpuFaults:
+    """Owns NVML's events for one attempt. The agent's main thread calls it, and never hangs."""
+
+    def __init__(self) -> None:
+        self._devices, self._hangs = Devices(), False
+
+    def start(self) -> None:
+        """Once the workers have been forked."""
+        start_thread("gpus", self._follow)
+
+    def add_to(self, snapshot: Snapshot) -> Snapshot:
+        if not snapshot.gpu or self._hangs:
+            return snapshot
+        with log.guard("read the GPUs"):
+            self._hangs = True
+            signs = call_with_deadline("driver", self._devices.gpu_signs, _PATIENCE)
+            self._hangs = False
+            return dataclasses.replace(snapshot, signs=[*snapshot.signs, *signs])
+        return snapshot
+
+    def close(self) -> None:
+        if not self._devices.is_empty and not self._hangs:
+            start_thread("gpus", self._devices.close)
+
+    def _follow(self) -> None:
+        with log.guard("follow this host's GPUs"):
+            self._devices.follow_gpus()
+
+
+class Workers:
+    """Owns the folder that the workers write to, and their open black boxes.
+
+    It runs on the agent's main thread.
+    """
+
+    def __init__(self, ranks: Sequence[int], world_size: int) -> None:
+        #: As the launcher counts. A worker may start several ranks of the script's job.
+        self.ranks, self.world_size = ranks, world_size
+        self.pids: list[int] = []
+        self.files = AgentFiles(make_own_folder())
+        self.gpu_faults = GpuFaults()
+        #: What one of them has said of the job, once they have joined it.
+        self.info: WorkerInfo | None = None
+        #: For how long the agent has seen every worker that exists show no life.
+        self.frozen_for = 0.0
+        #: For how long it has seen none of them begin a collective or a step.
+        self.idle_for = 0.0
+        #: By rank: the path without its suffix, and the black box.
+        self._boxes: dict[int, tuple[str, Neighbour]] = {}
+        self._looked_at = CLOCK.now()
+        self._progress = 0
+
+    def look(self) -> None:
+        self._open_boxes()
+        with contextlib.suppress(OSError):
+            os.utime(self.files.folder)  # or it would be swept up after a week
+        now = CLOCK.now()
+        # Time for which the agent was suspended too does not count.
+        elapsed, self._looked_at = min(now - self._looked_at, 2.0), now
+        presences = {box.presence() for box in self._present().values()}
+        is_frozen = Presence.SILENT in presences and Presence.LIVE not in presences
+        self.frozen_for = self.frozen_for + elapsed if is_frozen else 0.0
+        progress = sum(box.calls_begun() for box in self._present().values())
+        self.idle_for = self.idle_for + elapsed if progress == self._progress else 0.0
+        self._progress = progress
+
+    def all_wait_in_roll_call(self) -> bool:
+        """Until then, one of them may be preparing data that it would lose."""
+        return not self.files.workers() and len(self.files.arrivals()) >= len(self.ranks)
+
+    def frozen_ranks(self) -> set[int]:
+        return {rank for rank, box in self._present().items() if box.presence() == Presence.SILENT}
+
+    def unresponsive(self, codes: Mapping[int, int]) -> dict[int, Snapshot]:
+        """The states of those that are frozen, or died unannounced. `codes` are exit codes."""
+        self._open_boxes()
+        found = {}
+        for rank, box in self._present().items():
+            if box.presence() != Presence.LIVE:
+                snapshot = found[rank] = box.snapshot()
+                if (
+                    snapshot.presence == Presence.DEAD
+                    and not snapshot.signal
+                    and codes.get(rank, 0) < 0
+                ):
+                    found[rank] = dataclasses.replace(snapshot, signal=name_signal(-codes[rank]))
+        return {rank: self.gpu_faults.add_to(snapshot) for rank, snapshot in found.items()}
+
+    def last_moments(self) -> dict[int, Snapshot]:
+        """Their states just before they were killed."""
+        with contextlib.suppress(*DAMAGE):
+            return last_moments([Box(f"{stem}.box") for stem, _ in self._boxes.values()])
+        return {}
+
+    def kill_frozen(self) -> dict[int, Snapshot]:
+        """Returns their states, with the stacks."""
+        found = {}
+        for rank, box in self._present().items():
+            if box.presence() == Presence.SILENT:
+                found[rank] = self.gpu_faults.add_to(box.ask_for_stack(0.5, resume=True))
+                box.send(signal.SIGKILL)
+        return found
+
+    def kill(self) -> None:
+        """With all that they have started, since a worker may be a shell script."""
+        for pid in self.pids:
+            if (process := procfs.process(pid)) and process.parent == os.getpid():
+                procfs.kill_tree(pid)
+
+    def signal_ranks(self, number: int) -> None:
+        """Not their process groups: a loader's workers would die of it.
+
+        A worker that only starts the ranks, such as a shell script, gets it if it has a handler.
+        """
+        joined = {arrival.pid for arrival in self.files.arrivals()}
+        for worker in filter(procfs.is_running_child, self.pids):
+            receivers = {pid for pid in joined if procfs.is_in_tree(pid, worker)}
+            if not receivers or procfs.catches(worker, number):
+                receivers.add(worker)
+            for pid in receivers:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+
+    def grace(self) -> float:
+        """How long they may take to end."""
+        return max([_GRACE, *(info.hook_timeout + _BESIDE_HOOKS for info in self.files.workers())])
+
+    def wait_until_ended(self) -> None:
+        """They have been told to end, and may still be writing the report."""
+
+        def running() -> list[int]:
+            return [pid for pid in self.pids if procfs.is_running_child(pid)]
+
+        CLOCK.wait_until(lambda: not running(), self.grace(), 0.05)
+        for pid in running():
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+    def clean_up(self) -> None:
+        self._open_boxes()
+        for stem, box in self._boxes.values():
+            is_dead = box.presence() == Presence.DEAD
+            box.close()
+            if is_dead:
+                remove_files(stem)
+        self._boxes.clear()
+        self.gpu_faults.close()
+        shutil.rmtree(self.files.folder, ignore_errors=True)
+
+    def _present(self) -> dict[int, Neighbour]:
+        return {rank: box for rank, (_, box) in self._boxes.items() if not box.left_in_order()}
+
+    def _open_boxes(self) -> None:
+        for info in self.files.workers():
+            self.info = info
+            stem, box = self._boxes.get(info.rank, ("", None))
+            if info.stem != stem:
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    self._boxes[info.rank] = info.stem, Neighbour(info.stem)
+                    if box is not None:
+                        box.close()

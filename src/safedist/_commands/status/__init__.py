@@ -1,0 +1,1 @@
+"""`safedist status`: where every rank of a running job is."""

@@ -1,0 +1,1 @@
+"""The data that the probes of the topics put into a snapshot."""

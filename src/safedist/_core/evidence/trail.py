@@ -1,0 +1,107 @@
+"""The way that one rank has taken through the script: its latest calls, and the code around."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import List, Optional, Tuple
+
+from ..._base.frames import Frame
+
+# Whose code a place is in. THREAD stands in for the start of any thread but the main one.
+SCRIPT, PACKAGE, TORCH, THREAD = "script", "package", "torch", "thread"
+
+# The kinds of statement. The comment names its arms.
+IF = "if"  # the body and the `else`, or the cases of a `match`
+FOR, WHILE, FOREVER = "for", "while", "while True"  # the body and the `else`
+TRY = "try"  # the body, the `else`, the `finally`, and then the handlers
+WITH = "with"  # the body
+PLAIN = "plain"
+#: A plain one with a condition or a comprehension in it.
+INLINE_IF, INLINE_LOOP = "inline if", "inline loop"
+BREAK, CONTINUE, RETURN, RAISE, EXIT = "break", "continue", "return", "raise", "exit"
+
+
+@dataclass(frozen=True)
+class Place(Frame):
+    """A line of a stack."""
+
+    owner: str = SCRIPT
+
+
+#: Outermost first.
+Stack = Tuple[Place, ...]
+
+
+@dataclass
+class Statement:
+    """As much of a statement as decides where the script goes next."""
+
+    kind: str
+    line: int
+    #: The last line of its head, which is all of a plain statement, and the last of its arms.
+    head_end: int
+    end: int
+    #: Only of those that choose: the first line's text. For a `try`, its first handler's too.
+    code: str = ""
+    #: Whether its condition names the rank.
+    tests_rank: bool = False
+    #: Whether it is a loop over literals, and so has one length on every rank.
+    is_fixed: bool = False
+    #: Of an inline one, the names of the functions that it calls in any case.
+    always_calls: List[str] = field(default_factory=list)
+    arms: List[List[Statement]] = field(default_factory=list)
+
+
+@dataclass
+class Function:
+    """The statements of one of the script's functions, or of a module's top level."""
+
+    file: str
+    name: str
+    line: int
+    end: int
+    body: List[Statement]
+
+
+@dataclass
+class Mark:
+    """One call on a trail. `number`, `position` and `state` are those of `Call`."""
+
+    op: str
+    group: str
+    stack: int
+    #: How often this rank has come here on this group, this time included.
+    count: int
+    number: int = 0
+    position: int = 0
+    signature: str = ""
+    meeting: str = ""
+    state: str = ""
+
+
+@dataclass
+class Trail:
+    """A stack is kept once, as indices into `places`, and is named by its index in `stacks`."""
+
+    places: List[Place] = field(default_factory=list)
+    stacks: List[List[int]] = field(default_factory=list)
+    #: Oldest first.
+    marks: List[Mark] = field(default_factory=list)
+    #: Where the rank is, or where it left. That stack is empty if the script ran to its end.
+    here: Optional[int] = None
+    #: Of the script's places. Source that is missing, or has changed since the start, is left out.
+    functions: List[Function] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every index leads somewhere, which one from a file need not."""
+        used = [mark.stack for mark in self.marks] + ([] if self.here is None else [self.here])
+        places = (place for stack in self.stacks for place in stack)
+        return (
+            all(0 <= place < len(self.places) for place in places)
+            and all(0 <= stack < len(self.stacks) for stack in used)
+            and all(self.stacks[mark.stack] for mark in self.marks)
+        )
+
+    def stack(self, index: int) -> Stack:
+        return tuple(self.places[place] for place in self.stacks[index])

@@ -1,0 +1,1 @@
+"""From the snapshots to the graph of waits, which feeds the proof and decides blame."""

@@ -1,1 +1,0 @@
-"""From the ranks' snapshots to a verdict. Pure functions: no torch, no I/O, no clock."""

@@ -1,1 +1,0 @@
-"""`safedist doctor`: the checks, real collectives, and the search for a fault and a workaround."""

@@ -1,0 +1,1 @@
+"""Ranks that have gone: crashed, died, left, or been stopped from outside."""

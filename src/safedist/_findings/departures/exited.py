@@ -1,0 +1,100 @@
+"""Ranks that have left of their own accord while others needed them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Collection, Sequence
+
+from ..._base.ranks import name_ranks
+from ..._core.snapshot import Phase, Snapshot, Wait
+from .. import kinds
+from ..case import Case
+from ..finding import Finding, Words, numbers, while_waited
+from ..mistake import advice_on
+from ..parting.disputes import Divergence, in_handler
+from ..parting.divergence import Explanation, explain_absence
+from ..parting.mistakes import SAME_ORDER
+
+
+@dataclass(frozen=True)
+class Exited(Divergence):
+    """`ranks` left of their own accord while others needed them, and are blamed however many."""
+
+    kind = kinds.RANK_EXITED
+    culprits_wait = False
+    ranks: Sequence[Snapshot]
+    waiters: Collection[int]
+
+    @property
+    def culprits(self) -> list[int]:
+        return numbers(self.ranks)
+
+    def words(self) -> Words:
+        culprits, first = self.culprits, self.ranks[0]
+        if first.exit_code:
+            what = f"exited with code {first.exit_code}"
+            advice = f"Rank {first.rank}'s own output should say why it gave up."
+        else:
+            what = "finished" if first.phase == Phase.EXITED else "destroyed the process group"
+            advice = advice_on(self.why.mistake) or (
+                "Every rank must make the same collectives before it ends. Compare the lines above."
+            )
+        summary = f"{name_ranks(culprits, what)}{while_waited(self.waiters, culprits)}"
+        return Words(summary, advice)
+
+
+@dataclass(frozen=True)
+class LeftBehind(Divergence):
+    """A branch has led the first side into a call, and the second has finished without it."""
+
+    kind = kinds.COLLECTIVE_MISMATCH
+    call: Wait
+
+    def words(self) -> Words:
+        callers, others = map(name_ranks, self.sides)
+        summary = f"only {callers} called {self.call.op}, and {others} went on without it"
+        return Words(summary, advice_on(self.why.mistake) or SAME_ORDER)
+
+
+def exited(case: Case, ranks: list[Snapshot]) -> Finding:
+    waiters, left = case.waiters_on(ranks), numbers(ranks)
+    if any(snapshot.exit_code for snapshot in ranks):
+        return Exited([left, waiters], Explanation(), ranks, waiters)
+    wait_sets = [s for s in case.graph.wait_sets_of(waiters) if not s.absent.isdisjoint(left)]
+    why = explain_absence(case.graph, wait_sets, left)
+    if handler := in_handler(case, [left, waiters]):
+        return handler
+    if wait_sets and why.parting and _is_waiters_own_doing(why, waiters):
+        return LeftBehind([side.ranks for side in why.parting.sides], why, wait_sets[0].longest)
+    return Exited([left, waiters], why, ranks, waiters)
+
+
+def find_early_exit(case: Case) -> Finding | None:
+    if any(mismatch.proven for mismatch in case.mismatches):
+        return None  # whoever has left since, left because of that
+    ranks = left_while_awaited(case) or _left_before_sigterm(case) or _left_and_closed(case)
+    return exited(case, ranks) if ranks else None
+
+
+def left_while_awaited(case: Case) -> list[Snapshot]:
+    return [s for s in case.others if s.has_left and s.rank in case.graph.awaited]
+
+
+def _is_waiters_own_doing(why: Explanation, waiters: list[int]) -> bool:
+    """Ranks that wait are blamed only if every possible branch has led them to their call."""
+    branches = why.parting.branches if why.parting else []
+    is_set_apart = not set(why.set_apart).isdisjoint(waiters)
+    return is_set_apart and all(b.statement and not b.is_jump and b.encloses[0] for b in branches)
+
+
+def _left_before_sigterm(case: Case) -> list[Snapshot]:
+    """The launcher stops the others as soon as one rank fails."""
+    return [s for s in case.others if s.has_left and s.exit_code] if case.terminated else []
+
+
+def _left_and_closed(case: Case) -> list[Snapshot]:
+    """The victims saw a connection close, and their waits lead to ranks that have left."""
+    if "closed" not in case.echoes or case.silent or case.terminated:
+        return []
+    suspects = case.graph.roots(case.wait_sets_of(case.victims))
+    return [s for s in case.others if s.has_left and s.rank in suspects]

@@ -1,0 +1,91 @@
+"""Jobs that were stopped or killed from outside."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+from ..._base.ranks import name_ranks
+from ..._base.timing import SETTLED
+from ..._core.snapshot import Snapshot, Wait
+from .. import kinds
+from ..case import Case, waits_in
+from ..finding import Finding, Words, longest_wait, numbers
+
+
+@dataclass(frozen=True)
+class Stopped(Finding):
+    """A signal from outside ended `ranks`, perhaps while `waits` were held up by `late`."""
+
+    kind = kinds.TERMINATED
+    ranks: Sequence[Snapshot]
+    world_size: int
+    late: list[int]
+    waits: Mapping[int, Wait]
+
+    @property
+    def suspects(self) -> list[int]:
+        return self.late
+
+    def words(self) -> Words:
+        ranks, late, waits = self.ranks, self.late, self.waits
+        # Once another signal has ended a rank, the launcher sends SIGTERM to the rest.
+        signal = next((s.signal for s in ranks if s.signal not in ("", "SIGTERM")), ranks[0].signal)
+        summary = f"{_who_was(self)} stopped from outside by {signal or 'a signal'}"
+        advice = advice_on_signal(signal)
+        if waits and late:
+            summary += (
+                f", after {name_ranks(waits)} had waited {longest_wait(waits)} for "
+                f"{name_ranks(late)}"
+            )
+            hung = f"If it was stopped because it hung, start at the line of rank {late[0]}."
+            advice = f"{advice} {hung}" if signal == "SIGHUP" else hung
+        return Words(summary, advice)
+
+
+@dataclass(frozen=True)
+class Killed(Stopped):
+    """They had no time to note the signal, so only their black boxes tell."""
+
+    def words(self) -> Words:
+        ranks, late, waits = self.ranks, self.late, self.waits
+        summary = f"{_who_was(self)} killed from outside"
+        advice = (
+            "Look at the scheduler's log and at `dmesg`: a time limit, preemption, the "
+            "out-of-memory killer or a person."
+        )
+        if waits:
+            summary += f", after {name_ranks(waits)} had waited {longest_wait(waits)}"
+            summary += f" for {name_ranks(late)}" if late else ""
+            unseen = set(range(self.world_size)) - {snapshot.rank for snapshot in ranks}
+            if late:
+                start = f"the line of rank {late[0]}"
+            elif unseen:
+                start = f"{name_ranks(unseen)}, since the ranks that were seen only waited"
+            else:
+                start = "the lines above"
+            advice = f"If it was killed because it hung, start at {start}. {advice}"
+        return Words(summary, advice)
+
+
+def termination(case: Case) -> Finding | None:
+    if not case.terminated:
+        return None
+    long_waits = [s for s in case.graph.wait_sets if s.longest.seconds >= 2 * SETTLED]
+    late = sorted(case.graph.roots(long_waits))
+    return Stopped(case.terminated, len(case.ranks), late, waits_in(long_waits))
+
+
+def advice_on_signal(name: str) -> str:
+    if name == "SIGHUP":
+        return (
+            "SIGHUP comes when a terminal or an ssh session closes, and torchrun obeys it even "
+            "under nohup. Start the job in tmux, or with setsid."
+        )
+    return "Look at the launcher's or the scheduler's log: a time limit, preemption or a person."
+
+
+def _who_was(found: Stopped) -> str:
+    if len(found.ranks) == found.world_size:
+        return "the job was"
+    return name_ranks(numbers(found.ranks), "was", "were")

@@ -1,0 +1,67 @@
+"""From one snapshot for each rank to what is wrong with the job, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Sequence
+
+from .._core.proof import Claim
+from .._core.snapshot import Snapshot
+from .._core.waits.graph import Graph
+from .case import Case, LostStore, first_finding
+from .departures.rules import departure
+from .departures.stopped import termination
+from .ending import Ending, decide_ending, have_waiters_gone
+from .finding import Finding
+from .hangs.long_waits import LongWait, find_long_wait, next_timeout
+from .hangs.rules import backend_error, stall_timeout, timeout
+from .idle.stalls import Stall, stall_to_announce
+from .machine.unreachable import name_unreachable
+from .parting.disputes import likely_dispute, proven_dispute
+
+#: The first rule that finds something decides, so causes come before their echoes.
+_RULES = (departure, proven_dispute, termination, timeout, backend_error, stall_timeout)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Either a finding and its ending, or what is worth saying of a job that may go on."""
+
+    graph: Graph
+    #: Seconds until the job should be judged again, if it should.
+    recheck: float | None
+    #: The waits that seem endless at this look, for the next one to confirm.
+    claim: Claim
+    have_waiters_gone: bool
+    finding: Finding | None = None
+    ending: Ending | None = None
+    #: A mismatch or a deadlock that is likely but not proven.
+    suspicion: Finding | None = None
+    long_wait: LongWait | None = None
+    #: Every rank is idle.
+    stall: Stall | None = None
+
+
+def diagnose(
+    snapshots: Sequence[Snapshot], lost_store: LostStore | None = None, earlier: Claim | None = None
+) -> Diagnosis:
+    """`earlier` is what the last look has claimed. It is None for states that are final."""
+    return diagnose_case(Case(snapshots, lost_store, earlier))
+
+
+def diagnose_case(case: Case) -> Diagnosis:
+    finding, recheck = name_unreachable(first_finding(_RULES, case), case), next_timeout(case)
+    look = Diagnosis(case.graph, recheck, case.claim, have_waiters_gone(case))
+    if finding is not None and (case.proof or not case.needs_proof):
+        ending = decide_ending(case)
+        rechecks = [seconds for seconds in (recheck, ending.recheck) if seconds is not None]
+        return replace(look, recheck=min(rechecks, default=None), finding=finding, ending=ending)
+    if finding is not None and case.claim:
+        return replace(look, recheck=0.0)
+    stall = stall_to_announce(case.graph)
+    return replace(
+        look,
+        suspicion=likely_dispute(case),
+        long_wait=find_long_wait(case, stall),
+        stall=stall if stall and not stall.wait_sets else None,
+    )

@@ -1,0 +1,123 @@
+"""Which waits of a failed job are ended, what puts that off, and when the rest may follow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Iterable, Mapping, Sequence
+
+from .._base.durations import format_duration
+from .._base.frames import name_place
+from .._core.ending import door_for
+from .._core.snapshot import Announcement, Evidence, Phase, Presence, Snapshot, Wait
+from .._core.waits.graph import WaitSet
+from .._core.waits.states import is_over
+from .case import Case
+
+#: How often a proven hang is judged anew: while its ranks are measured, and while one is at work.
+_SOON, _LATER = 0.4, 2.0
+
+RAISING = "ending the job: each call that waits now raises the error that torch has for a timeout"
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the ranks of a failed job should do."""
+
+    #: A wait has outlasted its timeout, or idleness the stall timeout.
+    is_overdue: bool
+    #: The waits that are to end as they would at their timeouts, by rank.
+    waits: Mapping[int, Sequence[Wait]] = field(default_factory=dict)
+    #: By how many seconds those timeouts are brought forward.
+    hurry: float = 0.0
+    #: The ranks that put off the end of a proven hang, and the seconds until torch would end it.
+    awaited: Sequence[Snapshot] = ()
+    seconds_left: float = 0.0
+    #: Seconds until that should be considered again.
+    recheck: float | None = None
+
+
+def decide_ending(case: Case) -> Ending:
+    if case.stall is not None:
+        waits = _unfinished(case, case.stall.wait_sets)
+        left = (w.timeout - w.seconds for own in waits.values() for w in own if w.timeout)
+        return Ending(True, waits, hurry=max(min(left, default=0.0), 0.0))
+    waits = _unfinished(case, case.overdue)
+    if any(wait.has_expired for own in waits.values() for wait in own):
+        # A frozen rank cannot end its own wait, so the others must not wait for that.
+        return Ending(
+            True, {r: own for r, own in waits.items() if case.ranks[r].presence == Presence.LIVE}
+        )
+    return _early_ending(case)
+
+
+def have_waiters_gone(case: Case) -> bool:
+    """Whether no rank is left that has met an error, or is about to, and may still be saving."""
+    waiting = _unfinished(case, case.overdue).keys()
+    return not any(
+        (snapshot.rank in waiting or snapshot.error or snapshot.has_failed)
+        and not case.states[snapshot.rank].is_quiet
+        for snapshot in case.ranks.values()
+        if snapshot.presence == Presence.LIVE
+    )
+
+
+def _early_ending(case: Case) -> Ending:
+    proof = case.proof
+    door = proof and door_for(proof, case.states)
+    if proof is None or door is None:
+        return Ending(False, recheck=_SOON if case.claim and proof is None else None)
+    awaited = [case.ranks[rank] for rank in door.awaited]
+    if any(map(_has_set_off_launcher, case.ranks.values())):
+        awaited = [snapshot for snapshot in awaited if snapshot.presence == Presence.LIVE]
+    if awaited:
+        at_work = [
+            s
+            for s in awaited
+            if s.at_work or s.presence != Presence.LIVE or s.rank not in proof.waits
+        ]
+        recheck = _LATER if at_work else _SOON
+        return Ending(False, awaited=at_work, seconds_left=door.seconds_left, recheck=recheck)
+    keys = {(rank, wait.key) for rank, own in proof.waits.items() for wait in own}
+    waits = {r: [w for w in case.ranks[r].waits if (r, w.key) in keys] for r in proof.waits}
+    return Ending(False, waits, door.seconds_left, recheck=_LATER)
+
+
+def _has_set_off_launcher(snapshot: Snapshot) -> bool:
+    """After a failed exit or NCCL's error, waiting for a rank that is unheard of saves nothing."""
+    is_aborting = any(
+        wait.evidence == Evidence.BROKEN and wait.runs_on_device for wait in snapshot.waits
+    )
+    has_died = snapshot.presence == Presence.DEAD and snapshot.phase == Phase.RUNNING
+    return is_aborting or has_died or (snapshot.has_failed and is_over(snapshot))
+
+
+def _unfinished(case: Case, wait_sets: Iterable[WaitSet]) -> dict[int, list[Wait]]:
+    """Only evidence that a call has not completed may end the job."""
+    found: dict[int, list[Wait]] = {}
+    for wait_set in wait_sets:
+        for rank, wait in wait_set.waits.items():
+            if case.ranks[rank].can_wait and case.graph.is_unfinished(wait, wait_set):
+                found.setdefault(rank, []).append(wait)
+    return found
+
+
+def put_off(awaited: Sequence[Snapshot], seconds_left: float) -> Announcement:
+    named = [_what_of(snapshot) for snapshot in awaited[:_MOST_NAMED]]
+    more = len(awaited) - len(named)
+    what = "; ".join(named) + (f"; and {more} more" if more else "")
+    text = (
+        f"the job is not ended yet, since that could cut work short: {what}. It ends once that is "
+        f"over, or at the timeout in {format_duration(seconds_left)}"
+    )
+    topic = ", ".join(str(snapshot.rank) for snapshot in awaited[:_MOST_NAMED])
+    return Announcement(topic=f"put off by {topic}", kind="no-abort", text=text)
+
+
+def _what_of(snapshot: Snapshot) -> str:
+    if snapshot.presence != Presence.LIVE:
+        return f"rank {snapshot.rank} does not answer"
+    if snapshot.at_work:
+        return f"on rank {snapshot.rank}, {snapshot.at_work} is still at work"
+    line = f" at {name_place(snapshot.frames[0])}" if snapshot.frames else ""
+    return f"rank {snapshot.rank} is still running{line}"

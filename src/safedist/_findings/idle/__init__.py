@@ -1,0 +1,1 @@
+"""Ranks that do no work, although no call holds them up."""

@@ -1,0 +1,147 @@
+"""For how long this rank has been idle. Every doubt counts as work."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Callable, Collection, NamedTuple
+
+from ..._base.background import (
+    all_threads,
+    is_started_by_script,
+    native_id_of,
+    own_native_ids,
+    start_thread,
+    threads_of_script,
+)
+from ..._base.log import log
+from ..._base.timing import IDLE_PERIOD
+from ..._core.evidence.obstacle import DEBUGGER
+from ..._record.calls.recorder import Recorder
+from ..._record.calls.steps import Steps
+from ..._record.waits.stack_reading import read_stack
+from ..._record.waits.threads import may_wait_for_gpu
+from ..._system.proc import procfs
+from ..._system.proc.activity import Activity
+from ..._system.torch import cuda
+from ..obstacles.probe_stack import signs_of
+
+#: Between two looks at the count of calls. Those at /proc cost far more, and are rarer.
+_PERIOD = 1.0
+#: A look that comes this late shows that the process was suspended.
+_SUSPENDED = 3.0
+
+
+class _Look(NamedTuple):
+    calls: int
+    at: float
+    #: When the rank was last seen to work, and when it last did more than a wait can explain.
+    worked_at: float
+    others_worked_at: float
+
+
+class Idleness:
+    """Owns the thread `idleness`, which reads /proc only while the rank makes no call.
+
+    Any thread may ask it.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        steps: Steps,
+        *,
+        trainer: Callable[[], int],
+        is_waiting: Callable[[], bool],
+        seconds_standing_still: Callable[[], float],
+        is_gpu_busy: Callable[[], bool],
+        store_ports: Collection[int],
+        window: float,
+        stall_timeout: float | None,
+    ) -> None:
+        self._recorder, self._steps, self._trainer = recorder, steps, trainer
+        self._is_waiting, self._is_gpu_busy = is_waiting, is_gpu_busy
+        self._seconds_standing_still = seconds_standing_still
+        self._store_ports, self._may_end_job = store_ports, stall_timeout is not None
+        shortest = min(window, stall_timeout or window)
+        self._period = min(max(shortest / 8, _PERIOD), IDLE_PERIOD)
+        self._latest: _Look | None = None
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        start_thread("idleness", self._run)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def seconds(self) -> float:
+        look = self._current()
+        return round(look.at - look.worked_at, 1) if look and not self._is_waiting() else 0.0
+
+    def seconds_quiet(self) -> float:
+        """As `Snapshot.quiet`."""
+        look = self._current()
+        return round(look.at - look.others_worked_at, 1) if look else 0.0
+
+    def _current(self) -> _Look | None:
+        look = self._latest
+        is_current = look is not None and look.calls == self._calls() and not _is_old(look)
+        return look if is_current else None
+
+    def _calls(self) -> int:
+        return self._recorder.latest + self._recorder.progress + self._steps.backward_passes
+
+    def _run(self) -> None:
+        with log.guard("tell whether this rank is idle"):
+            calls = self._calls()
+            while not self._stopped.wait(_PERIOD) and self._recorder.active:
+                if calls == (calls := self._calls()):
+                    self._follow(calls)
+        self._latest = None
+
+    def _follow(self, calls: int) -> None:
+        """Until the rank makes a call."""
+        whole = Activity(os.getpid(), own_native_ids, self._store_ports)
+        beside = Activity(
+            os.getpid(), own_native_ids, self._store_ports, self._threads_that_may_spin
+        )
+        worked_at = others_worked_at = time.monotonic()
+        seen: set[object] = set()
+        while self._recorder.active and self._calls() == calls:
+            now, threads = time.monotonic(), self._communicating_threads()
+            # A polling loop is now and then caught at another of its lines, but has only a few.
+            lines = {reading.line for reading in map(read_stack, threads) if reading}
+            has_moved = not lines <= seen or (self._latest is not None and _is_old(self._latest))
+            if self._is_waiting() or whole.has_worked() or has_moved or self._has_excuse():
+                worked_at = now
+            if not self._may_end_job or beside.has_worked() or has_moved:
+                others_worked_at = now
+            seen |= lines
+            self._latest = _Look(calls, now, worked_at, others_worked_at)
+            if self._stopped.wait(self._period):
+                break
+        self._latest = None
+
+    def _threads_that_may_spin(self) -> set[int]:
+        """While a rank waits, CUDA spins on the trainer, and NCCL on threads of its own."""
+        if all(group.backend == "gloo" for group in self._recorder.groups.all()):
+            return set()
+        # A trainer that moves has gone on from its collective.
+        spinner = self._trainer() if self._seconds_standing_still() >= self._period else 0
+        others = (t for t in all_threads() if t.ident != spinner and is_started_by_script(t))
+        return set(procfs.threads_of(os.getpid())) - {native_id_of(t.ident or 0) for t in others}
+
+    def _communicating_threads(self) -> set[int]:
+        return {self._trainer(), *list(self._recorder.current)}
+
+    def _has_excuse(self) -> bool:
+        threads = [thread.ident or 0 for thread in threads_of_script()]
+        obstacles = (signs_of(thread).obstacle for thread in threads)
+        if any(obstacle and obstacle.kind == DEBUGGER for obstacle in obstacles):
+            return True
+        return cuda.is_in_use() and (any(map(may_wait_for_gpu, threads)) or self._is_gpu_busy())
+
+
+def _is_old(look: _Look) -> bool:
+    return time.monotonic() - look.at > IDLE_PERIOD + _SUSPENDED

@@ -1,0 +1,100 @@
+"""From the ranks' snapshots to a verdict in words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Iterable, Sequence
+
+from .._base.frames import name_place
+from .._base.ranks import pack_ranks
+from .._core.proof import Claim
+from .._core.snapshot import Presence, Snapshot
+from .._core.waits.graph import Graph
+from .case import LostStore
+from .compose import report_on
+from .departures.crashed import crashed
+from .diagnose import diagnose
+from .ending import put_off
+from .hangs.long_waits import LongWait, still_waiting
+from .idle.stalls import is_long_idle
+from .idle.too_long import waited_for, whole_job
+from .pace import stragglers
+from .rank_groups import describe, group_ranks
+from .report import Report
+from .verdict import Verdict, WaitNotice
+
+
+def judge(
+    snapshots: Sequence[Snapshot], lost_store: LostStore | None = None, earlier: Claim | None = None
+) -> Verdict:
+    """Judge a job from one snapshot for each rank. `earlier` is as for `diagnose`."""
+    diagnosis = diagnose(snapshots, lost_store, earlier)
+    graph = diagnosis.graph
+    verdict = Verdict(
+        claim=_ranks_by_name(diagnosis.claim),
+        recheck=diagnosis.recheck,
+        have_waiters_gone=diagnosis.have_waiters_gone,
+        gone=pack_ranks(s.rank for s in snapshots if s.gone),
+        answered=pack_ranks(s.rank for s in snapshots if s.presence == Presence.LIVE),
+        has_failed_rank=any(s.has_failed for s in snapshots),
+        has_idle_rank=any(map(is_long_idle, snapshots)),
+        warnings={group: text for s in reversed(snapshots) for group, text in s.warnings.items()},
+    )
+    verdict.announcements = [
+        stragglers.with_machines(said, graph.ranks) for s in snapshots for said in s.announcements
+    ]
+    if diagnosis.stall:
+        verdict.announcements.append(whole_job(diagnosis.stall, graph))
+    if diagnosis.finding:
+        verdict.report = report_on(diagnosis.finding, graph)
+    if ending := diagnosis.ending:
+        verdict.overdue, verdict.hurry = ending.is_overdue, ending.hurry
+        keys = ((rank, wait.key) for rank, waits in ending.waits.items() for wait in waits)
+        verdict.ending = _ranks_by_name(keys)
+        if ending.awaited:
+            verdict.put_off = put_off(ending.awaited, ending.seconds_left)
+    if diagnosis.long_wait:
+        verdict.notice = _notice(diagnosis.long_wait, graph)
+    if diagnosis.suspicion:
+        verdict.suspicion = report_on(diagnosis.suspicion, graph)
+        verdict.suspicion.ranks, verdict.suspicion.overview = [], {}
+        waits = filter(None, map(graph.wait_of, graph.ranks))
+        verdict.suspected_places = sorted({name_place(f) for w in waits for f in w.frames[:2]})
+    return verdict
+
+
+def report_crash(state: Snapshot) -> Report:
+    """For a rank's exception, where nothing is known of the other ranks."""
+    return report_on(crashed([state], world_size=1), Graph({state.rank: state}))
+
+
+def _ranks_by_name(pairs: Iterable[tuple[int, str]]) -> dict[str, str]:
+    """Most ranks of a large job share the name of their wait."""
+    by_name = defaultdict(list)
+    for rank, name in pairs:
+        by_name[name].append(rank)
+    return {name: pack_ranks(ranks) for name, ranks in by_name.items()}
+
+
+def _notice(long_wait: LongWait, graph: Graph) -> WaitNotice:
+    waits = long_wait.waits.values()
+    longest = max(waits, key=lambda wait: wait.seconds)
+    lines = (f"{w.frames[0].file}:{w.frames[0].line}" for w in waits if w.frames)
+    words = still_waiting(long_wait)
+    late = [graph.ranks[rank] for rank in long_wait.late]
+    limit = late[0].stall_timeout if late and all(s.idle for s in late) else None
+    idle = long_wait.idle
+    return WaitNotice(
+        summary=waited_for(idle, long_wait.waits) if idle else words.summary,
+        evidence=describe(group_ranks(graph, long_wait.late)),
+        seconds=longest.seconds,
+        timeout=longest.timeout,
+        place=min(lines, default=longest.op),
+        group=longest.group,
+        position=min(wait.key for wait in waits),
+        certain=long_wait.is_certain,
+        involved=pack_ranks([*long_wait.waits, *long_wait.late]),
+        advice=words.advice,
+        stall_timeout=limit,
+        stall_left=limit - min(longest.seconds, *(s.idle for s in late)) if limit else 0.0,
+    )

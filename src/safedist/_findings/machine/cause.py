@@ -1,0 +1,335 @@
+"""Whether a finding is the fault of the code, of a machine or of neither, and what follows."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
+
+from ..._base.ranks import unpack_ranks
+from ..._base.text import plural
+from ..._core.evidence import obstacle, signs
+from ..._core.evidence.signs import Sign
+from ..._core.snapshot import Error, Snapshot
+from ..._system.launchers import schedulers
+from .. import causes, kinds
+from ..departures.exited import Exited
+from ..departures.stopped import Killed
+from ..finding import Finding
+from ..hangs.stuck import Stuck
+from ..parting.disputes import BlockedInHandler
+from ..report import Report
+from . import known_errors
+from .describe_signs import RELIEF, describe_sign
+from .known_errors import EITHER, MEANINGS, KnownError, find_known_error
+
+#: A link that went down this long before the waits began still counts.
+_LINK_SLACK = 120.0
+#: No machine can make a rank wait for one of these.
+_OWN_OBSTACLES = (obstacle.PROMPT, obstacle.DEBUGGER, obstacle.FORKED_LOCK)
+
+IN_WORDS = {
+    causes.CODE: "the script, its data or its settings",
+    causes.MACHINE: "the machine",
+    causes.OUTSIDE: "outside the job: the scheduler or a person",
+    causes.UNKNOWN: "unknown: the evidence does not say whether it is the code or the machine",
+}
+_MOST_HOSTS, _MOST_SIGNS = 8, 4
+_EXCLUDE = {
+    schedulers.SLURM: "exclude {names} from the next run: `sbatch --exclude={nodes} ...`.",
+    schedulers.KUBERNETES: "exclude {names} from the next run: `kubectl cordon {words}`.",
+    schedulers.KUBERNETES_POD: (
+        "exclude the node of {names} from the next run: `kubectl cordon $(kubectl get pod {words} "
+        "--no-headers -o custom-columns=:spec.nodeName)`."
+    ),
+    schedulers.MPI: "exclude {names} from the next run: leave it out of mpirun's hosts.",
+    "": "exclude {names} from the next run: start no launcher there, and put another host in.",
+}
+_IN_HANDLER = "The error stayed hidden because an `except` or `finally` block makes a collective."
+_SAME_HOST = "The same host again:"
+
+
+class HostSign(NamedTuple):
+    """A sign, and where it was seen."""
+
+    host: str
+    sign: Sign
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Whose fault it is, and the evidence for that."""
+
+    name: str
+    #: The error that says most, and the ranks that have raised it.
+    error: KnownError | None = None
+    raised_by: Sequence[Snapshot] = ()
+    #: The signs that have decided it, and the others.
+    deciding: Sequence[HostSign] = ()
+    others: Sequence[HostSign] = ()
+    #: Whether the culprits are still handling the error.
+    is_in_handler: bool = False
+
+    @property
+    def faulty_hosts(self) -> list[str]:
+        if self.name != causes.MACHINE:
+            return []
+        return sorted({seen.host for seen in self.deciding} or {s.host for s in self.raised_by})
+
+
+def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
+    culprits = [ranks[rank] for rank in finding.culprits if rank in ranks]
+    cause, seen = _from_errors(finding, culprits, ranks), _signs_of_job(ranks)
+    # A failed kernel looks like the script's fault on several hosts, unless a GPU says otherwise.
+    is_kernel = cause.error is not None and cause.error.name == "kernel-failed"
+    if (cause.name in (causes.UNKNOWN, causes.MACHINE) or is_kernel) and not _is_held_up_on_host(
+        finding
+    ):
+        hosts = {snapshot.host for snapshot in cause.raised_by or culprits}
+        near = [entry for entry in seen if entry.host in hosts or not hosts]
+        if faults := list(_faults(finding, cause.error, near, ranks)):
+            cause = replace(cause, name=causes.MACHINE, deciding=faults)
+        elif cause.name == causes.UNKNOWN and _was_killed_for_memory(cause.error, culprits):
+            leaks = [entry for entry in near if entry.sign.grower]
+            cause = replace(cause, name=causes.CODE, deciding=leaks) if leaks else cause
+    others = [entry for entry in seen if entry not in cause.deciding]
+    return replace(cause, others=others, is_in_handler=isinstance(finding, BlockedInHandler))
+
+
+def slowing_signs(slow: Collection[int], ranks: Mapping[int, Snapshot]) -> list[HostSign]:
+    """Those of the hosts and the GPUs of the `slow` ranks. Any rank of a host may have seen one."""
+    places = {(ranks[rank].host, ranks[rank].gpu) for rank in slow if rank in ranks}
+    return [
+        seen
+        for seen in _signs_of_job(ranks)
+        if seen.sign.kind in signs.SLOWING
+        if any(
+            host == seen.host and (not seen.sign.is_about_gpu or seen.sign.is_about(gpu))
+            for host, gpu in places
+        )
+    ]
+
+
+def _from_errors(
+    finding: Finding, culprits: Sequence[Snapshot], ranks: Mapping[int, Snapshot]
+) -> Cause:
+    usual = _usual_cause(finding)
+    if usual != causes.UNKNOWN and finding.kind != kinds.RANK_CRASHED:
+        return Cause(usual)
+    raised: dict[KnownError | None, list[Snapshot]] = defaultdict(list)
+    for snapshot in culprits or ranks.values():
+        if own := snapshot.handling if isinstance(finding, BlockedInHandler) else snapshot.error:
+            raised[_known_error_of(own)].append(snapshot)
+    for error, raised_by in raised.items():
+        if error and error.cause == causes.MACHINE:
+            return Cause(causes.MACHINE, error, raised_by)
+    if finding.kind != kinds.RANK_CRASHED or not raised:
+        return Cause(usual)
+    error, raised_by = next(iter(raised.items()))
+    if error is None:
+        return Cause(usual)
+    # GPUs of several hosts do not break at the same moment.
+    is_widespread = error.name == "kernel-failed" and len({s.host for s in raised_by}) > 1
+    return Cause(causes.CODE if is_widespread else error.cause, error, raised_by)
+
+
+def _usual_cause(finding: Finding) -> str:
+    # The script may have given up because of an error that it caught.
+    gave_up = isinstance(finding, Exited) and any(s.exit_code for s in finding.ranks)
+    # The out-of-memory killer can end a whole job, too.
+    if gave_up or isinstance(finding, Killed):
+        return causes.UNKNOWN
+    if isinstance(finding, Stuck) and (holdup := finding.holdup):
+        locks_itself = any(h.is_rank_itself and h.rank == holdup.rank for h in holdup.holders)
+        if holdup.obstacle.kind in _OWN_OBSTACLES or locks_itself:
+            return causes.CODE
+    return causes.of_kind(finding.kind)
+
+
+def _is_held_up_on_host(finding: Finding) -> bool:
+    """By a file, a socket, a lock or a child, for which a faulty GPU is no reason."""
+    if not isinstance(finding, Stuck):
+        return False
+    return bool(finding.loader or (finding.holdup and finding.holdup.is_lasting))
+
+
+def _known_error_of(error: Error) -> KnownError | None:
+    """The exceptions that led to it count too. Lines of source, which are indented, do not."""
+    messages = [line for line in error.traceback.splitlines() if not line.startswith(" ")]
+    own, chained = map(find_known_error, (error.headline, "\n".join(messages)))
+    return own if own and own.cause == causes.CODE else chained or own
+
+
+def _signs_of_job(ranks: Mapping[int, Snapshot]) -> list[HostSign]:
+    """Each once, and none of a GPU that another job on the same host has."""
+    gpus: dict[str, set[str]] = defaultdict(set)
+    found: dict[tuple[object, ...], HostSign] = {}
+    for snapshot in ranks.values():
+        gpus[snapshot.host].add(snapshot.gpu)
+        for sign in snapshot.signs:
+            xid = sign.value if sign.kind == signs.XID else 0
+            key = snapshot.host, sign.kind, sign.subject, sign.detail, xid
+            if key not in found or sign.grower or sign.is_full:
+                found[key] = HostSign(snapshot.host, sign)
+    return [
+        entry
+        for entry in found.values()
+        if not entry.sign.is_about_gpu or any(map(entry.sign.is_about, gpus[entry.host]))
+    ]
+
+
+def _faults(
+    finding: Finding,
+    error: KnownError | None,
+    seen: Sequence[HostSign],
+    ranks: Mapping[int, Snapshot],
+) -> Iterator[HostSign]:
+    """The signs that explain this failure. A link that is down explains no failed write."""
+    part = error.part if error else ""
+    is_of_transport = part == known_errors.NETWORK or not finding.culprits
+    waited = max((wait.seconds for s in ranks.values() for wait in s.waits), default=0.0)
+    for entry in seen:
+        sign = entry.sign
+        has_flapped = sign.kind == signs.LINK_FLAPPED and sign.seconds_ago <= waited + _LINK_SLACK
+        if sign.kind == signs.REMAP_FAILED:
+            explains = part == known_errors.GPU
+        elif sign.is_gpu_fault:
+            explains = part not in (known_errors.DISK, known_errors.HOST)
+        elif sign.kind == signs.LINK_DOWN or has_flapped:
+            explains = is_of_transport and not isinstance(finding, Killed)
+        else:
+            explains = sign.is_full and part == known_errors.DISK
+        if explains:
+            yield entry
+
+
+def _was_killed_for_memory(error: KnownError | None, culprits: Sequence[Snapshot]) -> bool:
+    is_loader = error is not None and error.name == "loader-killed"
+    return is_loader or any(snapshot.clues.get("oom_kills") for snapshot in culprits)
+
+
+def with_cause(report: Report, cause: Cause) -> Report:
+    """For a report on a finding."""
+    hosts = cause.faulty_hosts or _hosts_of_culprits(report)
+    why = _why(cause)
+    if cause.name == causes.MACHINE:
+        words = f"the machine {_list(hosts)}: {why}"
+    else:
+        words = IN_WORDS[cause.name] + (f": {why}" if cause.deciding else "")
+    advice = _advice(cause, why)
+    if advice and cause.is_in_handler:
+        advice = f"{_IN_HANDLER} {advice}"
+    others = [f"on {host}, {describe_sign(sign)}" for host, sign in cause.others]
+    shown = ["", *others[:_MOST_SIGNS]] if others else []
+    return replace(
+        report,
+        cause=cause.name,
+        cause_summary=words,
+        culprit_hosts=hosts,
+        advice=advice or report.advice,
+        evidence=[*report.evidence, *shown],
+        details=[*report.details, *others[_MOST_SIGNS:]],
+    )
+
+
+def blaming(report: Report, cause: str, hosts: Sequence[str] = ()) -> Report:
+    """For a report that rests on no finding."""
+    names = sorted(set(hosts)) or _hosts_of_culprits(report)
+    words = IN_WORDS[cause] + (f" {_list(names)}" if cause == causes.MACHINE and names else "")
+    return replace(report, cause=cause, cause_summary=words, culprit_hosts=names)
+
+
+def with_usual_cause(report: Report) -> Report:
+    return report if report.cause_summary else blaming(report, causes.of_kind(report.kind))
+
+
+def with_exclusion(report: Report, scheduler: str) -> Report:
+    """Add how to keep the job off its faulty hosts, unless that has been done."""
+    # NCCL_HOSTID follows the slash.
+    hosts = list(dict.fromkeys(host.partition("/")[0] for host in report.culprit_hosts))
+    if report.cause != causes.MACHINE or not 0 < len(hosts) <= _MOST_HOSTS:
+        return report
+    nodes = shlex.quote(",".join(host.partition(".")[0] for host in hosts))
+    how = _EXCLUDE[scheduler].format(names=_list(hosts), nodes=nodes, words=shlex.join(hosts))
+    if "from the next run" in report.advice:
+        return report
+    is_conditional = report.advice.endswith(",")
+    return replace(
+        report, advice=f"{report.advice} {how if is_conditional else how[0].upper() + how[1:]}"
+    )
+
+
+def with_earlier_culprits(report: Report, times: Mapping[str, int]) -> Report:
+    """`times` says in how many earlier attempts each host was a culprit."""
+    again = [
+        f"{host} was also the culprit in {plural(times[host], 'earlier attempt')} of this job"
+        for host in report.culprit_hosts
+        if times.get(host)
+    ]
+    if not again or any(warning.startswith(_SAME_HOST) for warning in report.warnings):
+        return report
+    warning = f"{_SAME_HOST} {'; '.join(again[:_MOST_SIGNS])}. Try the job without it."
+    return replace(report, warnings=[warning, *report.warnings])
+
+
+def _hosts_of_culprits(report: Report) -> list[str]:
+    culprits = set(report.culprits)
+    hosts = {state["host"] for state in report.ranks if state["rank"] in culprits}
+    for host, ranks in report.overview.get("hosts", {}).items():
+        if not culprits.isdisjoint(unpack_ranks(ranks)):
+            hosts.add(host)
+    return sorted(hosts - {"?"})
+
+
+def _why(cause: Cause) -> str:
+    if cause.deciding:
+        several = len({seen.host for seen in cause.deciding}) > 1
+        return "; ".join(
+            (f"on {host}, " if several else "") + describe_sign(sign)
+            for host, sign in cause.deciding[:_MOST_SIGNS]
+        )
+    if cause.error is None or not cause.error.name:
+        return ""
+    gpus = sorted({f"GPU {snapshot.gpu}" for snapshot in cause.raised_by if snapshot.gpu})
+    where = f" ({_list(gpus)})" if gpus and cause.error.part == known_errors.GPU else ""
+    return MEANINGS[cause.error.name].summary + where
+
+
+def _advice(cause: Cause, why: str) -> str:
+    """Empty where the finding's own advice stands."""
+    error = cause.error
+    if cause.name == causes.MACHINE:
+        return _advice_on_machine(cause)
+    if cause.deciding:
+        return f"The job used up its memory. {RELIEF[signs.MEMORY]}"
+    if error is None or error.cause == causes.CODE:
+        return ""
+    if cause.name == causes.CODE:
+        return f"It failed on several hosts at once, so it is a bug. {MEANINGS[error.name].advice}"
+    if not error.name:
+        return f"The full report has the traceback. {EITHER}"
+    either = f" {EITHER}" if error.part == known_errors.GPU else ""
+    return f"{why[0].upper()}{why[1:]}. {MEANINGS[error.name].advice}{either}"
+
+
+def _advice_on_machine(cause: Cause) -> str:
+    """`with_exclusion` completes it. It ends in a comma where excluding may not help."""
+    hosts, error = _list(cause.faulty_hosts), cause.error
+    if error is not None and error.part == known_errors.DISK:
+        name = "disk-full" if cause.deciding else error.name
+        start = f"On {hosts}, {MEANINGS[name].summary}. {MEANINGS[name].advice}"
+        if len(cause.faulty_hosts) > _MOST_HOSTS:
+            return start
+        return f"{start} If other hosts do not share that disk,"
+    gpus = {f"GPU {s.subject}" for _, s in cause.deciding if s.is_about_gpu}
+    if error is not None and error.part == known_errors.GPU and not cause.deciding:
+        gpus = {f"GPU {s.gpu}" if s.gpu else "a GPU" for s in cause.raised_by}
+    if gpus:
+        return f"The fault is in {_list(sorted(gpus))} of {hosts}. {MEANINGS['gpu-ecc'].advice}"
+    return f"The fault is in the network of {hosts}. {MEANINGS['infiniband-port'].advice}"
+
+
+def _list(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_HOSTS} more" if len(names) > _MOST_HOSTS else ""
+    return ", ".join(names[:_MOST_HOSTS]) + more

@@ -1,0 +1,294 @@
+"""The signs that are read on demand: of GPUs, InfiniBand, the CPU limit and NCCL's monitor."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import importlib
+import json
+import os
+import re
+import socket
+import threading
+from pathlib import PurePosixPath
+from typing import Any, Callable, Iterator, NamedTuple
+
+from ..._base.timing import CLOCK
+from ..._core.evidence import signs
+from ..._core.evidence.signs import Sign
+from ..._system.proc import procfs
+
+#: Hardware slowdown, heat, and the power brake. The power cap, 0x4, is normal under load.
+_SLOWED_DOWN = 0x8 | 0x20 | 0x40 | 0x80
+#: A broken GPU can report without end.
+_MOST_EVENTS = 64
+
+_DOWNED = "link_downed"
+#: port_xmit_wait and port_xmit_discards are left out, since congestion raises them.
+_COUNTERS = (_DOWNED, "link_error_recovery", "symbol_error", "port_rcv_errors")
+
+#: Most jobs with a limit reach it now and then.
+_MOSTLY = 0.5
+_FEWEST_PERIODS = 20
+
+USUAL_ADDRESS = "localhost:28028"
+#: RAS waits one second for the other hosts. The JSON form needs NCCL 2.28.7.
+_REQUEST = b"TIMEOUT 1\nSET FORMAT json\nSTATUS\n"
+PATIENCE = 1.5
+_LONGEST_ANSWER = 64 << 20
+#: NCCL 2.28 leaves out a comma in the entry of each missing rank.
+_LOST_COMMA = re.compile(rb'("nvml_dev": -?\d+)(?=\s+"status")')
+
+
+class _Gpu(NamedTuple):
+    number: str
+    uuid: str
+    handle: Any
+    ecc_errors: int
+
+
+class Gpus:
+    """Owns a set of NVML events, which keeps the Xids until they are asked for.
+
+    One thread at a time calls it. Without nvidia-ml-py or a driver it has no GPUs.
+    """
+
+    def __init__(self, counts_earlier_errors: bool = False) -> None:
+        self._gpus: list[_Gpu] = []
+        self._lost_at_start: list[Sign] = []
+        self._xids: list[Sign] = []
+        self._events = None
+        try:
+            self._nvml: Any = importlib.import_module("pynvml")
+        except ImportError:
+            return
+        with contextlib.suppress(self._nvml.NVMLError):
+            self._nvml.nvmlInit()
+            self._events = self._ask(self._nvml.nvmlEventSetCreate)
+            for number in range(self._nvml.nvmlDeviceGetCount()):
+                self._add(number, counts_earlier_errors)
+
+    @property
+    def count(self) -> int:
+        return len(self._gpus) + len(self._lost_at_start)
+
+    def signs(self) -> list[Sign]:
+        self._take_events()
+        found = [sign for gpu in self._gpus for sign in self._state_of(gpu)]
+        return [*self._xids, *self._lost_at_start, *found]
+
+    def is_busy(self, name: str) -> bool:
+        """Whether a kernel has run of late on the GPU with that number or UUID."""
+        named = (gpu for gpu in self._gpus if Sign("", gpu.number, 0, gpu.uuid).is_about(name))
+        rates = (self._ask(self._nvml.nvmlDeviceGetUtilizationRates, gpu.handle) for gpu in named)
+        return any(rate is not None and rate.gpu > 0 for rate in rates)
+
+    def close(self) -> None:
+        """NVML itself stays open, since torch and NCCL may be using it."""
+        events, self._events = self._events, None
+        if events is not None:
+            self._ask(self._nvml.nvmlEventSetFree, events)
+
+    def _add(self, number: int, counts_earlier_errors: bool) -> None:
+        nvml = self._nvml
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(number)
+            uuid = nvml.nvmlDeviceGetUUID(handle)
+            errors = 0 if counts_earlier_errors else self._ecc_errors(handle)
+        except nvml.NVMLError as error:
+            if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+                self._lost_at_start.append(Sign(signs.GPU_LOST, str(number)))
+            return
+        uuid = uuid.decode() if isinstance(uuid, bytes) else uuid  # bytes before nvidia-ml-py 11.5
+        self._gpus.append(_Gpu(str(number), uuid, handle, errors))
+        if self._events is not None:
+            xids = nvml.nvmlEventTypeXidCriticalError
+            self._ask(nvml.nvmlDeviceRegisterEvents, handle, xids, self._events)
+
+    def _take_events(self) -> None:
+        for _ in range(_MOST_EVENTS if self._events is not None else 0):
+            event = self._ask(self._nvml.nvmlEventSetWait, self._events, 0)
+            if event is None:
+                return
+            for gpu in self._gpus:
+                sign = Sign(signs.XID, gpu.number, event.eventData, gpu.uuid)
+                # The handles are pointers, which ctypes does not compare by value.
+                if bytes(gpu.handle) == bytes(event.device) and sign not in self._xids:
+                    self._xids.append(sign)
+
+    def _state_of(self, gpu: _Gpu) -> Iterator[Sign]:
+        nvml = self._nvml
+        try:
+            errors = self._ecc_errors(gpu.handle) - gpu.ecc_errors
+        except nvml.NVMLError:
+            yield Sign(signs.GPU_LOST, gpu.number, detail=gpu.uuid)
+            return
+        if errors > 0:
+            yield Sign(signs.ECC, gpu.number, errors, gpu.uuid)
+        rows = self._ask(nvml.nvmlDeviceGetRemappedRows, gpu.handle)
+        if rows and rows[3]:
+            yield Sign(signs.REMAP_FAILED, gpu.number, detail=gpu.uuid)
+        reasons = self._ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu.handle)
+        if reasons and reasons & _SLOWED_DOWN:
+            yield Sign(signs.GPU_THROTTLED, gpu.number, detail=gpu.uuid)
+
+    def _ecc_errors(self, handle: Any) -> int:
+        """Since the driver was loaded; 0 for a GPU without ECC. It raises if the GPU is lost."""
+        nvml = self._nvml
+        kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        try:
+            return int(nvml.nvmlDeviceGetTotalEccErrors(handle, *kind))
+        except nvml.NVMLError as error:
+            if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+                raise
+            return 0
+
+    def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """None where this GPU or this driver has no answer."""
+        with contextlib.suppress(self._nvml.NVMLError):
+            return function(*arguments)
+        return None
+
+
+class Ports:
+    """Owns the counters of the ports that were active at the start. One thread at a time calls it.
+
+    The counters are totals of the whole host, so only a rise says anything of this job.
+    """
+
+    def __init__(self, root: str = "") -> None:
+        folders = sorted(glob.glob(f"{glob.escape(root)}/sys/class/infiniband/*/ports/*"))
+        self.count, self.active = len(folders), list(filter(_is_active, folders))
+        self._at_start = {
+            (folder, name): _counter(folder, name) for folder in self.active for name in _COUNTERS
+        }
+        #: For each counter that has risen: by how much, and when that was first seen.
+        self._rises: dict[tuple[str, str], tuple[int, float]] = {}
+
+    def signs(self, now: float) -> list[Sign]:
+        down = [folder for folder in self.active if not _is_active(folder)]
+        found = [Sign(signs.LINK_DOWN, _name(folder)) for folder in down]
+        for (folder, name), before in self._at_start.items():
+            if before is None or (rise := (_counter(folder, name) or 0) - before) <= 0:
+                continue
+            if rise != self._rises.get((folder, name), (0, now))[0]:
+                self._rises[folder, name] = rise, now
+            age = now - self._rises[folder, name][1]
+            if name != _DOWNED:
+                found.append(Sign(signs.LINK_ERRORS, _name(folder), rise, name))
+            elif folder not in down:
+                found.append(Sign(signs.LINK_FLAPPED, _name(folder), rise, seconds_ago=age))
+        return found
+
+
+def _is_active(folder: str) -> bool:
+    """The file reads as "4: ACTIVE"."""
+    return "ACTIVE" in procfs.read(f"{folder}/state")
+
+
+def _counter(folder: str, name: str) -> int | None:
+    return procfs.read_number(f"{folder}/counters/{name}")
+
+
+def _name(folder: str) -> str:
+    """As NCCL_IB_HCA has it: "mlx5_0:1"."""
+    path = PurePosixPath(folder)
+    return f"{path.parent.parent.name}:{path.name}"
+
+
+class CpuThrottling:
+    """Owns the counts from when it was made. Any thread may call it."""
+
+    def __init__(self, root: str = "") -> None:
+        files = (f"{folder}/cpu.stat" for folder in procfs.cgroup_folders("cpu", root))
+        self._at_start = {file: procfs.read_table(file) for file in files}
+
+    def signs(self) -> list[Sign]:
+        for file, before in self._at_start.items():
+            now = procfs.read_table(file)
+            periods, throttled = (
+                now.get(name, 0) - before.get(name, 0) for name in ("nr_periods", "nr_throttled")
+            )
+            if periods >= _FEWEST_PERIODS and throttled >= _MOSTLY * periods:
+                return [Sign(signs.CPU_THROTTLED, value=100 * throttled // periods)]
+        return []
+
+
+def missing_ranks(address: str, rank: int, world_size: int) -> list[Sign]:
+    """Empty unless this job's own NCCL answers at `address`, on this host."""
+    try:
+        answer = _LOST_COMMA.sub(rb"\1,", _ask(address))
+        communicators = json.loads(answer[answer.index(b"{") :])["communicators"]
+        own = [c for c in communicators if _is_of_world(c, rank, world_size)]
+        missing = [entry for communicator in own for entry in communicator["missing_ranks"]]
+        return [sign for entry in missing if (sign := _sign_of(entry))]
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
+        return []
+
+
+def _ask(address: str) -> bytes:
+    host, _, port = address.rpartition(":")
+    # NCCL reads a name as IPv4, and wants brackets around IPv6.
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    with socket.socket(family) as connection:
+        connection.settimeout(PATIENCE)
+        connection.bind((host.strip("[]"), 0))  # fails unless the address is this host's
+        connection.connect((host.strip("[]"), int(port)))
+        connection.sendall(_REQUEST)
+        with connection.makefile("rb") as answer:
+            return answer.read(_LONGEST_ANSWER)
+
+
+def _is_of_world(communicator: dict[str, Any], rank: int, world_size: int) -> bool:
+    """Jobs on one host share the port. Only a group of all ranks numbers them as the job does."""
+    members = [(member["rank"], member["pid"]) for member in communicator["ranks"]]
+    return communicator["size"] == world_size and (rank, os.getpid()) in members
+
+
+def _sign_of(entry: dict[str, Any]) -> Sign | None:
+    """A rank that answers is missing too, once it has destroyed its communicator."""
+    status = entry["status"]
+    if not status["considered_dead"] and not status["unresponsive"]:
+        return None
+    kind = signs.NCCL_DEAD if status["considered_dead"] else signs.NCCL_SILENT
+    return Sign(kind, str(int(entry["rank"])), detail=str(entry["host"]))
+
+
+class Devices:
+    """Owns the probes, and lets one thread at a time at each. Every call may hang."""
+
+    def __init__(self) -> None:
+        self._gpus: Gpus | None = None
+        self._ports: Ports | None = None
+        self._cpu: CpuThrottling | None = None
+        self._gpu_lock, self._port_lock = threading.Lock(), threading.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._cpu is None and not (self._gpus and self._gpus.count)
+
+    def follow_gpus(self) -> None:
+        """NVML keeps no Xid from before this."""
+        with self._gpu_lock:
+            self._gpus = self._gpus or Gpus()
+
+    def follow_host(self) -> None:
+        self._ports, self._cpu = Ports(), CpuThrottling()
+
+    def host_signs(self) -> list[Sign]:
+        with self._port_lock:
+            found = self._ports.signs(CLOCK.now()) if self._ports else []
+        return found + (self._cpu.signs() if self._cpu else [])
+
+    def gpu_signs(self) -> list[Sign]:
+        with self._gpu_lock:
+            return self._gpus.signs() if self._gpus else []
+
+    def is_gpu_busy(self, name: str) -> bool:
+        with self._gpu_lock:
+            return self._gpus is not None and self._gpus.is_busy(name)
+
+    def close(self) -> None:
+        with self._gpu_lock:
+            if self._gpus is not None:
+                self._gpus.close()

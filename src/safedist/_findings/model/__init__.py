@@ -1,0 +1,1 @@
+"""Models that differ between ranks, in their structure or in their weights."""

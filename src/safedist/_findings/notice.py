@@ -1,0 +1,101 @@
+"""What safedist tells the console, the script and the webhook of a job that goes on."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Mapping, Sequence
+
+from .._base.durations import format_duration
+from .._base.frames import Frame, frame_line
+from .._base.ranks import name_ranks
+from .._core.evidence.signs import Sign
+from .._core.snapshot import Snapshot
+from .machine import describe_signs
+from .report import Report, paragraph
+from .verdict import WaitNotice
+
+LOST_STORE = (
+    "the store does not answer; training goes on, but a report can now only cover the ranks of "
+    "this node"
+)
+
+
+@dataclass
+class Notice:
+    """Something that is not a failure yet. `str(notice)` is what the console shows."""
+
+    #: "long-wait", "suspicion", "completed-mismatch", "shortage", "stall", "straggler" or
+    #: "slowdown".
+    kind: str
+    summary: str
+    #: The lines below the summary.
+    details: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *self.details])
+
+
+def long_wait(notice: WaitNotice, may_abort: bool, warnings: Sequence[str]) -> str:
+    lines = [f"{notice.summary}; {_outlook(notice, may_abort)}"]
+    lines += [f"  {line}" for line in notice.evidence]
+    if notice.advice:
+        lines += paragraph("Next", notice.advice)
+        lines += [line for warning in warnings for line in paragraph("Also", warning)]
+    return "\n".join(lines)
+
+
+def wait_ended(place: str, seconds: float) -> str:
+    return f"the wait at {place.rpartition('/')[2]} ended after {format_duration(seconds)}"
+
+
+def slow_teardown(seconds: float, running: Sequence[Snapshot]) -> str:
+    message = (
+        f"destroy_process_group has not returned for {format_duration(seconds)}: it can wait for "
+        f"the other ranks of its host, and {name_ranks([s.rank for s in running], 'has', 'have')} "
+        "not called it"
+    )
+    lines = [f"  rank {s.rank}: {frame_line(s.frames[0])}" for s in running if s.frames]
+    return "\n".join([message, *lines[:3]])
+
+
+def shortage(host: str, sign: Sign) -> str:
+    lines = [describe_signs.shortage(host, sign), f"  {describe_signs.describe_use(sign)}"]
+    return "\n".join([*lines, *paragraph("Next", describe_signs.RELIEF[sign.kind])])
+
+
+def suspicion(report: Report) -> str:
+    start = f"likely {report.kind}, not proven, so the job has until its timeout"
+    return str(dataclasses.replace(report, summary=f"{start}: {report.summary}", cause_summary=""))
+
+
+def completed_mismatch(
+    numbers: range, sides: Mapping[int, Sequence[tuple[str, Frame | None]]], may_hang: bool
+) -> str:
+    """`sides` are two ranks, with what each issued at the first difference if that is known."""
+    if len(numbers) == 1:
+        where = f"as their collective #{numbers[0]}"
+    else:
+        where = f"among their collectives #{numbers[0]} to #{numbers[-1]}"
+    outcome = "are probably wrong or the job hangs" if may_hang else "are probably wrong"
+    ranks = " and ".join(map(str, sides))
+    lines = [f"ranks {ranks} issued different things {where}, so the results {outcome}"]
+    for rank, calls in sides.items():
+        for signature, frame in calls:
+            lines.append(f"  rank {rank}, {signature}")
+            lines += [f"      {frame_line(frame)}"] if frame else []
+    return "\n".join(lines)
+
+
+def _outlook(notice: WaitNotice, may_abort: bool) -> str:
+    until_timeout = math.inf if notice.timeout is None else notice.timeout - notice.seconds
+    if notice.stall_timeout is not None and 0 < notice.stall_left < until_timeout:
+        left, limit = map(format_duration, (notice.stall_left, notice.stall_timeout))
+        what = "aborting" if may_abort else "reporting a failure"
+        return f"{what} in {left} unless some rank does work (stall timeout {limit})"
+    if notice.timeout is None:
+        return "this wait has a limit of the script's own"
+    left, timeout = map(format_duration, (notice.timeout - notice.seconds, notice.timeout))
+    what = "aborting" if may_abort and notice.certain else "reporting a failure"
+    return f"{what} in {left} unless the wait ends (timeout {timeout})"

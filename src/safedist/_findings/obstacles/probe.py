@@ -1,0 +1,152 @@
+"""What holds up the trainer, from its frames and from /proc."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import threading
+import time
+from dataclasses import replace
+from typing import Callable, NamedTuple
+
+from ..._base.background import native_id_of
+from ..._base.log import log
+from ..._base.secrets.patterns import REDACTED
+from ..._base.text import excerpt
+from ..._core.evidence.obstacle import BUILD_LOCK, CHILD, FILE, FILE_LOCK, FORKED_LOCK, Obstacle
+from ..._system.proc import descriptors, procfs
+from ..._system.proc.syscalls import Syscall, syscall_of, wakeups
+from ..._system.python import sources, stacks
+from ..._system.torch_text.frames import loader_workers
+from . import probe_kernel
+from .probe_stack import Signs, signs_of
+
+#: For a glance, and for a search through other processes. The judge does not wait much longer.
+_GLANCE, _SEARCH = 0.25, 0.6
+#: A signal wakes a thread, which then goes back into the same call.
+_WAKEUPS_BY_SIGNALS = 2
+
+
+class _Sleep(NamedTuple):
+    """A system call, and when a thread was first seen in it."""
+
+    call: Syscall
+    wakeups: int
+    since: float
+
+
+class ObstacleFinder:
+    """Owns the trainer's latest system call, to tell one that lasts from many short ones.
+
+    /proc is read on a background thread under a deadline, and the file in question never is.
+    """
+
+    def __init__(self, stack_of_worker: Callable[[int], str]) -> None:
+        self._stack_of_worker = stack_of_worker
+        self._trainer = 0
+        self._sleep: _Sleep | None = None
+        self._has_woken = False
+
+    def glance(self, trainer: int) -> Obstacle | None:
+        """Cheap enough for every snapshot: it looks at no other process but an awaited child."""
+        self._trainer = trainer
+        return _in_time(
+            lambda: self._glance(signs_of(trainer), _call_of(trainer), trainer), _GLANCE
+        )
+
+    def search(self, seen: Obstacle | None) -> Obstacle | None:
+        """For a failed job: add to a glance who holds a lock, and what the children wait for."""
+        return _in_time(lambda: self._search(self._trainer, seen), _SEARCH) or seen
+
+    def _glance(self, signs: Signs, call: Syscall | None, trainer: int) -> Obstacle | None:
+        seconds = self._seconds_in(call, trainer)
+        in_call = probe_kernel.obstacle_in(call) if call else None
+        if in_call is not None:
+            in_call.seconds = seconds
+        # A compiler or a polled lock on a dead mount is held up by the mount.
+        if signs.obstacle and not (in_call and in_call.kind == FILE and seconds > 1):
+            return signs.obstacle
+        pid = signs.child or (call.integer(0) if call and call.name == "wait4" else 0)
+        if in_call is None and pid > 0 and (child := procfs.process(pid)):
+            return Obstacle(CHILD, child=child)
+        return in_call
+
+    def _seconds_in(self, call: Syscall | None, trainer: int) -> float:
+        if call is None:
+            self._sleep = None
+            return 0.0
+        now, before = (
+            _Sleep(call, wakeups(call.pid, native_id_of(trainer)), time.monotonic()),
+            self._sleep,
+        )
+        is_same_call = before is not None and before.call == call
+        self._has_woken = before is not None and now.wakeups > before.wakeups + _WAKEUPS_BY_SIGNALS
+        if before and is_same_call and not self._has_woken:
+            return round(now.since - before.since, 1)
+        self._sleep = now
+        return 0.0
+
+    def _search(self, trainer: int, seen: Obstacle | None) -> Obstacle | None:
+        call, deadline = _call_of(trainer), time.monotonic() + _SEARCH * 0.8
+        if seen is None:
+            return self._find_unseen(trainer, call, deadline)
+        if seen.child is not None:
+            return probe_kernel.obstacle_below(seen.child.pid, deadline)
+        if seen.kind not in (FILE_LOCK, BUILD_LOCK) or REDACTED in seen.target:
+            return seen
+        if call and (kind := probe_kernel.lock_kind(call)):
+            return _with_holders(seen, seen.target, kind, deadline)
+        # /proc spells a path without its links. The trainer, which polls, gets through the folder.
+        folder, name = os.path.split(seen.target)
+        kind = probe_kernel.OPEN if seen.kind == BUILD_LOCK else probe_kernel.FLOCK
+        return _with_holders(seen, os.path.join(os.path.realpath(folder), name), kind, deadline)
+
+    def _find_unseen(self, trainer: int, call: Syscall | None, deadline: float) -> Obstacle | None:
+        """The waits that a glance cannot explain."""
+        signs = signs_of(trainer)
+        if workers := loader_workers(stacks.frame_of(trainer)):
+            found = probe_kernel.obstacle_of_workers(workers, deadline)
+            return None if found and self._is_wait_for_event(found) else found
+        if signs.waits_for_pool:
+            started = list(vars(multiprocessing.process)["_children"])
+            return probe_kernel.locked_fork_among([child.pid for child in started])
+        if call and (pid := probe_kernel.child_awaited_in(call)):
+            return probe_kernel.obstacle_below(pid, deadline)
+        # The script's own loop around a lock: it sleeps and wakes in a function that takes one.
+        if call and call.is_sleep and self._has_woken and signs.lock_kind:
+            paths = probe_kernel.open_and_held_by_others(signs.lock_kind)
+            if len(paths) == 1:
+                lock = Obstacle(FILE_LOCK, paths.pop())
+                return _with_holders(lock, lock.target, signs.lock_kind, deadline)
+        return None
+
+    def _is_wait_for_event(self, found: Obstacle) -> bool:
+        """To the kernel, an Event or a Queue looks like a lock, but no fork has locked it."""
+        if found.kind != FORKED_LOCK or found.child is None:
+            return False
+        stack = stacks.parse_dump(f"Thread 0x0\n{self._stack_of_worker(found.child.pid)}")[0]
+        return bool(stack) and (stack[-1].file, stack[-1].function) == (threading.__file__, "wait")
+
+
+def _with_holders(lock: Obstacle, path: str, kind: str, deadline: float) -> Obstacle:
+    return replace(lock, holders=probe_kernel.holders_of(path, kind, os.getpid(), deadline))
+
+
+def _in_time(find: Callable[[], Obstacle | None], seconds: float) -> Obstacle | None:
+    found: list[Obstacle] = []
+
+    def task() -> None:
+        with log.guard("look at what the script waits for"):
+            if obstacle := find():
+                found.append(replace(obstacle, target=excerpt(obstacle.target, 4096)))
+
+    if sources.reader is not None:
+        sources.reader.attempt("obstacle", task, seconds)
+    return found[0] if found else None
+
+
+def _call_of(thread: int) -> Syscall | None:
+    pid = os.getpid()
+    # The /proc of another pid namespace would tell of some other process.
+    is_ours = descriptors.link(pid, "../self") == str(pid)
+    return syscall_of(pid, native_id_of(thread)) if is_ours else None

@@ -1,0 +1,1 @@
+"""Jobs that are slower than they could be: stragglers and slowdowns."""

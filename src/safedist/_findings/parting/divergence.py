@@ -1,0 +1,121 @@
+"""Why ranks took different paths, and which of them that sets apart."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+from ..._base.ranks import minority
+from ..._core.snapshot import DDP_CONSTRUCTOR, Snapshot, Wait
+from ..._core.waits.graph import Graph, WaitSet
+from ..._core.waits.mismatch import Mismatch
+from ..mistake import Mistake
+from .mistakes import UnevenNewGroup, UnusedParameters, find_mistake
+from .parting import Parting, find_parting
+from .path_mistakes import (
+    SwallowedInForward,
+    ThreadsShareGroup,
+    mistake_before_branches,
+    mistake_on_paths,
+)
+from .paths import Goal
+
+_MOST_COMPARISONS = 4
+
+
+class Explanation(NamedTuple):
+    """As much as the evidence shows."""
+
+    mistake: Mistake | None = None
+    parting: Parting | None = None
+    #: The ranks that a branch sets apart from the rest. Empty if none is known to.
+    set_apart: Sequence[int] = ()
+
+
+def explain_mismatch(graph: Graph, mismatch: Mismatch) -> Explanation:
+    if mismatch.is_in_new_group:
+        return Explanation(UnevenNewGroup())
+    sides = [ranks for _, ranks in mismatch.smallest_first()]
+    place = mismatch.place
+    goal = Goal(mismatch.group, *((place, 0) if mismatch.by_position else (0, place)))
+    pair = [sides[0], sides[-1]]
+    ends: dict[int, Goal | None] = {rank: goal for side in pair for rank in side}
+    ends.update(dict.fromkeys(mismatch.variants.get(DDP_CONSTRUCTOR, ())))
+    parting = find_parting(graph.ranks, pair, ends)
+    if parting is not None and _is_misled_by_later_wait(parting, mismatch.waits):
+        parting = None
+    found = _explain(graph, mismatch.group, sides, parting)
+    return found if len(sides) == 2 else found._replace(set_apart=[])
+
+
+def explain_absence(
+    graph: Graph, wait_sets: Sequence[WaitSet], known: Collection[int], late: Collection[int] = ()
+) -> Explanation:
+    """Compare the ranks in a wait with those of the `known` ranks that have not come to it.
+
+    The `late` ones are on neither side: they may yet go either way.
+    """
+    first = None
+    largest = sorted(wait_sets, key=lambda wait_set: (-len(wait_set.members), len(wait_set.absent)))
+    for wait_set in largest[:_MOST_COMPARISONS]:
+        sides = [
+            sorted(wait_set.members - wait_set.absent),
+            sorted(wait_set.absent.difference(late)),
+        ]
+        ends: dict[int, Wait | None] = dict(wait_set.waits)
+        ends.update((r, _own_wait(graph, r)) for r in wait_set.absent.intersection(known))
+        parting = find_parting(graph.ranks, sides, ends)
+        parting = None if parting is None or parting.is_same_call else parting
+        found = _explain(graph, wait_set.longest.group, sides, parting)
+        if parting is not None and parting.branches:
+            return found
+        first = first or found
+    return first or Explanation()
+
+
+def _is_misled_by_later_wait(parting: Parting, waits: Mapping[int, Wait]) -> bool:
+    """A side without a mark is placed where it stands, and it may have issued the call earlier."""
+    issued_at, stands_elsewhere = set(), False
+    for side in parting.sides:
+        frames = next((waits[rank].frames for rank in side.ranks if rank in waits), None)
+        if not frames:
+            return False
+        line = frames[0].function, frames[0].line  # nodes may spell a file differently
+        issued_at.add(line)
+        if side.mark is None and line not in {(p.function, p.line) for p in side.stack}:
+            stands_elsewhere = True
+    return stands_elsewhere and parting.is_same_call != (len(issued_at) == 1)
+
+
+def _own_wait(graph: Graph, rank: int) -> Wait | None:
+    return None if graph.ranks[rank].has_left else graph.wait_of(rank)
+
+
+def _explain(
+    graph: Graph, group: str, sides: Sequence[Sequence[int]], parting: Parting | None
+) -> Explanation:
+    ranks: Mapping[int, Snapshot] = graph.ranks
+    mistake = parting and mistake_before_branches(parting, ranks)
+    mistake = mistake or find_mistake([ranks[rank] for side in sides for rank in side], group)
+    if parting is None:
+        return Explanation(mistake)
+    if isinstance(mistake, (UnusedParameters, ThreadsShareGroup)):
+        return Explanation(mistake, replace(parting, branches=[]))
+    if isinstance(mistake, SwallowedInForward):
+        handlers = [branch for branch in parting.branches if branch.is_try]
+        return Explanation(mistake, replace(parting, branches=handlers), mistake.ranks)
+    mistake = mistake or mistake_on_paths(parting, ranks)
+    return Explanation(mistake, parting, _set_apart(parting, [sides[0], sides[-1]]))
+
+
+def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:
+    """The smaller side. Of two that are as large, the one that has taken the branch."""
+    if not parting.branches:
+        return []
+    if len(sides[0]) != len(sides[1]):
+        return minority(sides)
+    first, *others = parting.branches
+    if parting.enclosed is not None:
+        side = parting.sides.index(parting.enclosed)
+        return list(sides[side]) if all(branch.taker == side for branch in others) else []
+    return list(sides[first.taker]) if first.is_jump and not others else []

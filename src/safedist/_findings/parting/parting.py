@@ -1,0 +1,313 @@
+"""Where two sides of a job parted: their first real difference, and the branch that led to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Collection, Iterator, Mapping, Sequence
+
+from ..._core.evidence import trail
+from ..._core.evidence.trail import Function, Mark, Place, Stack, Statement
+from ..._core.snapshot import BACKWARD, DDP_STEP, POINT_TO_POINT, Snapshot, Wait
+from ..._system.torch_text.libraries import purpose_of
+from .flow import Choice, Flow
+from .paths import Goal, Path, Spelling, Visit, path_of
+
+#: With more places than this at which the ranks may have parted, none is named.
+_MOST_BRANCHES = 3
+_CONDITIONS = (trail.IF, trail.INLINE_IF)
+
+
+@dataclass(frozen=True)
+class Side:
+    """Ranks that went the same way, and what they did first that the other side did not."""
+
+    ranks: list[int]
+    #: Empty if they ran to the end of the script. Without a `mark`, they stand there now.
+    stack: Stack
+    mark: Mark | None
+    #: How often they have made the other side's call, if their trail shows that.
+    count_of_other: int | None
+    #: Whether they have gone on since, with calls that paired up by accident.
+    has_gone_on: bool
+    #: Whether they came here from a forward pass of DDP's that had not reached its end.
+    has_left_forward: bool
+
+    @property
+    def is_in_transfer(self) -> bool:
+        return self.mark is not None and self.mark.op in POINT_TO_POINT
+
+    @property
+    def own_place(self) -> Place | None:
+        """The innermost line of the script."""
+        return next((p for p in reversed(self.stack) if p.owner == trail.SCRIPT), None)
+
+    @property
+    def library_part(self) -> Stack:
+        """What that line has called."""
+        return _library_part(self.stack)
+
+    @property
+    def is_hidden_in_library(self) -> bool:
+        """Whether the script's line does not show that it makes a collective."""
+        return _has_package(self.library_part) or bool(purpose_of(self.library_part))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A statement that may have sent the sides different ways. Without one, a library did."""
+
+    place: Place
+    statement: Statement | None
+    #: The side that took the body of the `if`, went round the loop, or caught an exception.
+    taker: int
+    #: For each side, whether its stack lies inside the statement.
+    encloses: tuple[bool, bool]
+
+    @property
+    def is_condition(self) -> bool:
+        return self.statement is not None and self.statement.kind in _CONDITIONS
+
+    @property
+    def is_try(self) -> bool:
+        return self.statement is not None and self.statement.kind == trail.TRY
+
+    @property
+    def is_loop(self) -> bool:
+        return self.statement is not None and not self.is_condition and not self.is_try
+
+    @property
+    def is_jump(self) -> bool:
+        """Whether its taker has gone past a call, and not to one."""
+        return self.is_try or (self.is_condition and not any(self.encloses))
+
+
+@dataclass(frozen=True)
+class Parting:
+    """With equal stacks, the two sides made the same call with other arguments."""
+
+    sides: tuple[Side, Side]
+    #: The likeliest first. One of them it is, unless the list is empty.
+    branches: list[Branch]
+
+    @property
+    def is_same_call(self) -> bool:
+        return self.sides[0].stack == self.sides[1].stack
+
+    @property
+    def enclosed(self) -> Side | None:
+        """The one side whose call is under the condition, where the other has gone round it."""
+        if not self.branches or not self.branches[0].is_condition:
+            return None
+        inside = [side for side, flag in zip(self.sides, self.branches[0].encloses) if flag]
+        return inside[0] if len(inside) == 1 and not inside[0].is_in_transfer else None
+
+
+def find_parting(
+    ranks: Mapping[int, Snapshot],
+    sides: Sequence[Collection[int]],
+    ends: Mapping[int, Goal | Wait | None],
+) -> Parting | None:
+    """Compare the first rank of each of two `sides` that `ends` has and whose trail is known."""
+    chosen = [next((r for r in sorted(s) if r in ends and ranks[r].trail), None) for s in sides]
+    pair = [ranks[rank] for rank in chosen if rank is not None]
+    if len(pair) != 2:
+        return None
+    spelling = Spelling()
+    for snapshot in (ranks[rank] for side in sides for rank in side):
+        if snapshot.trail is not None:
+            spelling.learn(snapshot.trail)
+    shared = pair[0].positions.keys() & pair[1].positions.keys()
+    groups = {name for name in shared if not any(s.positions[name].irregular for s in pair)}
+    one, other = (path_of(snapshot, ends[snapshot.rank], groups, spelling) for snapshot in pair)
+    if one is None or other is None:
+        return None
+    paths = one, _rerooted(other, one)
+    counted = {n for n in groups if all(s.positions[n].has_positions for s in pair)}
+    visits, branches = _first_difference(paths, counted, spelling.functions)
+    members = [_alike(side, ranks, visit, spelling) for side, visit in zip(sides, visits)]
+    first, second = (_side(members[n], paths[n], visits[n], visits[1 - n]) for n in (0, 1))
+    return Parting((first, second), branches)
+
+
+def _first_difference(
+    paths: tuple[Path, Path], counted: Collection[str], functions: Sequence[Function]
+) -> tuple[tuple[Visit, Visit], list[Branch]]:
+    """Without a call on which they agree, it is too far back: only their last ones are known."""
+    lasts = paths[0].last, paths[1].last
+    if (agreed := _last_agreement(paths, counted)) is None:
+        return lasts, []
+    start = paths[0].calls[agreed[0]].stack
+    paired: set[Stack] = set()
+    rests = [[*path.calls[at + 1 :], path.last] for path, at in zip(paths, agreed)]
+    own = [{visit.stack for visit in (*path.calls, path.last)} for path in paths]
+    calls = {visit.stack for path in paths for visit in path.calls}
+    for one, other in zip(*rests):
+        if one.stack == other.stack:
+            start = one.stack
+            continue
+        ends = one.stack, other.stack
+        blocking = (calls - paired) | {v.stack for v in (one, other) if v.mark in _marks(paths)}
+        branches = _branches(own[0] | own[1], functions, start, ends, blocking)
+        is_new = one.stack not in own[1], other.stack not in own[0]
+        branches = [b for b in branches if _keeps_out(b, is_new)][:1] or branches
+        # As barriers do, calls can pair up across lines.
+        is_either_or = any(b.is_condition and all(b.encloses) for b in branches)
+        is_last = one is lasts[0] or other is lasts[1]
+        if is_last or not _can_pair(one, other) or not (all(is_new) or is_either_or):
+            return (one, other), branches
+        paired |= set(ends)
+    return lasts, []
+
+
+def _keeps_out(branch: Branch, is_new: tuple[bool, bool]) -> bool:
+    """Whether it asks for the rank, and encloses a call that the other side has never made."""
+    tests_rank = branch.statement is not None and branch.statement.tests_rank
+    return tests_rank and any(map(all, zip(branch.encloses, is_new)))
+
+
+def _marks(paths: tuple[Path, Path]) -> list[Mark | None]:
+    """Those of the calls that the two ranks should both make."""
+    compared = [visit.mark for path in paths for visit in path.calls]
+    groups = {mark.group for mark in compared if mark}
+    lasts = (path.last.mark for path in paths)
+    return compared + [mark for mark in lasts if mark and mark.group in groups and mark.position]
+
+
+def _last_agreement(paths: tuple[Path, Path], counted: Collection[str]) -> tuple[int, int] | None:
+    """The latest call that both made from the same stack, equally often, and at the same count."""
+
+    mine, theirs = (list(_identities(path, counted)) for path in paths)
+    places = {call: at for at, call in enumerate(theirs)}
+    shared = (at for at in reversed(range(len(mine))) if mine[at] in places)
+    return next(((at, places[mine[at]]) for at in shared), None)
+
+
+def _identities(path: Path, counted: Collection[str]) -> Iterator[object]:
+    step = None
+    for stack, mark in path.calls:
+        if mark is not None:
+            step = (stack, mark.count) if mark.op == DDP_STEP else step
+            # After a step without one, backward passes pair up with those of other steps.
+            number = step if mark.op == BACKWARD else mark.number
+            yield stack, mark.group, mark.count, number, mark.group in counted and mark.position
+
+
+def _can_pair(one: Visit, other: Visit) -> bool:
+    facts = [m and (m.op, m.group, m.signature, m.meeting) for m in (one.mark, other.mark)]
+    return facts[0] == facts[1]
+
+
+def _rerooted(path: Path, onto: Path) -> Path:
+    """Where each rank enters the same function from a line of its own, and all calls pair in it."""
+    mine, theirs = path.last.stack, onto.last.stack
+    depth = _shared_depth(mine, theirs) + 1
+    if min(len(mine), len(theirs)) <= depth or mine[depth].owner != trail.SCRIPT:
+        return path
+    if (mine[depth].file, mine[depth].function) != (theirs[depth].file, theirs[depth].function):
+        return path
+    old, new = mine[:depth], theirs[:depth]
+    roots = [{visit.stack[:depth] for visit in side.calls} & {old, new} for side in (path, onto)]
+    if roots != [{old}, {new}]:
+        return path
+
+    def moved(visit: Visit) -> Visit:
+        is_below = visit.stack[:depth] == old
+        return Visit(new + visit.stack[depth:], visit.mark) if is_below else visit
+
+    return Path(list(map(moved, path.calls)), moved(path.last))
+
+
+def _branches(
+    stacks: Collection[Stack],
+    functions: Sequence[Function],
+    start: Stack,
+    ends: tuple[Stack, Stack],
+    blocking: Collection[Stack],
+) -> list[Branch]:
+    if len({stack[0].owner == trail.THREAD for stack in (start, *ends) if stack}) > 1:
+        return []
+    # A library that goes on is likelier than a loop of the script's that runs no time at all.
+    line = start[: len(start) - len(_library_part(start))]
+    goes_on = _has_package(start[len(line) :]) and any(end[: len(line)] == line for end in ends)
+    choices = Flow(sorted(stacks, key=repr), functions, goes_on).choices(start, ends, blocking)
+    found = {b.place: b for b in reversed(list(_as_branches(choices, start, ends)))}
+    in_source = [b for b in reversed(list(found.values())) if b.statement]
+    in_source.sort(key=lambda b: (not (b.statement and b.statement.tests_rank), b.is_loop))
+    tests_rank = any(b.statement and b.statement.tests_rank for b in in_source)
+    in_library = [b for b in found.values() if not b.statement and not tests_rank][:1]
+    branches = [*in_library, *in_source] if goes_on else [*in_source, *in_library]
+    return branches if len(branches) <= _MOST_BRANCHES else []
+
+
+def _as_branches(
+    choices: Sequence[Choice], start: Stack, ends: tuple[Stack, Stack]
+) -> Iterator[Branch]:
+    for statement, within, ways in choices:
+        depth, taker = len(within), int(ways[1] < ways[0])
+        if statement is not None:
+            inside = [_is_inside(end, within, statement) for end in ends]
+            place = Place(within[-1].file, statement.line, within[-1].function, statement.code)
+            yield Branch(place, statement, taker, (inside[0], inside[1]))
+        elif within and start[:depth] == within and _has_package(start[depth:]):
+            # The library was under way when the ranks last agreed.
+            yield Branch(
+                within[-1], None, taker, (ends[0][:depth] == within, ends[1][:depth] == within)
+            )
+
+
+def _is_inside(stack: Stack, within: Stack, statement: Statement) -> bool:
+    at = len(within) - 1
+    if len(stack) <= at or stack[:at] != within[:at] or stack[at].function != within[at].function:
+        return False
+    return statement.line <= stack[at].line <= statement.end
+
+
+def _library_part(stack: Stack) -> Stack:
+    own = [at for at, place in enumerate(stack) if place.owner == trail.SCRIPT]
+    return stack[own[-1] + 1 :] if own else stack
+
+
+def _has_package(stack: Stack) -> bool:
+    return any(place.owner == trail.PACKAGE for place in stack)
+
+
+def _shared_depth(one: Stack, other: Stack) -> int:
+    return next(
+        (at for at, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other))
+    )
+
+
+def _alike(
+    side: Collection[int], ranks: Mapping[int, Snapshot], visit: Visit, spelling: Spelling
+) -> list[int]:
+    """The members that have been at the same place, or of which that is not known."""
+
+    def has_been_there(snapshot: Snapshot) -> bool:
+        own = snapshot.trail
+        inner = (spelling.of(own, at)[-1:] for at in range(len(own.stacks))) if own else ()
+        return own is None or visit.mark is None or visit.stack[-1:] in inner
+
+    return [rank for rank in sorted(side) if has_been_there(ranks[rank])]
+
+
+def _side(ranks: list[int], path: Path, visit: Visit, others: Visit) -> Side:
+    before = path.calls[: path.calls.index(visit)] if visit is not path.last else path.calls
+    counts = [v.mark.count for v in before if v.mark and v.stack == others.stack]
+    return Side(
+        ranks,
+        visit.stack,
+        visit.mark,
+        count_of_other=counts[-1] if counts else None,
+        has_gone_on=visit is not path.last,
+        has_left_forward=_has_left_forward(before, visit),
+    )
+
+
+def _has_left_forward(before: Sequence[Visit], visit: Visit) -> bool:
+    step = next((v for v in reversed(before) if v.mark and v.mark.op == DDP_STEP), None)
+    if step is None or step.mark is None or step.mark.state != "issued":
+        return False
+    callers = tuple(place for place in step.stack if place.owner != trail.TORCH)
+    now = tuple(place for place in visit.stack if place.owner != trail.TORCH)
+    is_next_step = visit.mark is not None and visit.mark.op == DDP_STEP
+    return is_next_step or now[: len(callers)] != callers

@@ -1,0 +1,338 @@
+"""The mistakes that show in where two sides parted, and the advice on each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+from ..._base.ranks import name_ranks, unpack_ranks
+from ..._base.text import capitalized, plural
+from ..._core.evidence.trail import THREAD, Stack
+from ..._core.history import differences, parse_signature
+from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, Snapshot
+from ..._system.torch_text import libraries
+from ..mistake import Mistake, advice_on
+from .lines import counts_of, name_call
+from .mistakes import CallsDiffer, NativeCallsDiffer, OtherTensors, SkippedBackward
+from .parting import Branch, Parting, Side
+
+#: The parts of a signature whose difference can block a call, the most telling first.
+_BLOCKING_PARTS = ("size", "dtype", "root")
+
+_ON_LIBRARY = {
+    libraries.SYNCED_LOG: "Lightning's sync_dist makes one collective for each logged key, so "
+    "every rank must log the same keys at the same time. To log on one rank, pass "
+    "rank_zero_only=True in place of sync_dist.",
+    libraries.METRIC: "A metric's compute gathers its state from all ranks, and a list state one "
+    "element at a time. Call it on every rank, after equally many updates.",
+    libraries.GATHER: "Accelerate's gather and gather_for_metrics are collectives, so every rank "
+    "must call them equally often.",
+    libraries.CHECKPOINT: "Getting or saving this state is a collective. Call it on every rank, "
+    "with the same decision to save, and keep only plain file writes to one rank.",
+    libraries.FULL_TENSOR: "full_tensor gathers the shards from all ranks. Call it on every rank, "
+    "and use the result on one.",
+    libraries.DATA_PIPE: "Starting a DataLoader over a DataPipe shares a seed among all ranks. "
+    "Call iter() on it on every rank, also on those that read nothing from it.",
+    libraries.CLIPPING: "Clipping sharded gradients is a collective, so every rank must do it.",
+    libraries.SHARDED_MODEL: "FSDP gathers a module's weights in each forward pass, so every rank "
+    "must run the same modules in the same order, also to evaluate.",
+    libraries.GRADIENT_REDUCTION: "FSDP reduces gradients in each backward pass, so every rank "
+    "must run it, through the same modules.",
+}
+_ON_SIZES = {
+    libraries.GATHER: "The gathered tensors must have the same shape and dtype on every rank. "
+    "accelerator.pad_across_processes gives them one shape.",
+    libraries.METRIC: "The metric's state must have the same dtype on every rank, also on one that "
+    "has seen no data, and the ranks must compute the same metrics in the same order.",
+}
+
+
+@dataclass(frozen=True)
+class ThreadsShareGroup(Mistake):
+    """Two threads of `rank` use one group, and the ranks have taken them in different orders."""
+
+    rank: int
+    is_checkpoint: bool
+
+    def advice(self) -> str:
+        fix = 'dist.new_group(backend="gloo")'
+        fix = f"async_save(..., process_group={fix})" if self.is_checkpoint else fix
+        return (
+            f"Two threads of rank {self.rank} make collectives on one group, and their order is "
+            f"not the same on every rank. Give the background thread a group of its own: {fix}."
+        )
+
+
+@dataclass(frozen=True)
+class SwallowedInForward(Mistake):
+    """An exception left DDP's forward on `ranks`, and the script went on."""
+
+    ranks: list[int]
+
+    def advice(self) -> str:
+        return (
+            f"The forward pass raised an exception on {name_ranks(self.ranks)}. The script caught "
+            "it and skipped the backward pass, which the others ran. Let the exception end the "
+            "job, or skip on all ranks with `if safedist.on_any_rank(failed): continue`."
+        )
+
+
+@dataclass(frozen=True)
+class MissingGradients(Mistake):
+    """FSDP reduces fewer gradients on `ranks` than on the others."""
+
+    ranks: list[int]
+
+    def advice(self) -> str:
+        return (
+            f"FSDP reduces only the parameters that have a gradient, and on "
+            f"{name_ranks(self.ranks)} some got no gradient. Use every parameter on every rank, "
+            "for example by adding 0 * p.sum() to the loss for the unused ones."
+        )
+
+
+@dataclass(frozen=True)
+class UnderCondition(Mistake):
+    """Only `side` has made a call, which is under an `if`."""
+
+    side: Side
+    tests_rank: bool
+    #: Whether its ranks are exactly the members of another group.
+    is_subgroup: bool
+
+    def advice(self) -> str:
+        side = self.side
+        who, call = name_ranks(side.ranks, "reaches", "reach"), name_call(side)
+        call = "this collective" if side.is_hidden_in_library or not side.mark else f"this {call}"
+        start = f"Only {who} {call}, and every member of its group must."
+        if self.is_subgroup:
+            return (
+                f"{start} They are exactly the members of another group: if the call is meant for "
+                "them alone, pass that one as group=."
+            )
+        if self.tests_rank:
+            return f"{start} Move the call out of the `if`, so that every rank makes it."
+        return (
+            f"{start} Make the condition the same on every rank, for example with "
+            "safedist.on_any_rank(condition), or move the call out of the `if`."
+        )
+
+
+@dataclass(frozen=True)
+class DifferentArms(Mistake):
+    """Both arms of an `if` make calls, and these do not match."""
+
+    def advice(self) -> str:
+        return (
+            "The branches make different collectives. Make the same ones in each, in the same "
+            "order and with the same sizes, or let every rank take the same branch."
+        )
+
+
+@dataclass(frozen=True)
+class JumpedPast(Mistake):
+    """`ranks` have left a loop, a function or the script at a condition."""
+
+    ranks: list[int]
+
+    def advice(self) -> str:
+        return (
+            f"{capitalized(name_ranks(self.ranks))} went another way at this condition than the "
+            "others, past a collective. Decide for all ranks with safedist.on_any_rank(condition)."
+        )
+
+
+@dataclass(frozen=True)
+class CaughtException(Mistake):
+    """`ranks` have gone through a handler, and so past a call."""
+
+    ranks: list[int]
+
+    def advice(self) -> str:
+        return (
+            f"{capitalized(name_ranks(self.ranks))} caught an exception, and so made other "
+            "collectives than the rest. Print it in the handler. To go on after it, tell all ranks "
+            "with safedist.on_any_rank(failed)."
+        )
+
+
+@dataclass(frozen=True)
+class UnevenLoop(Mistake):
+    """`more` has gone round a loop once more than `fewer`."""
+
+    more: Side
+    fewer: Side
+    #: Whether the call is a DDP step, and whether the loop is a library's.
+    is_step: bool
+    is_in_library: bool
+
+    def advice(self) -> str:
+        more, fewer = self.more, self.fewer
+        if self.is_step and more.mark and 0 < (fewer.count_of_other or 0) < more.mark.count:
+            return (
+                f"The numbers of batches are uneven: {name_ranks(more.ranks)} began "
+                f"{plural(more.mark.count, 'step')}, and {name_ranks(fewer.ranks)} only "
+                f"{fewer.count_of_other}. Give every rank the same number (DistributedSampler "
+                "does), or train inside `with model.join():`."
+            )
+        if self.is_in_library:
+            counts = counts_of(more, fewer)
+            return (
+                f"The library makes its collective more times on some ranks: {counts}."
+                if counts
+                else ""
+            )
+        return (
+            f"The loop runs more times on {name_ranks(more.ranks)} than on "
+            f"{name_ranks(fewer.ranks)}, and it has a collective in it. Give it the same length "
+            "on every rank, or make the call once, after the loop."
+        )
+
+
+@dataclass(frozen=True)
+class HiddenCollective(Mistake):
+    """A side is in a library's function that has this `purpose`, and is a collective."""
+
+    purpose: str
+    has_other_sizes: bool = False
+
+    def advice(self) -> str:
+        usual = _ON_LIBRARY[self.purpose]
+        return _ON_SIZES.get(self.purpose, usual) if self.has_other_sizes else usual
+
+
+@dataclass(frozen=True)
+class Parted(Mistake):
+    """One mistake for each line at which the ranks may have parted, and what a library adds."""
+
+    by_line: Sequence[tuple[int, Mistake | None]]
+    hidden: HiddenCollective | None
+
+    def advice(self) -> str:
+        """What is known of a library's call says more than that it is under an `if`."""
+        hidden = advice_on(self.hidden)
+        by_line = [(line, advice_on(found)) for line, found in self.by_line]
+        if len(by_line) > 1:
+            lines: dict[str, list[str]] = defaultdict(list)
+            for line, advice in by_line:
+                lines[advice].append(str(line))
+            parts = [
+                f"If it was line {' or '.join(at)}: {text}" for text, at in lines.items() if text
+            ]
+        else:
+            is_said = hidden and any(isinstance(found, UnderCondition) for _, found in self.by_line)
+            parts = [] if is_said else [advice for _, advice in by_line]
+        return " ".join(filter(None, [*parts, hidden]))
+
+
+def mistake_before_branches(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
+    """These explain a parting whatever statements lie on the way."""
+    if len({_thread_of(side.stack) for side in parting.sides if side.mark}) == 2:
+        for side in parting.sides:
+            if side.mark and (rank := _uses_from_two_threads(side, ranks)) is not None:
+                purposes = {libraries.purpose_of(s.library_part) for s in parting.sides}
+                return ThreadsShareGroup(rank, libraries.CHECKPOINT in purposes)
+    left = [side for side in parting.sides if side.has_left_forward]
+    return SwallowedInForward(left[0].ranks) if len(left) == 1 else None
+
+
+def mistake_on_paths(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
+    if parting.is_same_call:
+        return _other_arguments(parting)
+    by_line = [(b.place.line, _at_branch(b, parting, ranks)) for b in parting.branches]
+    purpose = _hidden_purpose(parting)
+    hidden = HiddenCollective(purpose) if purpose else None
+    return Parted(by_line, hidden) if by_line or hidden else None
+
+
+def _hidden_purpose(parting: Parting) -> str:
+    """Of the side that has made a call too many, where it is known which that is."""
+    sides: Sequence[Side] = parting.sides
+    if parting.branches:
+        first = parting.branches[0]
+        taker, other = sides[first.taker], sides[1 - first.taker]
+        sides = (
+            [parting.enclosed or (other if first.is_jump else taker)] if first.statement else sides
+        )
+    purposes = [libraries.purpose_of(side.library_part) for side in sides]
+    usual = ("", libraries.SHARDED_MODEL, libraries.GRADIENT_REDUCTION)
+    return min(purposes, key=lambda purpose: (purpose in usual, not purpose))
+
+
+def _at_branch(branch: Branch, parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
+    taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
+    if branch.is_try:
+        return CaughtException(taker.ranks)
+    if branch.is_condition:
+        return _at_condition(branch, parting, ranks)
+    if branch.statement is None:
+        # Only a side that is still inside the library is known to have gone round its loop.
+        if sum(branch.encloses) != 1:
+            return None
+        taker, other = parting.sides if branch.encloses[0] else parting.sides[::-1]
+    is_step = taker.mark is not None and taker.mark.op in (DDP_STEP, DDP_FORWARD)
+    return UnevenLoop(taker, other, is_step, is_in_library=branch.statement is None)
+
+
+def _at_condition(
+    branch: Branch, parting: Parting, ranks: Mapping[int, Snapshot]
+) -> Mistake | None:
+    inside = [
+        side
+        for side, is_inside in zip(parting.sides, branch.encloses)
+        if is_inside and not (side.mark is None and ranks[side.ranks[0]].has_left)
+    ]
+    if inside and all(side.is_in_transfer for side in inside):
+        return None
+    if len(inside) == 2:
+        return DifferentArms()
+    if inside:
+        tests_rank = branch.statement is not None and branch.statement.tests_rank
+        return UnderCondition(inside[0], tests_rank, _is_subgroup(inside[0], ranks))
+    taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
+    for skipping, going_on in ((taker, other), (other, taker)):
+        if going_on.mark is not None and going_on.mark.op == BACKWARD:
+            return SkippedBackward(skipping.ranks)
+    return JumpedPast(taker.ranks)
+
+
+def _is_subgroup(side: Side, ranks: Mapping[int, Snapshot]) -> bool:
+    groups = ranks[side.ranks[0]].positions.values()
+    is_group = any(unpack_ranks(at.members) == set(side.ranks) for at in groups)
+    return is_group and len(side.ranks) > 1 and libraries.takes_callers_tensors(side.library_part)
+
+
+def _other_arguments(parting: Parting) -> Mistake | None:
+    one, other = (side.mark for side in parting.sides)
+    below = parting.sides[0].library_part
+    if one is None or other is None or BACKWARD in (one.op, other.op):
+        return NativeCallsDiffer()
+    differing = differences([one.signature, other.signature])
+    part = next((part for part in _BLOCKING_PARTS if part in differing), "")
+    purpose = libraries.purpose_of(below)
+    if not part or one.count != other.count:
+        return None
+    if part == "size" and purpose == libraries.GRADIENT_REDUCTION:
+        sizes = [int(parse_signature(mark.signature).size or 0) for mark in (one, other)]
+        return MissingGradients(parting.sides[sizes.index(min(sizes))].ranks)
+    if purpose in (libraries.SYNCED_LOG, libraries.METRIC, libraries.GATHER):
+        return HiddenCollective(purpose, has_other_sizes=True)
+    is_own = one.number and libraries.takes_callers_tensors(below)
+    if is_own and {"size", "dtype"}.issubset(differing):
+        return OtherTensors()
+    return CallsDiffer(part) if is_own or (one.number and part == "root") else NativeCallsDiffer()
+
+
+def _thread_of(stack: Stack) -> object:
+    """Empty for the main thread. Another is known by the function that it was started with."""
+    return [place.function for place in stack[:2]][-1] if stack[0].owner == THREAD else ""
+
+
+def _uses_from_two_threads(side: Side, ranks: Mapping[int, Snapshot]) -> int | None:
+    trail = ranks[side.ranks[0]].trail
+    if trail is None or side.mark is None:
+        return None
+    on_group = (m for m in trail.marks if m.group == side.mark.group and m.signature)
+    threads = {_thread_of(trail.stack(mark.stack)) for mark in on_group}
+    return side.ranks[0] if len(threads) > 1 else None

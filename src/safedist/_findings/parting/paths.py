@@ -1,0 +1,125 @@
+"""One rank's calls up to the point where it stands, ready to be compared with another's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Collection, NamedTuple, Sequence
+
+from ..._core.evidence.trail import Function, Mark, Place, Stack, Trail
+from ..._core.snapshot import (
+    BACKWARD,
+    DDP_BACKWARD,
+    DDP_STEP,
+    POINT_TO_POINT,
+    UNFINISHED_BACKWARD,
+    Snapshot,
+    Wait,
+)
+
+
+class Visit(NamedTuple):
+    """A rank has been at `stack`: to make the call `mark`, or it stands there now."""
+
+    stack: Stack
+    mark: Mark | None
+
+
+class Goal(NamedTuple):
+    """The place on a group that is in dispute: a position, or else the number of a call."""
+
+    group: str
+    position: int
+    number: int
+
+
+class Path(NamedTuple):
+    """`calls` are those that the other rank should make too, and come before `last`."""
+
+    calls: list[Visit]
+    last: Visit
+
+
+class Spelling:
+    """Gives one spelling to the places that nodes know under different paths."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[str, int, str], Place] = {}
+        self._files: dict[str, str] = {}
+        self._functions: dict[tuple[str, str, int], Function] = {}
+        self._is_disputed = False
+
+    @property
+    def functions(self) -> list[Function]:
+        """None at all if the ranks run different versions of one."""
+        return [] if self._is_disputed else list(self._functions.values())
+
+    def learn(self, trail: Trail) -> None:
+        for place in sorted(trail.places, key=lambda place: not place.code):
+            key = self._file(place.file), place.line, place.function
+            if key not in self._places or (place.code and not self._places[key].code):
+                self._places[key] = replace(place, file=key[0])
+        for function in trail.functions:
+            spelled = replace(function, file=self._file(function.file))
+            known = self._functions.setdefault((spelled.file, spelled.name, spelled.line), spelled)
+            self._is_disputed |= known != spelled
+
+    def of(self, trail: Trail, stack: int) -> Stack:
+        places = trail.stack(stack)
+        return tuple(self._places[self._file(p.file), p.line, p.function] for p in places)
+
+    def _file(self, path: str) -> str:
+        tail = "/".join(path.split("/")[-2:]) if path.startswith("/") else path
+        return self._files.setdefault(tail, path)
+
+
+def path_of(
+    snapshot: Snapshot, end: Goal | Wait | None, groups: Collection[str], spelling: Spelling
+) -> Path | None:
+    """Up to the `end`, or to where the rank is. Only the calls on `groups` are compared."""
+    trail = snapshot.trail
+    if trail is None:
+        return None
+    marks = [mark for mark in trail.marks if mark.op != UNFINISHED_BACKWARD]
+    at = _index_of(end, marks)
+    if at is not None:
+        marks, last = marks[:at], Visit(spelling.of(trail, marks[at].stack), marks[at])
+    elif trail.here is not None and _stands_at_its_end(snapshot, end):
+        last = Visit(spelling.of(trail, trail.here), None)
+    else:
+        return None
+    compared = (mark for mark in marks if mark.group in groups and mark.op not in POINT_TO_POINT)
+    return Path([Visit(spelling.of(trail, mark.stack), mark) for mark in compared], last)
+
+
+def _stands_at_its_end(snapshot: Snapshot, end: Goal | Wait | None) -> bool:
+    """Whether its stack shows a call of which there is no record. A host may have run ahead."""
+    if end is None:
+        return True
+    at = snapshot.positions[end.group]
+    is_past_it = isinstance(end, Goal) and (
+        snapshot.has_left or at.collectives.least > end.position
+    )
+    return at.semantics.wait_means_done and not is_past_it
+
+
+def _index_of(end: Goal | Wait | None, marks: Sequence[Mark]) -> int | None:
+    on_group = [(at, mark) for at, mark in enumerate(marks) if end and mark.group == end.group]
+    if isinstance(end, Wait) and (end.meeting or end.op in POINT_TO_POINT):
+        found = [at for at, m in on_group if (m.op, m.meeting) == (end.op, end.meeting)]
+        return found[-1] if found else None
+    if end is None:
+        return None
+    position = end.span.least if isinstance(end, Wait) else end.position
+    if end.number:
+        found = [at for at, m in on_group if m.signature and m.number == end.number]
+        return found[0] if found else None
+    before = [(at, m) for at, m in on_group if 0 < m.position <= position and not m.meeting]
+    if isinstance(end, Wait) and end.op == DDP_BACKWARD:
+        # The wait's own position may be that of the step, whose forward had collectives too.
+        later = [(at, m) for at, m in on_group if m.op == BACKWARD and m.position >= position]
+        before += later[:1]
+    if not before:
+        return None
+    at, latest = before[-1]
+    # DDP's collectives have no marks of their own: a backward pass stands for them.
+    return at if latest.op in (BACKWARD, DDP_STEP) or latest.position == position else None

@@ -1,0 +1,1 @@
+"""What is wrong before training begins: the roll call, and the checks of init and doctor."""

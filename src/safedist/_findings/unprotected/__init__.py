@@ -1,0 +1,1 @@
+"""Jobs that run without safedist, judged from torch's dumps or from stacks alone."""

@@ -1,0 +1,69 @@
+"""Stand-ins for init_process_group, barrier and DDP's constructor.
+
+They are installed at the end of `import torch`, possibly in the middle of an import of safedist's
+own, so they load the rest of safedist only when they are called.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from ..._base.settings import is_disabled
+from ..._system.torch import stand_ins
+from ..._system.torch.stand_ins import Function
+from ..._system.torch_text.frames import is_async_checkpoint
+from . import unused
+
+
+def install(for_good: bool = False) -> None:
+    """With `for_good`, `shutdown` leaves them: the script has not asked for them."""
+    import torch.distributed as dist
+
+    stand_ins.are_permanent |= for_good
+    if dist.is_available() and dist.is_initialized():
+        unused.note_group()
+    if stand_ins.are_installed() or not dist.is_available():
+        return
+    for name, original, protected in (
+        ("init_process_group", dist.init_process_group, _init),
+        ("barrier", dist.barrier, _barrier),
+        ("__init__", stand_ins.ddp_class().__init__, _construct),
+    ):
+        stand_ins.put_in_place(name, original, _stand_in(original, protected))
+    if not for_good:
+        unused.warn_at_exit()
+
+
+def _stand_in(original: Function, protected: Function) -> Function:
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if protected is _init:
+            unused.note_group()
+            if is_async_checkpoint(sys._getframe(1)):
+                return original(*args, **kwargs)
+        if stand_ins.are_bypassed() or not stand_ins.are_installed() or is_disabled(os.environ):
+            return original(*args, **kwargs)
+        return protected(original, args, kwargs)
+
+    return stand_in
+
+
+def _init(original: Function, args: Any, kwargs: Any) -> None:
+    from ..init import init_as_torch
+
+    init_as_torch(original, args, kwargs)
+
+
+def _barrier(original: Function, args: Any, kwargs: Any) -> Any:
+    from ..sync.barrier import barrier_as_torch
+
+    return barrier_as_torch(original, *args, **kwargs)
+
+
+def _construct(original: Function, args: Any, kwargs: Any) -> None:
+    from ..wrap.wrap import construct_as_torch
+
+    construct_as_torch(original, args, kwargs)

@@ -1,0 +1,156 @@
+"""The folder in which the ranks of one attempt leave files for their `safedist run` agent."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Any, List
+
+from ..._base.background import threads_of_script
+from ..._base.codec import decode, to_json
+from ..._base.files import write_private
+from ..._base.log import log
+from ..._findings.report import Report
+from ..._system.proc.procfs import threads_of
+
+#: Set by the agent for its workers.
+_FOLDER = "SAFEDIST_MAILBOX"
+#: sitecustomize has it too. It is not that of the black box, which a rank takes only if it is free.
+EARLY_STACK_SIGNAL = signal.SIGRTMIN + 10 if hasattr(signal, "SIGRTMIN") else 0
+#: Set by a rank for the processes that it starts.
+_RANK_PID = "SAFEDIST_RANK_PID"
+
+
+def claim_launcher_files() -> None:
+    """A job that this rank starts in a subprocess inherits its variables, and is another job."""
+    os.environ.setdefault(_RANK_PID, str(os.getpid()))
+
+
+def release_launcher_files() -> None:
+    if os.environ.get(_RANK_PID) == str(os.getpid()):
+        del os.environ[_RANK_PID]
+
+
+def launcher_path(variable: str) -> str:
+    """Empty in a subprocess of a rank, which must not speak for that rank."""
+    is_own = os.environ.get(_RANK_PID, str(os.getpid())) == str(os.getpid())
+    return os.environ.get(variable, "") if is_own else ""
+
+
+@dataclass
+class WorkerInfo:
+    """What a rank tells its agent once it has joined the job."""
+
+    rank: int
+    world_size: int
+    token: str
+    timeout: float
+    report_folder: str
+    #: The path of its black box without the suffix; empty if it has none.
+    stem: str
+    hook_timeout: float = 0.0
+    #: 0 if it is off.
+    stall_timeout: float = 0.0
+
+
+@dataclass
+class Arrival:
+    """What a rank tells its agent as it comes to the roll call. 0 stands for unknown."""
+
+    rank: int
+    pid: int
+    world_size: int = 0
+    #: The store's.
+    port: int = 0
+    #: Its threads then, if the script had none that could start more: later ones are safedist's.
+    only_threads: List[int] = field(default_factory=list)
+
+
+class AgentFiles:
+    """Owns the path of that folder. Any thread of a rank or of its agent may call it."""
+
+    def __init__(self, folder: str) -> None:
+        """With an empty `folder` there is no agent, and nothing is written."""
+        self.folder = folder
+
+    @classmethod
+    def of_this_process(cls) -> AgentFiles:
+        return cls(launcher_path(_FOLDER))
+
+    @property
+    def stacks_path(self) -> str:
+        """Where a worker that has not joined the job writes its stacks when it is asked to."""
+        return os.path.join(self.folder, "stacks")
+
+    def hand_to_workers(self) -> None:
+        """From the agent, which may itself have been started by a rank of another job."""
+        os.environ[_FOLDER] = self.folder
+        os.environ.pop(_RANK_PID, None)
+
+    def offer_stacks_file(self) -> None:
+        """From the agent. sitecustomize sets up faulthandler only if this file exists."""
+        with log.guard("prepare for the workers' stacks"):
+            write_private(self.stacks_path, "")
+
+    def announce_roll_call(self, rank: int, world_size: int = 0) -> None:
+        if self.folder:
+            pid, port = os.getpid(), os.environ.get("MASTER_PORT", "")
+            threads = threads_of(pid) if len(threads_of_script()) == 1 else []
+            arrival = Arrival(rank, pid, world_size, int(port) if port.isdecimal() else 0, threads)
+            self._write(f"joining-{rank}", arrival)
+
+    def announce_worker(self, info: WorkerInfo) -> None:
+        self.retract_report()
+        self._write(f"seat-{info.rank}", info)
+
+    def announce_regrouping(self) -> None:
+        """From the agent, before it stops its workers only to start them again."""
+        self._write("regrouping", {})
+
+    def is_regrouping(self) -> bool:
+        return bool(self.folder) and bool(self._read("regrouping"))
+
+    def announce_webhook(self) -> None:
+        """From an agent that posts failures itself, as it also sees those that kill its ranks."""
+        self._write("webhook", {})
+
+    def has_webhook(self) -> bool:
+        return bool(self.folder) and bool(self._read("webhook"))
+
+    def put_report(self, report: Report) -> None:
+        self._write("report", report)
+
+    def retract_report(self) -> None:
+        if self.folder:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self.folder, "report"))
+
+    def workers(self) -> list[WorkerInfo]:
+        return sorted(
+            (decode(WorkerInfo, data) for data in self._read("seat-*")), key=lambda info: info.rank
+        )
+
+    def arrivals(self) -> list[Arrival]:
+        # A worker with an older safedist writes an empty object.
+        found = (decode(Arrival, data) for data in self._read("joining-*") if data)
+        return sorted(found, key=lambda arrival: arrival.rank)
+
+    def report(self) -> Report | None:
+        return next(map(Report.from_dict, self._read("report")), None)
+
+    def _write(self, name: str, value: object) -> None:
+        # A worker can outlive its agent, or be started by it on another host.
+        if self.folder and os.path.isdir(self.folder):
+            with log.guard("write to the agent"):
+                write_private(os.path.join(self.folder, name), to_json(value))
+
+    def _read(self, pattern: str) -> list[Any]:
+        found = []
+        for path in glob.glob(os.path.join(glob.escape(self.folder), pattern)):
+            with contextlib.suppress(OSError, ValueError), open(path) as file:
+                found.append(json.load(file))
+        return found

@@ -1,0 +1,83 @@
+"""Completing a report from this node's variables, and storing it in files."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+from collections import Counter
+
+from ..._base.codec import to_json
+from ..._base.files import write_private
+from ..._base.settings import report_umask, variable
+from ..._core.snapshot import Snapshot
+from ..._findings import causes
+from ..._findings.machine import cause
+from ..._findings.report import Report, render_full
+from ..._system.launchers.schedulers import detect_scheduler
+
+_USUAL_PATH = "/dev/termination-log"
+#: Of a longer file the kubelet keeps the end, and the summary is at the start.
+_MOST_BYTES = 4096
+
+#: A bug is met by the same rank each time, and says nothing of that rank's host.
+_MAY_BE_THE_HOSTS = (causes.MACHINE, causes.UNKNOWN)
+
+
+def write_file(path: str, content: str | bytes) -> None:
+    umask = report_umask(os.environ)
+    _hide_from_git(os.path.dirname(path), umask)
+    write_private(path, content, umask)
+
+
+def _hide_from_git(folder: str, umask: int) -> None:
+    """Only an attempt's folder is safedist's alone: those above it may hold the user's files."""
+    path = os.path.join(folder, ".gitignore")
+    if os.path.basename(folder).startswith("attempt-") and not os.path.exists(path):
+        write_private(path, "*\n", umask)
+
+
+def write_state(folder: str, snapshot: Snapshot) -> None:
+    path = os.path.join(folder, f"rank-{snapshot.rank}.json")
+    write_file(path, to_json(snapshot, indent=1) + "\n")
+
+
+def write_report(report: Report) -> None:
+    """Write report.txt at `report.path`, and report.json beside it."""
+    as_json = os.path.splitext(report.path)[0] + ".json"
+    write_file(as_json, to_json(report.to_dict(), indent=1) + "\n")
+    write_file(report.path, render_full(report))
+
+
+def write_termination_message(report: Report) -> None:
+    """Only where the kubelet has put the file. It is a mount, so it cannot be replaced."""
+    path = variable(os.environ, "SAFEDIST_TERMINATION_LOG") or _USUAL_PATH
+    if os.path.isfile(path):
+        data = f"safedist: {report}\n".encode(errors="backslashreplace")[:_MOST_BYTES]
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(data.decode(errors="ignore"))
+
+
+def with_cause_and_exclusion(report: Report) -> Report:
+    report = cause.with_usual_cause(report)
+    return cause.with_exclusion(report, detect_scheduler(os.environ))
+
+
+def may_repeat_a_host(report: Report) -> bool:
+    """In a job of one host, every culprit is on it."""
+    is_alone = report.cause != causes.MACHINE and len(report.overview.get("hosts", ())) == 1
+    return report.cause in _MAY_BE_THE_HOSTS and bool(report.culprit_hosts) and not is_alone
+
+
+def with_earlier_attempts(report: Report) -> Report:
+    """Say if a culprit's host was one before. It reads beside `report.path`, and so can hang."""
+    own = os.path.dirname(report.path)
+    times: Counter[str] = Counter()
+    for folder in glob.glob(os.path.join(glob.escape(os.path.dirname(own)), "attempt-*")):
+        path = os.path.join(folder, "report.json")
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            earlier = Report.from_dict(json.load(file))
+            if folder != own and earlier.cause in _MAY_BE_THE_HOSTS:
+                times.update(earlier.culprit_hosts)
+    return cause.with_earlier_culprits(report, times)

@@ -1,0 +1,1 @@
+"""From init's arguments to a rank that has attended the roll call."""

@@ -1,0 +1,1 @@
+"""barrier, main_first and on_any_rank."""

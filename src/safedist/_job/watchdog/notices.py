@@ -1,0 +1,155 @@
+"""Saying that a wait is long, and that it has ended, without saying so every epoch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Callable, Sequence
+
+from ..._base.log import log
+from ..._base.ranks import unpack_ranks
+from ..._base.secrets.redaction import redact
+from ..._base.timing import SETTLED, Clock, notice_after
+from ..._core.evidence.signs import Sign
+from ..._core.snapshot import Announcement, Snapshot, Wait
+from ..._findings import ending, notice
+from ..._findings.notice import Notice, long_wait
+from ..._findings.verdict import Verdict, WaitNotice
+from ..sinks.publisher import Publisher
+
+#: A wait at a line that has been announced before is news again when it is this much longer.
+_MUCH_LONGER = 1.5
+
+
+@dataclass
+class _LongWait:
+    """One that this rank is part of."""
+
+    notice: WaitNotice
+    began: float
+    #: This rank's waits on that group at the time: the wait is over when they change.
+    keys: set[str]
+    is_announced: bool = False
+    is_announced_by_this_rank: bool = False
+
+
+class Notices:
+    """Owns the longest wait so far at each line. It runs on the watchdog's thread."""
+
+    def __init__(
+        self,
+        publisher: Publisher,
+        timeout: float,
+        may_abort: bool,
+        warnings: Callable[[], list[str]],
+        clock: Clock,
+        pass_on: Callable[[str, Notice], None],
+    ) -> None:
+        """`pass_on` gets each notice that the hooks and the webhook should, with its topic."""
+        self._publisher, self._timeout, self._may_abort = publisher, timeout, may_abort
+        self._warnings, self._clock, self._pass_on = warnings, clock, pass_on
+        self._passed_on: set[str] = set()
+        self._current: _LongWait | None = None
+        self._longest: dict[str, float] = {}
+        self._teardown_began: float | None = None
+        self._has_announced_lost_store = False
+        #: What puts off the end, and since when.
+        self._put_off: tuple[str | None, float] = None, 0.0
+
+    def announce(self, verdict: Verdict, own: Snapshot) -> None:
+        """Whatever in a verdict is short of a failure."""
+        if verdict.notice and own.rank in unpack_ranks(verdict.notice.involved):
+            self._consider(verdict.notice, own)
+        if likely := verdict.suspicion:
+            task = f"suspicion {likely.kind} {verdict.suspected_places}"
+            text = notice.suspicion(likely)
+            self._tell(task, "suspicion", text, kind=likely.kind)
+        for group, text in verdict.warnings.items():
+            self.announce_completed_mismatch(group, text)
+        for said in verdict.announcements:
+            if said.topic not in self._passed_on:
+                self._tell(said.topic, said.kind, said.text, **said.fields)
+
+    def announce_completed_mismatch(self, group: str, text: str) -> None:
+        """Any thread may call this."""
+        self._tell(f"audit {group}", "completed-mismatch", text)
+
+    def announce_shortage(self, host: str, sign: Sign) -> None:
+        """Any thread may call this. A leak is on all hosts alike, so they share one topic."""
+        text = notice.shortage(host, sign)
+        self._tell(f"shortage {sign.kind}", "shortage", text, resource=sign.kind)
+
+    def consider_put_off(self, put_off: Announcement | None, occasion: str) -> None:
+        """Told only if it lasts, since a rank is often just about to join the others."""
+        topic, now = put_off.topic if put_off else None, self._clock.now()
+        if topic != self._put_off[0]:
+            self._put_off = topic, now
+        elif put_off is not None and now - self._put_off[1] >= SETTLED:
+            self._publisher.say_once(f"{topic} {occasion}", put_off.kind, put_off.text)
+
+    def announce_raising(self, occasion: str) -> None:
+        self._publisher.say_once(f"raising {occasion}", "ending", ending.RAISING)
+
+    def announce_lost_store(self) -> None:
+        if not self._has_announced_lost_store:
+            self._has_announced_lost_store = True
+            self._publisher.say_once("lost the store", "store-lost", notice.LOST_STORE)
+
+    def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:
+        """A destroy may wait for the `running` ranks of its host, with no timeout and no fault."""
+        now = self._clock.now()
+        self._teardown_began = self._teardown_began or now
+        waited = now - self._teardown_began
+        if waited >= notice_after(self._timeout):
+            self._teardown_began = math.inf
+            if late := running():
+                text = notice.slow_teardown(waited, late)
+                self._tell("teardown", "long-wait", text, seconds=round(waited, 1))
+
+    def update(self, waits: Sequence[Wait]) -> None:
+        if self._current and _keys(waits, self._current.notice.group) != self._current.keys:
+            self.end_wait()
+
+    def end_wait(self) -> None:
+        ended, self._current = self._current, None
+        if ended is None:
+            return
+        place, lasted = ended.notice.place, self._clock.now() - ended.began
+        self._longest[place] = max(lasted, self._longest.get(place, 0.0))
+        if ended.is_announced_by_this_rank:
+            text = notice.wait_ended(place, lasted)
+            self._publisher.say(lambda: log.info("wait-ended", text, seconds=round(lasted, 1)))
+
+    def forget_wait(self) -> None:
+        """It has turned into a failure."""
+        self._current = None
+
+    def _tell(self, topic: str, event: str, text: str, **fields: object) -> bool:
+        """Returns whether this rank has printed it for its node."""
+        if topic not in self._passed_on:
+            self._passed_on.add(topic)
+            summary, *details = redact(text).splitlines()
+            self._pass_on(topic, Notice(event, summary, details))
+        return self._publisher.say_once(topic, event, text, **fields)
+
+    def _consider(self, notice: WaitNotice, own: Snapshot) -> None:
+        if self._current is None or self._current.notice.place != notice.place:
+            began = self._clock.now() - notice.seconds
+            self._current = _LongWait(notice, began, _keys(own.waits, notice.group))
+        current, usual = self._current, self._longest.get(notice.place, 0.0)
+        if current.is_announced or notice.seconds < usual * _MUCH_LONGER:
+            return
+        current.is_announced = True
+        warnings = self._warnings() if notice.advice else []
+        current.is_announced_by_this_rank = self._tell(
+            f"notice {notice.place} {notice.position}",
+            "long-wait",
+            long_wait(notice, self._may_abort, warnings),
+            seconds=round(notice.seconds, 1),
+        )
+
+
+def _keys(waits: Sequence[Wait], group: str) -> set[str]:
+    on_group = [wait for wait in waits if wait.group == group]
+    # Behind an unfinished call, a host that runs ahead keeps issuing new ones.
+    return {wait.key for wait in [w for w in on_group if w.is_unfinished] or on_group}

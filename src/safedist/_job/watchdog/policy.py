@@ -1,0 +1,129 @@
+"""What this rank does about a verdict, and when. Pure: it is given the time, and acts on nothing.
+
+Which waits are to end is part of the verdict: see `_findings/ending.py`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Sequence
+
+from ..._base.ranks import unpack_ranks
+from ..._base.timing import QUIET_FOR, margin_for
+from ..._core.snapshot import Evidence, Phase, Snapshot, Wait
+from ..._findings import kinds
+from ..._findings.verdict import Verdict
+
+#: A rank that is ended last may go on writing for the timeout, and for at least this long.
+SHORTEST_AFTERMATH = 60.0
+#: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
+_LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
+_TEARDOWNS_TURN = 8.0
+
+
+class Look(NamedTuple):
+    """What the watchdog has just seen of its own rank."""
+
+    status: Snapshot
+    waits: Sequence[Wait] = ()
+    seconds_at_rest: float = 0.0
+    seconds_without_writing: float = 0.0
+    handles_sigterm: bool = False
+
+
+class EndingPolicy:
+    """Owns what the verdicts have said of the end. The watchdog's thread changes it."""
+
+    def __init__(self, mode: str, timeout: float) -> None:
+        """`mode` is SAFEDIST_ABORT."""
+        self.may_abort, self.may_abort_early = mode != "never", mode == "proof"
+        self._aftermath = max(timeout, SHORTEST_AFTERMATH)
+        self.forget()
+
+    def forget(self) -> None:
+        """The job has recovered."""
+        #: When safedist began to end the job.
+        self.ending_since: float | None = None
+        #: Whether some rank has failed, and all that have met an error are through with it.
+        self.has_job_failed = self.has_failed_rank = False
+        #: For each of this rank's waits that is to end, the age at which it does.
+        self._due: dict[str, float] = {}
+        self._ended: set[str] = set()
+        self._last_at = self._signalled_at = math.inf
+
+    def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
+        self.has_failed_rank |= verdict.has_failed_rank
+        self.has_job_failed = self.has_failed_rank and verdict.have_waiters_gone
+        # A timeout of the script's own, as of a monitored barrier, can end the waiters before ours.
+        is_hang = verdict.report is not None and verdict.report.kind in kinds.AT_TIMEOUT
+        is_over = verdict.overdue or (is_hang and self.has_job_failed)
+        if self.may_abort if is_over else self.may_abort_early and verdict.ending:
+            self.ending_since = self.ending_since or now
+            for wait in own.waits:
+                if wait.timeout and own.rank in unpack_ranks(verdict.ending.get(wait.key, "")):
+                    due = wait.timeout - verdict.hurry
+                    self._due[wait.key] = min(due, self._due.get(wait.key, math.inf))
+        has_no_waiters = verdict.overdue and not verdict.ending
+        if self.ending_since is not None and (self.has_job_failed or has_no_waiters):
+            self._last_at = min(self._last_at, now)
+
+    def waits_to_end(self, waits: Sequence[Wait]) -> list[Wait]:
+        """Each is returned once: when its time has come, or when this rank's launcher would act."""
+        is_last = self._last_at < math.inf
+        found = [
+            wait
+            for wait in waits
+            if wait.key not in self._ended
+            if wait.seconds >= self._due.get(wait.key, math.inf) or (is_last and _holds(wait))
+        ]
+        self._ended.update(wait.key for wait in found)
+        return found
+
+    def must_exit(self, now: float, look: Look) -> bool:
+        """Whether this rank is ended from outside its script, since no error will end it."""
+        if self.ending_since is None:
+            return False
+        unraised = [wait for wait in look.waits if wait.key in self._ended]
+        # A group that is being made may wait where nothing can make it raise.
+        is_last = now > self._last_at + QUIET_FOR
+        if any(_is_torch_late(wait) or (is_last and wait.meeting) for wait in unraised):
+            return True
+        status = look.status
+        if status.has_failed and not status.has_ended:
+            return look.seconds_at_rest >= QUIET_FOR  # a thread that waits for ever keeps it alive
+        has_handler = look.handles_sigterm or self._signalled_at < math.inf
+        since = self._signalled_at + _HANDLERS_TURN if has_handler else self._last_at
+        # A teardown that blocks returns once the waiters have gone, and the script then goes on.
+        return self._is_left_over(
+            now, look, since + _TEARDOWNS_TURN * (status.phase == Phase.LEAVING)
+        )
+
+    def must_send_sigterm(self, now: float, look: Look) -> bool:
+        """True once, for a rank that is ended last and whose script may save on that signal."""
+        is_due = look.handles_sigterm and self._signalled_at == math.inf
+        if is_due and self._is_left_over(now, look, self._last_at + _LAUNCHERS_TURN):
+            self._signalled_at = now
+            return True
+        return False
+
+    def _is_left_over(self, now: float, look: Look, since: float) -> bool:
+        """Whether the script still runs, with no error that would end it and nothing to write."""
+        if self._ended or look.status.error or not look.status.can_wait or now < since:
+            return False
+        return look.seconds_without_writing >= QUIET_FOR or now > since + self._aftermath
+
+    def is_overdue(self, waits: Sequence[Wait]) -> bool:
+        """Whether one of this rank's own waits is long enough to end the job."""
+        known = (wait for wait in waits if wait.evidence != Evidence.ISSUED or wait.is_unfinished)
+        return self.may_abort and any(wait.has_expired for wait in known)
+
+
+def _holds(wait: Wait) -> bool:
+    return wait.cannot_be_dropped and not wait.runs_on_device and not wait.is_aside
+
+
+def _is_torch_late(wait: Wait) -> bool:
+    """Its error is due one margin after the timeout."""
+    if wait.timeout is None or not wait.cannot_be_dropped:
+        return False
+    return wait.seconds > wait.timeout + 3 * margin_for(wait.timeout)

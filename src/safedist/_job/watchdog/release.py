@@ -1,0 +1,86 @@
+"""Making a call that waits raise now the error that it would have raised at its timeout."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+from typing import Collection
+
+from ..._base.background import Background, native_id_of
+from ..._base.log import log
+from ..._core.snapshot import DDP_CONSTRUCTOR, Wait
+from ..._record.calls.groups import Group
+from ..._record.calls.recorder import Recorder
+from ..._system.boxes.blackbox import ISSUED
+from ..._system.proc import syscalls
+from ..._system.torch import groups
+
+_MAKING_A_GROUP = ("init", "new_group", "split_group")
+_PATIENCE = 1.0
+
+
+class Releaser:
+    """Owns which of safedist's own waits are to give up. It runs on the watchdog's thread."""
+
+    def __init__(
+        self, recorder: Recorder, background: Background, store_ports: Collection[int]
+    ) -> None:
+        self._recorder, self._background, self._store_ports = recorder, background, store_ports
+        self._meetings: set[tuple[str, int]] = set()
+
+    def raises(self, wait: Wait) -> bool:
+        """Whether torch ends this wait with an error in the script, and not with an abort."""
+        group = self._recorder.groups.by_name.get(wait.group)
+        is_on_store = wait.meeting and wait.op != DDP_CONSTRUCTOR
+        is_split = wait.meeting.startswith("splits of")
+        return bool(is_on_store and not is_split) or bool(group and group.traits.raises_errors)
+
+    def release(self, wait: Wait) -> None:
+        """Only for a wait that `raises`. NCCL's own is left to torch, and never cancelled."""
+        group = self._recorder.groups.by_name.get(wait.group)
+        if wait.op in _MAKING_A_GROUP:
+            self._disconnect_from_store(wait)
+        elif wait.meeting and wait.op != DDP_CONSTRUCTOR:
+            self._meetings.add((wait.meeting, wait.number))
+        elif group is not None and group.backend == "gloo":
+            self._close(group)
+
+    def is_released(self) -> bool:
+        """Whether a wait that safedist polls for, such as main_first, is to give up."""
+        calls = self._recorder.open_calls() if self._meetings else ()
+        return any((call.site.meeting, call.number) in self._meetings for call in calls)
+
+    def has_script_missed_error(self) -> bool:
+        """Only `wait` raises. To a script that polls, an ended call looks like a completed one."""
+        call = self._recorder.polled_failure
+        return call is not None and call.state == ISSUED
+
+    def close_unused_groups(self) -> None:
+        """For a rank that stays after its script's end, when its exit would have closed them."""
+        in_use = {call.group for call in self._recorder.open_calls()}
+        for group in self._recorder.groups.all():
+            if group.backend == "gloo" and group not in in_use and group.has_awaited_all:
+                self._close(group)
+
+    def _close(self, group: Group) -> None:
+        group.is_closed = True
+        task = functools.partial(self._close_connections, group)
+        self._background.attempt(f"closing {group.name}", task, _PATIENCE)
+
+    def _close_connections(self, group: Group) -> None:
+        with log.guard("end a wait"), group.borrowed(self._recorder.destroyed) as process_group:
+            if process_group is not None:
+                groups.close(process_group)
+
+    def _disconnect_from_store(self, wait: Wait) -> None:
+        """A group that is being made has no connections yet, and waits for a key of the store."""
+        threads = (c.thread for c in self._recorder.open_calls() if c.site.meeting == wait.meeting)
+        for thread in threads:
+            call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
+            descriptor = call and call.awaited_descriptor()
+            if descriptor is not None:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
+                    if link.family != socket.AF_UNIX and link.getpeername()[1] in self._store_ports:
+                        link.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,1 @@
+"""wrap_ddp and check_in_sync."""

@@ -1,1 +1,0 @@
-"""The health of this host: GPUs, InfiniBand, memory and disks. No torch, and no CUDA call."""

@@ -1,1 +1,0 @@
-"""Comparing a model across ranks before DDP is built."""

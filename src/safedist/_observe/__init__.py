@@ -1,1 +1,0 @@
-"""From the record, the stacks and the backend to this rank's snapshot."""

@@ -1,1 +1,0 @@
-"""Sampling where this rank's time goes."""

@@ -1,0 +1,1 @@
+"""Writing down each call, on the thread that makes it."""

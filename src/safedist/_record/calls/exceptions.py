@@ -1,0 +1,41 @@
+"""The exception, if any, that the script is handling while it makes a call."""
+
+from __future__ import annotations
+
+import sys
+
+from ..._base.errors import SafedistError
+from ..._core.snapshot import Error
+from ..._system.python import stacks
+from ..._system.torch_text.errors import echo_of
+
+#: A handler that makes more calls than this is no clean-up: the script has moved into it.
+_MOST_CALLS = 16
+
+
+class HandledError:
+    """Owns the description of the latest such exception. It runs on the script's threads."""
+
+    def __init__(self) -> None:
+        self._identity: object = None
+        self._error: Error | None = None
+        self._calls = self._index = 0
+
+    def note(self, index: int) -> bool:
+        """Before the call with that index. Returns whether an exception is being handled."""
+        _, error, trace = sys.exc_info()
+        if not isinstance(error, Exception) or isinstance(error, (StopIteration, SafedistError)):
+            return False
+        # The exception itself is not kept, since its frames hold tensors.
+        identity = id(error), id(trace), type(error)
+        if identity != self._identity or index > self._index + _MOST_CALLS:
+            self._identity, self._calls = identity, 0
+            self._error = stacks.describe_error(error, echo_of(error))
+        self._calls += 1
+        self._index = index
+        return self._calls <= _MOST_CALLS
+
+    def during(self, index: int) -> Error | None:
+        """A backend's error does not count: it is only an echo."""
+        is_fresh = index == self._index and self._calls <= _MOST_CALLS
+        return self._error if is_fresh and self._error and not self._error.echo else None

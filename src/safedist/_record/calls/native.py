@@ -1,0 +1,128 @@
+"""The collectives that C++ issues for DDP, DTensor, functional collectives and compiled code."""
+
+from __future__ import annotations
+
+import math
+import sys
+from threading import get_ident, main_thread
+from time import monotonic
+from types import FrameType
+from typing import Any, Sequence
+
+from ..._base.log import log
+from ..._core.history import signature_of
+from ..._core.snapshot import DDP_BACKWARD, DDP_CONSTRUCTOR
+from ..._system.boxes.blackbox import ISSUED, ISSUING, RETURNED
+from ..._system.python import stacks
+from ..._system.torch import hooks, methods
+from ..._system.torch.flight_recorder import Entry
+from ..._system.torch_text import frames as torch_frames
+from .groups import Group, OpenCall
+from .recorder import Recorder
+from .sites import CallSite, is_on_device, name_tensor, signature_for
+from .steps import Steps
+
+# gloo's record gives their sizes as the other members must have them.
+_SIZED_ON_GLOO = ("all_reduce", "all_gather", "broadcast")
+
+
+def follow(recorder: Recorder, steps: Steps, group: Group, process_group: Any) -> None:
+    """Have each of the group's collectives noted on the thread that issues it, if torch can."""
+
+    current = recorder.current
+
+    def before(arguments: Any) -> None:
+        if not recorder.active:
+            return
+        try:
+            op_id, thread = arguments.op_id, get_ident()
+            group.op_ids.append(op_id)
+            outer = current.get(thread)
+            if outer is not None and (outer.state != ISSUING or outer.group is not group):
+                outer = None
+            elif outer and not outer.site.meeting and (group.waits_on_host or outer.op_id < 0):
+                outer.op_id = op_id
+                if group.waits_on_host or outer.is_logged:
+                    return  # Python has made this call, and has recorded it
+            _note(recorder, steps, group, arguments, op_id, outer, sys._getframe().f_back)
+        except Exception as error:
+            log.trouble("record a collective", error)
+
+    def after(arguments: Any) -> None:
+        if group.native_in_progress:
+            call = group.native_in_progress.pop(arguments.op_id, None)
+            if call is not None:
+                call.state = RETURNED
+
+    if group.is_whole:
+        needs_returns = group.traits.lists_failed_calls
+        group.has_hooks = hooks.add(process_group, before, after if needs_returns else None)
+
+
+def _note(
+    recorder: Recorder,
+    steps: Steps,
+    group: Group,
+    arguments: Any,
+    op_id: int,
+    outer: OpenCall | None,
+    frame: FrameType | None,
+) -> None:
+    """`outer` is the recorded call on this group inside which C++ has made this one."""
+    method, tensor, root = hooks.read(arguments)
+    if method is None or not group.is_counted or not (group.comparable or is_on_device(tensor)):
+        return
+    if methods.is_fake(tensor):
+        return  # the hook runs before torch chooses the fake kernel
+    from_python = outer is not None and not outer.site.meeting
+    in_ddp = group.steps > 0 and (frame is None or torch_frames.is_ddp_issuing(frame))
+    frame_of_script = frame and stacks.caller(frame)
+    # On a GPU, backward runs on a thread of torch's while its caller waits.
+    thread = get_ident() if frame_of_script else steps.thread or main_thread().ident or 0
+    if outer is not None and from_python:
+        site = outer.site  # one call that is several collectives
+    else:
+        stack = recorder.stacks.backward if frame is None else recorder.stacks.number_of(frame)
+        if tensor is None:
+            key: tuple[Any, ...] = (stack, method, root, in_ddp)
+        else:
+            key = (stack, method, root, in_ddp, tensor.dtype, tensor.shape)
+        site = group.sites.get(key) or _describe(
+            group, key, tensor, frame_of_script or stacks.caller(stacks.frame_of(thread))
+        )
+    call = OpenCall.of_backend(group, site, group.next_position(), thread, monotonic())
+    call.op_id = op_id
+    if group.traits.lists_failed_calls:
+        call.state, group.native_in_progress = ISSUING, {op_id: call}
+    group.log.append(call)
+    if not (in_ddp or from_python or (outer is not None and outer.site.op == DDP_CONSTRUCTOR)):
+        # The black box has DDP's steps in place of its buckets, which would flood it.
+        recorder.note(site, 0, call.position, ISSUED)
+        call.count = site.tally[0]
+
+
+def _describe(group: Group, key: tuple[Any, ...], tensor: Any, at: FrameType | None) -> CallSite:
+    method, root, in_ddp = key[1:4]
+    if in_ddp and method.op == "all_reduce" and tensor is not None:
+        method = method._replace(op=DDP_BACKWARD)
+    signature = signature_for(method, tensor, "", None if root is None else group.member(root))
+    if getattr(tensor, "is_cuda", False):
+        group.gpu = tensor.device.index
+    return group.add_site(key, method.op, at, detail=name_tensor(tensor), signature=signature)
+
+
+def from_entries(group: Group, entries: Sequence[tuple[int, Entry]], thread: int) -> list[OpenCall]:
+    """Where there are no hooks: the same calls from gloo's recorder, with their positions."""
+    calls = []
+    for position, entry in entries:
+        op, detail = entry.op, ""
+        signature = signature_of(op)
+        if entry.shape is not None and op in _SIZED_ON_GLOO:
+            in_ddp = group.steps > 0 and torch_frames.is_ddp_stack(entry.stack)
+            op = DDP_BACKWARD if in_ddp and op == "all_reduce" else op
+            detail = f"{entry.dtype}{entry.shape}"
+            signature = signature_of(op, entry.dtype, math.prod(entry.shape))
+        frame_of_script = next(iter(stacks.own_frames(entry.stack)), None)
+        site = CallSite(op, group.name, frame_of_script, detail, signature=signature)
+        calls.append(OpenCall.of_backend(group, site, position, thread, monotonic()))
+    return calls

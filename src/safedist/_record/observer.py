@@ -1,0 +1,393 @@
+"""This rank's snapshot."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import threading
+import time
+from typing import Any, Callable, Protocol
+
+from .._base.frames import Frame
+from .._base.log import log
+from .._base.platform import PACKAGE_FOLDER
+from .._core.evidence.obstacle import Obstacle
+from .._core.evidence.pace import StepTime
+from .._core.evidence.signs import Sign
+from .._core.evidence.trail import Trail
+from .._core.snapshot import (
+    IN_UNRECORDED,
+    REGROUPING,
+    UNRECORDED_WAITS,
+    Error,
+    Evidence,
+    Phase,
+    Snapshot,
+    Wait,
+)
+from .._system.boxes.replay import add_calls
+from .._system.proc import procfs
+from .._system.python import stacks
+from .._system.torch import cuda
+from .._system.torch_text.frames import may_wait_for_collective
+from .calls.groups import Group, OpenCall
+from .calls.recorder import Recorder
+from .calls.steps import Steps
+from .extras import BoxWriter, add_nearby_calls, current_trail, final_trail, find_clues
+from .rest import Rest, ScriptAtRest
+from .signals.handlers import Signals
+from .waits.finder import WaitFinder
+from .waits.threads import is_parked, may_wait_for_gpu
+from .waits.tracking import ObservedWait
+
+#: A loop over a wait with a limit pauses no longer than this between two tries.
+_RETRY_GAP = 2.0
+
+
+class ObstacleProbe(Protocol):
+    """Finds what holds up a trainer that waits for no other rank."""
+
+    def glance(self, thread: int) -> Obstacle | None: ...
+
+    def search(self, glanced: Obstacle | None) -> Obstacle | None: ...
+
+
+class Observer:
+    """Owns this rank's status, and makes its snapshots. Any thread may call it: it has a lock."""
+
+    def __init__(
+        self,
+        identity: Snapshot,
+        recorder: Recorder,
+        steps: Steps,
+        signals: Signals,
+        obstacles: ObstacleProbe,
+        is_regrouping: Callable[[], bool],
+    ) -> None:
+        """`is_regrouping` tells whether the agent stops its workers only to start them anew."""
+        self._is_regrouping = is_regrouping
+        self._recorder, self._steps, self._signals = recorder, steps, signals
+        self._finder, self._box = WaitFinder(recorder, steps), BoxWriter(recorder)
+        self._obstacles = obstacles
+        self._lock = threading.RLock()
+        #: Who this rank is, and how it left, if it has.
+        self.status = dataclasses.replace(identity)
+        #: Called at each look while torch's watchdog has found an error on a group.
+        self.on_backend_failure: Callable[[Group], None] = lambda group: None
+        self.seconds_idle: Callable[[], float] = lambda: 0.0
+        self.seconds_quiet: Callable[[], float] = lambda: 0.0
+        self.rest: Callable[[], Rest] = Rest
+        self.usual_step: Callable[[], float] = lambda: 0.0
+        self.step_time: Callable[[], StepTime | None] = lambda: None
+        self._broken: Wait | None = None
+        self._progress_at_error = 0
+        self._last_waits: list[ObservedWait] = []
+
+    def waits(self) -> list[Wait]:
+        with self._lock:
+            return [observed.wait for observed in self._look()]
+
+    @property
+    def progress(self) -> int:
+        """Grows whenever communication succeeds."""
+        return self._recorder.progress
+
+    def trainer(self) -> int:
+        """The thread that communicates, as of the latest look."""
+        return self._finder.threads.trainer
+
+    def is_waiting(self) -> bool:
+        """Whether the script was surely held up by a call, at the latest look."""
+        waits = (observed.wait for observed in self._last_waits)
+        return any(
+            not wait.is_aside and (wait.evidence == Evidence.BLOCKED or wait.cannot_be_dropped)
+            for wait in waits
+        )
+
+    @property
+    def seconds_standing_still(self) -> float:
+        with self._lock:
+            return self._finder.seconds_standing_still()
+
+    @property
+    def failed_group(self) -> Group | None:
+        """The group on which torch's watchdog has found an error that the script has not got."""
+        failure = self._finder.failure
+        return failure[1] if failure and self.status.error is failure[0] else None
+
+    def does_the_work(self, thread: int) -> bool:
+        with self._lock:
+            return self._finder.threads.does_the_work(thread)
+
+    def is_aside(self, thread: int) -> bool:
+        """Whether the script goes on, whatever happens to this thread's call."""
+        with self._lock:
+            self._look()
+            return self._finder.threads.is_aside(thread)
+
+    def note_backend_error(self, error: Error, call: OpenCall | None) -> None:
+        with self._lock:
+            self._look()
+            self.status.error = self._with_backends_reason(error)
+            self._progress_at_error = self._recorder.progress
+            if call is not None:
+                self.note_broken_wait(call)
+
+    def note_broken_wait(self, call: OpenCall) -> None:
+        """Keep the wait in which the backend raised. It counts once an error is noted too."""
+        with self._lock:
+            observed = self._finder.in_call(call, time.monotonic())
+            wait = self._with_stack(observed, {call.thread: stacks.stack_of(sys._getframe())})
+            self._broken = dataclasses.replace(wait, evidence=Evidence.BROKEN)
+
+    def leave(
+        self,
+        phase: Phase,
+        frames: list[Frame],
+        error: Error | None = None,
+        exit_code: int | None = None,
+        stack: int | None = None,
+    ) -> None:
+        """Note that this rank will issue nothing more, and why.
+
+        `stack` is the number of the one from which it leaves, or 0 for the end of the script.
+        """
+        with self._lock:
+            self._look()
+            status = self.status
+            if status.phase not in (Phase.CRASHED, Phase.FAILED, Phase.TERMINATED):
+                if status.phase == Phase.RUNNING:
+                    self._box.left_from = stack
+                status.phase, status.exit_code = phase, exit_code
+                status.frames = frames or status.frames
+                status.error = self._with_backends_reason(error) if error else status.error
+                status.clues = self._clues(status) if error else status.clues
+                self._progress_at_error = self._recorder.progress
+
+    def snapshot(self) -> Snapshot:
+        """Everything, stacks included. It also goes into the black box."""
+        with self._lock:
+            snapshot = self._write_state_with_stacks()
+            add_calls(snapshot, self._recorder.box.entries(), time.monotonic())
+            if snapshot.has_left:
+                snapshot.trail = final_trail(self._recorder, self._box.left_from)
+            elif snapshot.gone:
+                snapshot.trail = self._trail(snapshot)
+            return snapshot
+
+    def _write_state_with_stacks(self) -> Snapshot:
+        """Returns the snapshot, less the recent calls, which the black box has in its ring."""
+        found = self._look()
+        threads = stacks.all_stacks()
+        script = self._finder.threads
+        snapshot = self._outline([self._with_stack(s, threads) for s in found])
+        stack = threads.get(script.trainer, [])
+        if (
+            snapshot.phase in (Phase.RUNNING, Phase.TERMINATED, Phase.FAILED)
+            and not snapshot.frames
+        ):
+            snapshot.frames = stacks.own_frames(stack)
+            snapshot.activity = self._activity(script.trainer, stack)
+            snapshot.side_frames = script.lines(threads)
+            if _waits_for_no_rank(snapshot):
+                snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
+        snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
+        snapshot.quiet = self.seconds_quiet()
+        snapshot.seconds_at_rest, _, at_work = self.rest()
+        snapshot.at_work = at_work or snapshot.at_work
+        snapshot.step_time = self.step_time()
+        snapshot.threads = stacks.name_threads(threads)
+        snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
+        if troubles := log.troubles():
+            snapshot.facts["troubles"] = troubles
+        snapshot.helpers = stacks.helpers(threads, {s.thread for s in found if s.wait.firm})
+        if self._recorder.has_callbacks:
+            snapshot.helpers.append("a future's callback")
+        snapshot.made = "|".join(list(self._recorder.groups.made))
+        add_nearby_calls(snapshot, self._recorder.groups.all())
+        self._box.write(snapshot, self._finder.counted_to)
+        return snapshot
+
+    def stage(self) -> object:
+        return self.status.phase, id(self.status.error)
+
+    def script_at_rest(self) -> ScriptAtRest:
+        with self._lock:
+            found, threads, script = self._look(), stacks.all_stacks(), self._finder.threads
+            waiting = self._waiting_threads(found, threads)
+            working = script.at_work(threads, waiting)
+            trainer, stack = script.trainer, threads.get(script.trainer, [])
+            if not self.status.can_wait:
+                is_blocked = _has_nothing_to_do(trainer, stack)
+            elif trainer in waiting:
+                is_blocked = True
+            else:
+                is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
+                stands_still = self._finder.seconds_standing_still() > 0
+                is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
+            name = f"thread {script.name_of(working[0])}" if working else ""
+            return ScriptAtRest(is_blocked, name, waiting | {trainer} if is_blocked else waiting)
+
+    def _waiting_threads(
+        self, found: list[ObservedWait], threads: dict[int, list[Frame]]
+    ) -> set[int]:
+        in_calls = {call.thread for call in self._recorder.open_calls()}
+        in_calls |= {seen.thread for seen in found if seen.wait.evidence == Evidence.BLOCKED}
+        return {thread for thread in in_calls if not _has_left_call(threads.get(thread, []))}
+
+    def _write_outline(self) -> None:
+        self._box.write(self._outline([]), self._finder.counted_to)
+
+    def with_clues(self, snapshot: Snapshot) -> Snapshot:
+        """Only for a job that has failed."""
+        if snapshot.phase == Phase.RUNNING and _waits_for_no_rank(snapshot):
+            obstacle = self._obstacles.search(snapshot.obstacle)
+            snapshot = dataclasses.replace(snapshot, obstacle=obstacle)
+        clues = {**snapshot.clues, **self._clues(snapshot)}
+        if (gpu := self._recorder.groups.gpu_in_use()) is not None:
+            clues["gpu"] = cuda.name_gpu(gpu, os.environ)
+        return dataclasses.replace(
+            snapshot, clues=clues, trail=snapshot.trail or self._trail(snapshot)
+        )
+
+    def _trail(self, snapshot: Snapshot) -> Trail | None:
+        with log.guard("find this rank's way through the script"):
+            return current_trail(self._recorder, snapshot, self._finder.threads.trainer)
+        return None
+
+    def own_stack(self) -> int | None:
+        """The number of the calling thread's stack, for `leave`."""
+        return self._recorder.stacks.number_of(sys._getframe()) or None
+
+    def note_machine(self, gpu: str, signs: list[Sign]) -> None:
+        """They go into the black box at once, since what they show may kill this process."""
+        with self._lock:
+            self.status.gpu, self.status.signs = gpu, signs
+            self._look()
+            self._write_outline()
+
+    def mark_ending(self) -> None:
+        """Tell the neighbours that the silence from here on is that of a rank that ends itself."""
+        with self._lock:
+            self._box.is_ending = True
+            self._write_outline()
+
+    def add_group(self, group: Group, process_group: Any) -> None:
+        """Put a new group in the black box before its first call, which may never return."""
+        with self._lock:
+            self._finder.add_group(group, process_group, time.monotonic())
+            self._look()
+            self._write_outline()
+
+    def update_box(self) -> None:
+        """Keep the black box's counts fresh, in case this process is killed or frozen next."""
+        self._recorder.box.beat()
+        with self._lock:
+            if self._box.are_stacks_due() and self.status.phase == Phase.RUNNING:
+                self._write_state_with_stacks()
+            elif self._box.is_outdated(
+                self.status, self._signals.catches_sigterm(), len(self._finder.positions)
+            ):
+                self._write_outline()
+
+    def _look(self) -> list[ObservedWait]:
+        status = self.status
+        if status.can_wait:
+            self._last_waits = self._finder.look(in_teardown=status.phase == Phase.LEAVING)
+        if status.phase == Phase.RUNNING:
+            self._update_error()
+        is_ending = (
+            status.phase in (Phase.CRASHED, Phase.FAILED, Phase.TERMINATED) or status.exit_code
+        )
+        if not is_ending and (received := self._signals.received()):
+            self._note_signal(received.name)
+        return self._last_waits
+
+    def _update_error(self) -> None:
+        status, failure = self.status, self._finder.failure
+        if failure is not None:
+            status.error = status.error or failure[0]
+            self.on_backend_failure(failure[1])
+        elif status.error and self.progress > self._progress_at_error + 1:
+            status.error = self._broken = None  # the script caught it and communicates again
+
+    def _note_signal(self, name: str) -> None:
+        status = self.status
+        if status.phase == Phase.LEFT:
+            status.frames = []
+        if not status.can_wait:
+            self._last_waits = []
+        status.phase = Phase.TERMINATED
+        status.signal = REGROUPING if self._is_regrouping() else name
+
+    def _clues(self, snapshot: Snapshot) -> dict[str, Any]:
+        trainer = self._finder.threads.trainer
+        return find_clues(snapshot, self._steps, self._signals, trainer)
+
+    def _with_stack(self, observed: ObservedWait, threads: dict[int, list[Frame]]) -> Wait:
+        """Where the call was issued comes first, then where its thread is now."""
+        wait, stack = observed.wait, threads.get(self._finder.threads.owner(observed.thread), [])
+        stack = threads.get(observed.thread) or stack
+        frames = stacks.own_frames(stack) or stacks.own_frames(
+            threads.get(self._finder.threads.trainer, [])
+        )
+        if observed.issued_from:
+            first = stacks.with_code(observed.issued_from)
+            frames = [first, *(frame for frame in frames if frame != first)]
+        if wait.evidence == Evidence.BLOCKED and _has_left_call(threads.get(observed.thread, [])):
+            wait = dataclasses.replace(wait, evidence=Evidence.ISSUED, firm=False, timeout=None)
+        return dataclasses.replace(wait, frames=frames)
+
+    def _activity(self, trainer: int, stack: list[Frame]) -> str:
+        is_retrying = time.monotonic() - self._recorder.gave_up_at.get(trainer, 0.0) < _RETRY_GAP
+        unrecorded = self._recorder.unrecorded_waits.get(
+            trainer, IN_UNRECORDED if is_retrying else ""
+        )
+        return stacks.activity_of(stack) or unrecorded
+
+    def _with_backends_reason(self, error: Error) -> Error:
+        """The script is told only that its communicator was aborted, and the backend knows why."""
+        failure = self._finder.failure
+        if failure is None or not error.echo or error.echo == "timeout":
+            return error
+        return dataclasses.replace(error, echo=failure[0].echo)
+
+    def _outline(self, waits: list[Wait]) -> Snapshot:
+        if self._broken is not None and self.status.error and self.status.error.echo:
+            others = [
+                w for w in waits if w.group != self._broken.group or w.evidence == Evidence.BLOCKED
+            ]
+            waits = [self._broken, *others]
+        return dataclasses.replace(
+            self.status,
+            step=self._steps.number,
+            positions=self._finder.positions,
+            meetings=dict(self._recorder.meetings),
+            waits=waits,
+            handling=self._recorder.handled.during(self._recorder.latest),
+            notes_sigterm=self._signals.catches_sigterm(),
+        )
+
+
+def _waits_for_no_rank(snapshot: Snapshot) -> bool:
+    """Otherwise the socket on which the trainer sleeps is torch's own."""
+    in_call = any(w.evidence != Evidence.ISSUED and not w.in_background for w in snapshot.waits)
+    return not in_call and snapshot.activity not in UNRECORDED_WAITS
+
+
+def _has_nothing_to_do(thread: int, stack: list[Frame]) -> bool:
+    """For the trainer of a rank that has left. After safedist's own waits, more of it may run."""
+    if not stack and thread != threading.main_thread().ident:
+        return True
+    return is_parked(thread, stack) and not any(f.file.startswith(PACKAGE_FOLDER) for f in stack)
+
+
+def _has_left_call(stack: list[Frame]) -> bool:
+    """Whether the script's code runs inside a recorded call, as a signal's handler does."""
+    for frame in reversed(stack):
+        if frame.file.startswith(PACKAGE_FOLDER):
+            return False
+        if stacks.is_script(frame.file) or stacks.is_package(frame.file):
+            return any(outer.file.startswith(PACKAGE_FOLDER) for outer in stack)
+    return False

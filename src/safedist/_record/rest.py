@@ -1,0 +1,159 @@
+"""Whether this rank does anything but wait, once its job seems to hang. A doubt counts as work."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import threading
+import time
+from typing import Any, Callable, Collection, NamedTuple
+
+from .._base.background import native_id_of, own_native_ids, start_thread, threads_of_script
+from .._base.log import log
+from .._base.timing import QUIET_FOR
+from .._system.proc import busy_children, procfs
+from .._system.proc.activity import Activity
+
+_PERIOD = 0.4
+#: A reading that is older than this says nothing, as when the process was suspended.
+_STALE = 3.0
+
+
+class Rest(NamedTuple):
+    """The default is a rank that has not been measured."""
+
+    seconds: float = 0.0
+    seconds_without_writing: float = 0.0
+    #: What was seen at work at the latest look, such as "thread saver".
+    at_work: str = ""
+
+
+class ScriptAtRest(NamedTuple):
+    """What the stacks show of the script's threads."""
+
+    is_trainer_blocked: bool
+    #: The name of a thread beside the trainer that may be saving or uploading something.
+    working_thread: str
+    #: The threads that wait in a call of torch's, where CUDA may spin.
+    waiting: Collection[int]
+
+
+class RestMeter:
+    """Owns the thread `rest`, which reads /proc only between `start` and `stop`."""
+
+    def __init__(
+        self,
+        script: Callable[[], ScriptAtRest],
+        stage: Callable[[], object],
+        other_ranks: Callable[[], Collection[int]],
+        store_ports: Collection[int],
+    ) -> None:
+        """`stage` changes when the script gets an error or ends. No rest carries over that.
+
+        The pids of `other_ranks` speak for themselves. Under Lightning they are rank 0's children.
+        """
+        self._other_ranks = other_ranks
+        self._script, self._stage, self._store_ports = script, stage, store_ports
+        #: The time of the latest reading, the script's stage then, and the reading.
+        self._latest: tuple[float, object, Rest] = 0.0, None, Rest()
+        self._is_wanted, self._is_closed = threading.Event(), False
+        self._thread: threading.Thread | None = None
+
+    def open(self) -> None:
+        """The thread is made early, since Python 3.12 makes none once the script has ended."""
+        self._thread = start_thread("rest", self._run)
+
+    def start(self) -> None:
+        self._is_wanted.set()
+
+    def stop(self) -> None:
+        if not self._is_closed:
+            self._is_wanted.clear()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._is_wanted.set()
+        if self._thread is not None:
+            self._thread.join(0.05)  # it ends at once, unless it is measuring
+
+    def read(self) -> Rest:
+        return self._rest_in(self._stage()) or Rest()
+
+    def _rest_in(self, stage: object) -> Rest | None:
+        taken_at, taken_in, rest = self._latest
+        return rest if time.monotonic() - taken_at < _STALE and stage == taken_in else None
+
+    def idle_servers(self) -> Collection[int]:
+        """The loader's workers, pools and managers, if they are known to have nothing to do."""
+        is_quiet = self.read().seconds >= QUIET_FOR
+        return [child.pid for child in _own_children() if is_quiet and _only_serves(child)]
+
+    def _run(self) -> None:
+        with log.guard("tell whether this rank is at work"):
+            while self._is_wanted.wait() and not self._is_closed:
+                self._follow()
+
+    def _follow(self) -> None:
+        pid, script = os.getpid(), self._script()
+        ranks, ports = self._other_ranks(), self._store_ports
+        work = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
+        writing = Activity(pid, own_native_ids, ports, ignored_processes=ranks)
+        children: dict[int, Activity] = {}
+        work.has_worked()
+        writing.has_moved_data()
+        worked_at = wrote_at = time.monotonic()
+        while self._is_wanted.is_set() and not self._is_closed:
+            time.sleep(_PERIOD)
+            stage, script = self._stage(), self._script()
+            has_worked, child = work.has_worked(), self._busy_child(children)
+            at_work = script.working_thread or child
+            at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
+            now = time.monotonic()
+            if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
+                worked_at = now
+            if writing.has_moved_data():
+                wrote_at = now
+            self._latest = now, stage, Rest(now - worked_at, now - wrote_at, at_work)
+        self._latest = 0.0, None, Rest()
+
+    def busy_child(self) -> str:
+        """Names a child that is at work now. One look can miss a shell's next command."""
+        followed: dict[int, Activity] = {}
+        return self._busy_child(followed) or self._busy_child(followed)
+
+    def _busy_child(self, followed: dict[int, Activity]) -> str:
+        own = _own_children()
+        managers = [child.pid for child in own if _is_manager(child)]
+        # A loader's workers keep their connections open, and poll for the next batch.
+        daemons = [child.pid for child in own if child.daemon]
+        busy = []
+        for pid, name in busy_children.started_by_rank([*managers, *self._other_ranks()]).items():
+            if pid not in followed:
+                followed[pid] = Activity(pid, ignored_ports=self._store_ports)
+                followed[pid].has_worked()
+            elif followed[pid].has_worked():
+                busy.append(f"child process {pid} ({name})")
+            if busy_children.will_go_on(pid, may_poll=pid in daemons) or (
+                pid not in daemons and busy_children.has_own_connection(pid, self._store_ports)
+            ):
+                busy.append(f"child process {pid} ({name})")
+        return next(iter(busy), "")
+
+
+def _own_children() -> list[Any]:
+    """active_children() would collect their exit codes, on a thread that is not the script's."""
+    return list(vars(multiprocessing.process)["_children"])
+
+
+def _is_manager(child: Any) -> bool:
+    return "Manager-" in child.name
+
+
+def _only_serves(child: Any) -> bool:
+    return bool(child.daemon) or _is_manager(child)
+
+
+def _may_spin(waiting: Collection[int]) -> set[int]:
+    """The backend's own threads, and those of the script's that wait for it."""
+    free = (t.ident or 0 for t in threads_of_script() if not t.name.startswith("Dummy-"))
+    return set(procfs.threads_of(os.getpid())) - {native_id_of(t) for t in free if t not in waiting}

@@ -1,0 +1,1 @@
+"""The signals that end a job, and those that ask for stacks."""

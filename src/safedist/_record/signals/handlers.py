@@ -1,0 +1,151 @@
+"""The signals that safedist handles: those that end a job, fatal ones, and requests for stacks."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import time
+from multiprocessing.process import BaseProcess
+from typing import Any, Callable, NoReturn
+
+from ..._system.boxes.folder import STACK_SIGNAL
+from ..._system.proc import procfs
+from ..._system.python import frame_copies, native
+from ..._system.torch.patching import Patches
+from ..._system.torch_text.frames import is_starting_loader_worker
+from .endings import Endings, die_of, get_handler, set_handler
+
+_WORKER_PATIENCE = 0.25
+
+_Function = Callable[..., Any]
+
+
+class Signals:
+    """Owns the handlers and their files. The script's thread installs them, and any may ask."""
+
+    def __init__(self) -> None:
+        self._fault_file = -1
+        self._workers_path = ""
+        self._endings: Endings | None = None
+        #: Those that write stacks to the fault file.
+        self._handlers: dict[int, int] = {}
+        self._patches = Patches()
+
+    def install(self, stem: str) -> None:
+        """Take only what nobody else has taken. Stacks go to `stem`.fault and .workers."""
+        self._fault_file = _open_log(f"{stem}.fault")
+        self._workers_path = f"{stem}.workers"
+        if STACK_SIGNAL is not None and _is_free(STACK_SIGNAL):
+            if frame_copies.has_gil():
+                faulthandler.register(STACK_SIGNAL, self._fault_file)
+            else:
+                # No GIL holds the other threads still, so a neighbour's request is ignored.
+                set_handler(STACK_SIGNAL, native.address_of("getpid"))
+            self._handlers[STACK_SIGNAL] = get_handler(STACK_SIGNAL)
+        self._endings = Endings(stem, STACK_SIGNAL if STACK_SIGNAL in self._handlers else None)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(self._fault_file)
+            self._handlers[signal.SIGSEGV] = get_handler(signal.SIGSEGV)
+        self._patches.wrap(BaseProcess, "start", self._start_process)
+
+    def stack_of_worker(self, pid: int) -> str:
+        """Only of one that sleeps: then its frames hold still, and it comes to no harm."""
+        if STACK_SIGNAL is None or not procfs.sleeps_with_handler(pid, STACK_SIGNAL):
+            return ""
+        with contextlib.suppress(OSError), open(self._workers_path, errors="replace") as file:
+            file.seek(0, os.SEEK_END)
+            os.kill(pid, STACK_SIGNAL)
+            text, deadline = "", time.monotonic() + _WORKER_PATIENCE
+            while " in _worker_loop" not in text and time.monotonic() < deadline:
+                time.sleep(0.005)
+                text += file.read()
+            return text
+        return ""
+
+    def is_sigterm_the_scripts(self) -> bool:
+        """Whether the script has a handler for it. safedist's own equals SIG_DFL."""
+        return signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN, None)
+
+    def catches_sigterm(self) -> bool:
+        return self._endings is not None and self._endings.owns(signal.SIGTERM)
+
+    def got_sigterm(self) -> bool:
+        """Whether any of the `ENDINGS` has come."""
+        return self.received() is not None
+
+    def received(self) -> signal.Signals | None:
+        """Once it has returned a signal, no line of the script runs any more."""
+        return self._endings.received() if self._endings else None
+
+    def stop_dumping(self) -> None:
+        """faulthandler can crash on the frames of a thread that runs, such as a hook's."""
+        if self._endings:
+            self._endings.drop_calls_for_frozen_process()
+
+    def die(self) -> NoReturn:
+        """End as the process would have without safedist."""
+        die_of(self.received() or signal.SIGTERM)
+
+    def uninstall(self) -> None:
+        self._patches.undo()
+        if self._endings:
+            self._endings.close()
+        handlers, self._handlers = self._handlers, {}
+        is_chained = False
+        for number, handler in handlers.items():
+            if get_handler(number) != handler:
+                is_chained |= bool(get_handler(number))
+            elif number == signal.SIGSEGV:
+                faulthandler.disable()
+            else:
+                faulthandler.unregister(number)
+                set_handler(number, None)
+        # A handler that was installed over ours may chain to it, and so write to the file.
+        if not is_chained:
+            with contextlib.suppress(OSError):
+                os.close(self._fault_file)
+        self._fault_file = -1
+
+    def _start_process(self, original: _Function) -> _Function:
+        """A worker that is spawned, or comes from a fork server, inherits nothing from the rank."""
+
+        def start(process: Any) -> Any:
+            target = getattr(process, "_target", None)
+            if self._fault_file >= 0 and target and is_starting_loader_worker(sys._getframe()):
+                process._target = functools.partial(_run_worker, self._workers_path, target)
+            return original(process)
+
+        return start
+
+
+def _run_worker(path: str, target: _Function, *args: Any, **kwargs: Any) -> None:
+    _offer_stack(path)
+    target(*args, **kwargs)
+
+
+def _offer_stack(path: str) -> None:
+    if STACK_SIGNAL is not None and _is_free(STACK_SIGNAL):
+        with contextlib.suppress(OSError):
+            faulthandler.register(STACK_SIGNAL, _open_log(path), all_threads=False)
+
+
+def _open_log(path: str) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+
+
+def _is_free(number: int) -> bool:
+    if get_handler(number):
+        return False
+    # faulthandler may still believe that a handler which has since been replaced is in place.
+    faulthandler.unregister(number)
+    set_handler(number, None)
+    return True
+
+
+def ignore_alarm() -> None:
+    if not get_handler(signal.SIGALRM):
+        set_handler(signal.SIGALRM, int(signal.SIG_IGN))

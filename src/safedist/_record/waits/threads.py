@@ -1,0 +1,211 @@
+"""The script's threads: which one trains, which stand still, and what they may wait for."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+from ..._base.background import all_threads, is_started_by_script, native_id_of
+from ..._base.frames import Frame
+from ..._base.secrets.redaction import redact
+from ..._system.boxes.blackbox import SLOTS
+from ..._system.proc import descriptors, procfs, syscalls
+from ..._system.python import stacks
+from ..._system.torch_text.frames import is_harmless, is_torchs, waits_for_thread
+from ..calls.recorder import Recorder
+from ..calls.steps import Steps
+from .stack_reading import read_stack
+
+_SUSPENDED = 3.0
+_ASLEEP = 0.15
+
+#: A thread that stands in one of these waits for Python's own locks, queues or children.
+_WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchronize.py")
+#: Their managing threads wait for results from children, which are measured themselves.
+_POOLS = ("/concurrent/futures/process.py", "/multiprocessing/pool.py")
+_WAITS_OF_POOLS = ("/selectors.py", "/multiprocessing/connection.py")
+
+_MOST_SHOWN = 3
+
+
+class Spot(NamedTuple):
+    """Where a thread stands still, and since when."""
+
+    file: str
+    since: float
+
+
+class Stillness:
+    """Owns where each thread was at the last look. Used only under the observer's lock."""
+
+    def __init__(self) -> None:
+        self.main = threading.main_thread().ident or 0
+        self.now = time.monotonic()
+        self._pauses: list[tuple[float, float]] = []
+        self._seen: dict[int, tuple[object, float]] = {}
+        self._main_cpu = 0.0, 0.0
+        #: The threads that have not moved since the last look.
+        self.unmoved: dict[int, Spot] = {}
+        #: The threads that are inside a recorded call.
+        self.in_calls: set[int] = set()
+
+    def begin_look(self) -> float:
+        now = time.monotonic()
+        if now - self.now > _SUSPENDED:
+            self._pauses = [*self._pauses[-15:], (self.now, now)]
+        if (used := procfs.main_thread_cpu()) is None or used != self._main_cpu[0]:
+            self._main_cpu = used or 0.0, now
+        self.now, self.unmoved = now, {}
+        return now
+
+    def sample(self, threads: Collection[int], latest_call: int) -> None:
+        for ident, (code, offset) in stacks.spots({self.main, *threads}).items():
+            place = (id(code), offset, latest_call)
+            before, since = self._seen.get(ident, (None, self.now))
+            if place == before:
+                self.unmoved[ident] = Spot(code.co_filename, since)
+            else:
+                self._seen[ident] = (place, self.now)
+
+    def spot(self, thread: int) -> Spot:
+        """With no file for a thread that moves."""
+        return self.unmoved.get(thread, Spot("", self.now))
+
+    def spot_outside_calls(self, thread: int) -> Spot:
+        """Also with no file for a thread whose standing still a recorded call explains."""
+        return Spot("", self.now) if thread in self.in_calls else self.spot(thread)
+
+    def age(self, since: float, now: float = 0.0) -> float:
+        """The time for which this process was suspended does not count against the others."""
+        paused = sum(end - max(start, since) for start, end in self._pauses if end > since)
+        return (now or self.now) - since - paused
+
+    def main_has_slept(self) -> bool:
+        """Whether the main thread has used no CPU for a while, and is not asking for any."""
+        return self.now - self._main_cpu[1] >= _ASLEEP and procfs.main_thread_is_asleep()
+
+
+def may_wait_for_gpu(thread: int) -> bool:
+    """CUDA mostly spins while it waits, which is work. But it can be told to sleep."""
+    reading = read_stack(thread)
+    if reading is None or reading.file.endswith(_WAITS_OF_PYTHON):
+        return False
+    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
+    if call is not None and call.name == "poll" and (polled := call.only_polled()):
+        return not descriptors.target_of(os.getpid(), polled[0]).startswith(("socket:", "pipe:"))
+    if call is not None and (call.is_sleep or call.name not in ("futex", "poll", "select")):
+        return False
+    # An executor's idle thread waits on a queue of C's, with no frame but Python's own.
+    return reading.line is not None or is_torchs(reading.file)
+
+
+def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
+    """Whether only another thread or a child can give it something to do."""
+    outside = [frame for frame in stack if not frame.file.endswith(_WAITS_OF_POOLS)]
+    if outside and outside[-1].file.endswith(_POOLS):
+        return True
+    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
+    return call is not None and (call.needs_own_process or call.name == "wait4")
+
+
+class ScriptThreads:
+    """Owns the list of threads as of the latest `look`. Used only under the observer's lock."""
+
+    def __init__(self, recorder: Recorder, steps: Steps, still: Stillness) -> None:
+        self._recorder, self._steps, self._still = recorder, steps, still
+        self._listed: list[threading.Thread] = []
+        self._threads: dict[int, threading.Thread] = {}
+        #: The thread that communicates. Ray Train, servers and executors train off the main one.
+        self.trainer = still.main
+
+    def look(self) -> None:
+        recorder, main = self._recorder, self._still.main
+        # A thread that is only starting has no ident yet.
+        if (listed := all_threads()) != self._listed or 0 in self._threads:
+            self._listed = listed
+            self._threads = {t.ident or 0: t for t in listed if is_started_by_script(t)}
+        latest = {t: c.index for t, c in list(recorder.current.items()) if t in self._threads}
+        if self._steps.thread in self._threads:
+            self.trainer = self._steps.thread
+        elif not latest or latest.get(main, -SLOTS) > recorder.latest - SLOTS:
+            self.trainer = main
+        else:
+            self.trainer = max(latest, key=latest.__getitem__)
+
+    def owner(self, thread: int) -> int:
+        """The script's thread behind a call. On a GPU, backward issues them on one of torch's."""
+        return thread if thread in self._threads else self.trainer
+
+    def holds_up_script(self, ident: int, is_transfer: bool) -> bool:
+        """A daemon thread may wait for ever while the script goes on and finishes."""
+        thread = self._threads.get(ident)
+        if thread is not None and not thread.daemon:
+            return True
+        if thread is not None and is_transfer:
+            # A listener is the only one to communicate while the script computes.
+            is_trainer = ident == self.trainer and self._has_issued_collectives(ident)
+            return is_trainer or self._is_joined(thread)
+        return ident == self.trainer or not self.is_aside(ident)
+
+    def is_aside(self, thread: int) -> bool:
+        """Whether the trainer goes on while this thread waits."""
+        trainer_waits = waits_for_thread(self._still.spot(self.trainer).file)
+        return thread != self.trainer and not trainer_waits
+
+    def at_work(
+        self, threads: Mapping[int, Sequence[Frame]], waiting: Collection[int]
+    ) -> list[int]:
+        """The threads beside the trainer that may yet save or upload something by themselves."""
+        return [
+            ident
+            for ident, stack in threads.items()
+            if ident in self._threads and ident != self.trainer and ident not in waiting
+            if stack and not is_harmless(stack) and not self._awaits_threads(ident, stack)
+            if not is_parked(ident, stack)
+        ]
+
+    def expected_to_call(self, threads: Mapping[int, Sequence[Frame]]) -> int:
+        """The trainer, unless it only awaits another thread, which has made the latest call."""
+        stack = threads.get(self.trainer, ())
+        awaits = any(frame.function in ("join", "result", "_shutdown") for frame in stack[-3:])
+        if not awaits or stack[-1].file != threading.__file__:
+            return self.trainer
+        latest = {t: c.index for t, c in list(self._recorder.current.items()) if t in self._threads}
+        return max(latest, key=latest.__getitem__, default=self.trainer)
+
+    def does_the_work(self, thread: int) -> bool:
+        """Whether it is the trainer, or the main thread has only set up the groups for it."""
+        latest = self._recorder.current.get(self._still.main)
+        has_only_set_up = self.trainer == self._still.main and bool(latest and latest.site.meeting)
+        return thread == self.trainer or (has_only_set_up and self._outlives_trainer(thread))
+
+    def name_of(self, thread: int) -> str:
+        return self._threads[thread].name
+
+    def _outlives_trainer(self, thread: int) -> bool:
+        return thread in self._threads and not self._threads[thread].daemon
+
+    def lines(self, threads: Mapping[int, Sequence[Frame]]) -> dict[str, Frame]:
+        """Where the other threads are that run the script's own code, those that call first."""
+        found: dict[str, Frame] = {}
+        callers = self._recorder.current
+        for ident, thread in sorted(self._threads.items(), key=lambda t: t[0] not in callers):
+            own = [frame for frame in threads.get(ident, ()) if stacks.is_script(frame.file)]
+            if own and ident != self.trainer and len(found) < _MOST_SHOWN:
+                found[redact(thread.name)] = own[-1]
+        return found
+
+    def _has_issued_collectives(self, thread: int) -> bool:
+        """Whether it was the last to do so on some group."""
+        calls = (group.last_call for group in self._recorder.groups.all())
+        return thread == self._steps.thread or any(call and call.thread == thread for call in calls)
+
+    def _awaits_threads(self, ident: int, stack: Sequence[Frame]) -> bool:
+        return ident == self._still.main and waits_for_thread(stack[-1].file)
+
+    def _is_joined(self, thread: threading.Thread) -> bool:
+        if self._still.spot(self._still.main).file != threading.__file__:
+            return False
+        return stacks.runs_method_of(stacks.frame_of(self._still.main), thread)

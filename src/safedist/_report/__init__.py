@@ -1,1 +1,0 @@
-"""From a diagnosis to words, JSON and HTML. Imports no torch."""

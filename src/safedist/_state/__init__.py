@@ -1,1 +1,0 @@
-"""What ranks know and tell each other. Data only: no torch, no I/O, no clock."""

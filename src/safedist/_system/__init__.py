@@ -1,0 +1,1 @@
+"""All that safedist knows of Linux, CPython, the launchers and torch."""

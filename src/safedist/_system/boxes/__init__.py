@@ -1,0 +1,1 @@
+"""The file in which a rank's last calls and state outlive it, and its readers."""

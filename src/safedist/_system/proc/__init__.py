@@ -1,0 +1,1 @@
+"""What /proc and the kernel say about processes, their threads and their files."""

@@ -1,0 +1,1 @@
+"""The stacks and the source of Python's threads, and the native means of stopping them."""

@@ -1,0 +1,131 @@
+"""From the script's source to the statements that decide where it goes. Nothing is evaluated."""
+
+from __future__ import annotations
+
+import ast
+import re
+from functools import lru_cache
+from typing import Any, Iterator, Sequence
+
+from ..._base.text import excerpt
+from ..._core.evidence import trail
+from ..._core.evidence.trail import Function, Place, Statement
+from . import sources
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_JUMPS = {ast.Break: trail.BREAK, ast.Continue: trail.CONTINUE, ast.Return: trail.RETURN}
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_index|process_zero", re.I)
+#: `local_rank != -1` asks whether the job is distributed, and holds on every rank.
+_NO_RANK = re.compile(r"[=!]= *-1\b")
+
+
+def function_around(place: Place) -> Function | None:
+    """None for a generator or a coroutine, which does not run from its start at each call."""
+    return _function_in(sources.tree_of(place.file), place.file, place.function, place.line)
+
+
+@lru_cache(maxsize=512)
+def _function_in(tree: Any, file: str, name: str, line: int) -> Function | None:
+    if name == "<module>":
+        return _outline(tree, file, name) if tree.body else None
+    named = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == name)
+    around = [node for node in named if node.lineno <= line <= (node.end_lineno or 0)]
+    if not around or any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in _own(around[-1])):
+        return None
+    return _outline(around[-1], file, name)
+
+
+@lru_cache(maxsize=128)
+def _outline(node: Any, file: str, name: str) -> Function:
+    first, last = getattr(node, "lineno", 1), node.body[-1].end_lineno
+    return Function(file, name, first, last, _block(node.body, file))
+
+
+def _block(nodes: Sequence[ast.stmt], file: str) -> list[Statement]:
+    statements = (_statement(node, file) for node in nodes if not isinstance(node, _DEFINITIONS))
+    return [statement for statement in statements if statement is not None]
+
+
+def _statement(node: Any, file: str) -> Statement | None:
+    kind, head, arms = _parts_of(node)
+    if kind == trail.PLAIN and not any(isinstance(inner, ast.Call) for inner in _own(node)):
+        return None
+    head_end = max([node.lineno, *(part.end_lineno for part in head)])
+    found = Statement(kind, node.lineno, head_end, node.end_lineno)
+    found.arms = [_block(arm, file) for arm in arms]
+    if kind not in (trail.PLAIN, trail.WITH):
+        lines = [node.lineno, *(handler.lineno for handler in getattr(node, "handlers", ())[:1])]
+        found.code = excerpt(" ... ".join(sources.line_at(file, n).strip() for n in lines), 200)
+    if kind in (trail.INLINE_IF, trail.INLINE_LOOP):
+        optional = {_name_of_call(part) for inner in _own(node) for part in _optional(inner)}
+        found.always_calls = sorted(set(map(_name_of_call, _own(node))) - optional)
+    if kind in (trail.IF, trail.INLINE_IF):
+        text = "".join(sources.lines_of(file)[node.lineno - 1 : head_end])
+        found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
+    found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
+    return found
+
+
+def _has_fixed_length(node: Any) -> bool:
+    if isinstance(node, (ast.Tuple, ast.List)):
+        return not any(isinstance(item, ast.Starred) for item in node.elts)
+    return _name_of_call(node) == "range" and all(isinstance(a, ast.Constant) for a in node.args)
+
+
+def _parts_of(node: Any) -> tuple[str, list[Any], list[list[ast.stmt]]]:
+    """Its kind, the expressions of its head, and its arms."""
+    if isinstance(node, ast.If):
+        return trail.IF, [node.test], [node.body, node.orelse]
+    if hasattr(node, "cases"):
+        return trail.IF, [node.subject], [*(case.body for case in node.cases), []]
+    if isinstance(node, ast.For):
+        return trail.FOR, [node.iter], [node.body, node.orelse]
+    if isinstance(node, ast.While):
+        is_endless = isinstance(node.test, ast.Constant)
+        return trail.FOREVER if is_endless else trail.WHILE, [node.test], [node.body, node.orelse]
+    if hasattr(node, "handlers"):
+        handlers = [handler.body for handler in node.handlers]
+        return trail.TRY, [], [node.body, node.orelse, node.finalbody, *handlers]
+    if isinstance(node, ast.With):
+        managers = [item.context_expr for item in node.items]
+        if any(_name_of_call(manager) == "suppress" for manager in managers):
+            return trail.TRY, managers, [node.body, [], [], []]
+        return trail.WITH, managers, [node.body]
+    return _simple_kind(node), [node], []
+
+
+def _simple_kind(node: Any) -> str:
+    if isinstance(node, ast.Raise):
+        return trail.EXIT if "SystemExit" in ast.dump(node) else trail.RAISE
+    if isinstance(node, ast.Expr) and _name_of_call(node.value) in ("exit", "quit"):
+        return trail.EXIT
+    if type(node) in _JUMPS:
+        return _JUMPS[type(node)]
+    around_calls = [n for n in _own(node) if any(isinstance(c, ast.Call) for c in _optional(n))]
+    if any(isinstance(inner, _COMPREHENSIONS) for inner in around_calls):
+        return trail.INLINE_LOOP
+    return trail.INLINE_IF if around_calls else trail.PLAIN
+
+
+def _optional(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of an expression that need not run exactly once."""
+    parts: Sequence[ast.AST] = [node] if isinstance(node, _COMPREHENSIONS) else []
+    if isinstance(node, ast.IfExp):
+        parts = [node.body, node.orelse]
+    elif isinstance(node, ast.BoolOp):
+        parts = node.values[1:]
+    return (inner for part in parts for inner in ast.walk(part))
+
+
+def _name_of_call(node: Any) -> str:
+    function = getattr(node, "func", None)
+    return getattr(function, "id", getattr(function, "attr", ""))
+
+
+def _own(node: ast.AST) -> Iterator[ast.AST]:
+    """What is inside a node, but not inside a definition in it."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, _DEFINITIONS):
+            yield child
+            yield from _own(child)

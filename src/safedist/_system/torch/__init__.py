@@ -1,0 +1,1 @@
+"""Every private name of torch's, and every difference between its releases."""

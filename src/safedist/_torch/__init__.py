@@ -1,1 +1,0 @@
-"""Every private torch name and every difference between releases, found by feature."""

@@ -1,1 +1,0 @@
-"""What torch's file names, messages and variables mean. Imports no torch."""

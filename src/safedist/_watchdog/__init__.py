@@ -1,1 +1,0 @@
-"""Comparing snapshots with the other ranks, reporting, and ending a failed job."""
