@@ -96,22 +96,21 @@ class RestMeter:
     def _follow(self) -> None:
         pid, script = os.getpid(), self._script()
         ranks, ports = self._other_ranks(), self._store_ports
-        work = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
-        writing = Activity(pid, own_native_ids, ports, ignored_processes=ranks)
+        activity = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
         children: dict[int, Activity] = {}
-        work.has_worked()
-        writing.has_moved_data()
+        activity.has_worked()  # the first reading, with which the next is compared
         worked_at = wrote_at = time.monotonic()
         while self._is_wanted.is_set() and not self._is_closed:
             time.sleep(_PERIOD)
             stage, script = self._stage(), self._script()
-            has_worked, child = work.has_worked(), self._busy_child(children)
+            has_worked, has_moved_data = activity.work_and_data()
+            child = self._busy_child(children)
             at_work = script.working_thread or child
             at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
             now = time.monotonic()
             if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
                 worked_at = now
-            if writing.has_moved_data():
+            if has_moved_data:
                 wrote_at = now
             self._latest = now, stage, Rest(now - worked_at, now - wrote_at, at_work)
         self._latest = 0.0, None, Rest()

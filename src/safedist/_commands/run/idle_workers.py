@@ -24,12 +24,11 @@ from ..._system.proc import descriptors, procfs
 from ..._system.proc.activity import Activity
 from ..._system.proc.syscalls import syscall_of
 from ..._system.python import sources, stacks
-from ..._system.torch_text.frames import is_logging_service
+from ..._system.torch_text.frames import is_logging_service, is_paused_in_debugger
 from ..readers import processes
 from .idle_rules import IdleProcess, NodeState, WorkerState
 
 _GPUS = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg", "/dev/dri/render", "/dev/accel")
-_PAUSED_IN = (("/pdb.py", "interaction"), ("/pydevd.py", "do_wait_suspend"))
 _PATIENCE = 2.0
 
 Stacks = Sequence[Sequence[Frame]]
@@ -90,10 +89,7 @@ def may_be_in_debugger(threads: Stacks, obstacle: Obstacle | None) -> bool:
     """Without stacks, a debugger's prompt looks like any other."""
     if not threads:
         return obstacle is not None and obstacle.kind == PROMPT
-    frames = [frame for stack in threads for frame in stack]
-    return any(
-        f.function == name and f.file.endswith(end) for f in frames for end, name in _PAUSED_IN
-    )
+    return any(is_paused_in_debugger(f.file, f.function) for stack in threads for f in stack)
 
 
 def describe(pid: int, threads: Stacks, obstacle: Obstacle | None) -> IdleProcess:

@@ -14,8 +14,6 @@ from ..._system.python.stacks import frame_of
 from ..._system.torch_text import frames
 from .probe_kernel import FLOCK, RECORD_LOCK
 
-# A script that merely runs under a debugger has none of these on its stack.
-_PAUSED_IN = (("/pdb.py", "interaction"), ("/pydevd.py", "do_wait_suspend"))
 _POOL_WAITS = (("/multiprocessing/pool.py", "wait"), ("/concurrent/futures/_base.py", "result"))
 
 
@@ -50,7 +48,7 @@ def signs_of(thread: int) -> Signs:
 
 def _obstacle_in(frame: FrameType) -> Obstacle | None:
     file, function = frame.f_code.co_filename, frame.f_code.co_name
-    if _is_one_of(frame, _PAUSED_IN):
+    if frames.is_paused_in_debugger(file, function):
         return Obstacle(DEBUGGER)
     if path := _polled_lock(frame):
         return Obstacle(FILE_LOCK, _in_full(path))

@@ -240,6 +240,14 @@ class Activity:
     def has_moved_data(self) -> bool:
         """As `has_worked`, for files and connections alone. Ask one object only one of the two."""
         old, self._last = self._last, self._sample()
+        return self._has_moved_data_since(old)
+
+    def work_and_data(self) -> tuple[bool, bool]:
+        """The answers of `has_worked` and of `has_moved_data`, from one reading of /proc."""
+        old = self._last
+        return self.has_worked(), self._has_moved_data_since(old)
+
+    def _has_moved_data_since(self, old: _Sample) -> bool:
         new, moved = self._last, 0
         for pid in new.processes.keys() & old.processes.keys():
             if not new.processes[pid].is_service:

@@ -35,6 +35,7 @@ _BETWEEN_PROCESSES = (
     "/multiprocessing/synchronize.py",
     "/selectors.py",
 )
+_PAUSED_IN = (("/pdb.py", "interaction"), ("/pydevd.py", "do_wait_suspend"))
 _WRAPPERS = ("/nn/modules/module.py", "/c10d_logger.py", "/utils/_contextlib.py")
 _BACKWARD = ("/torch/autograd/__init__.py", "/torch/autograd/graph.py")
 _DDP = "/torch/nn/parallel/distributed.py"
@@ -151,6 +152,11 @@ def waits_for_thread(file: str) -> bool:
 def waits_for_process(file: str) -> bool:
     """Whether a thread that stands in this file is on a pipe or a lock between processes."""
     return file.endswith(_BETWEEN_PROCESSES) or "/filelock/" in file
+
+
+def is_paused_in_debugger(file: str, function: str) -> bool:
+    """A script that merely runs under a debugger has no such frame on its stack."""
+    return any(function == name and file.endswith(end) for end, name in _PAUSED_IN)
 
 
 def waits_for_batch(stack: Sequence[Frame]) -> bool:
