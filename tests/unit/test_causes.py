@@ -12,7 +12,7 @@ from safedist._core.evidence.signs import Sign
 from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Presence, Snapshot
 from safedist._findings.judge import judge
 from safedist._findings.machine import cause
-from safedist._findings.machine.known_errors import KNOWN_ERRORS, MEANINGS
+from safedist._findings.machine.known_errors import KNOWN_ERRORS
 from safedist._job.sinks import files
 from safedist._system.launchers.schedulers import detect_scheduler
 
@@ -69,7 +69,7 @@ def test_an_exception_is_classified(message, cause):
 
 
 def test_every_named_error_has_its_words():
-    assert {row.name for row in KNOWN_ERRORS} - {""} == MEANINGS.keys()
+    assert all(row.summary and row.advice for row in KNOWN_ERRORS if row.name)
 
 
 def test_a_chained_error_counts_and_a_line_of_source_does_not():

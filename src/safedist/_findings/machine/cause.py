@@ -22,7 +22,7 @@ from ..parting.disputes import BlockedInHandler
 from ..report import Report
 from . import known_errors
 from .describe_signs import RELIEF, describe_sign
-from .known_errors import EITHER, MEANINGS, KnownError, find_known_error
+from .known_errors import EITHER, KnownError, find_known_error, known_error
 
 #: A link that went down this long before the waits began still counts.
 _LINK_SLACK = 120.0
@@ -293,7 +293,7 @@ def _why(cause: Cause) -> str:
         return ""
     gpus = sorted({f"GPU {snapshot.gpu}" for snapshot in cause.raised_by if snapshot.gpu})
     where = f" ({_list(gpus)})" if gpus and cause.error.part == known_errors.GPU else ""
-    return MEANINGS[cause.error.name].summary + where
+    return cause.error.summary + where
 
 
 def _advice(cause: Cause, why: str) -> str:
@@ -306,19 +306,19 @@ def _advice(cause: Cause, why: str) -> str:
     if error is None or error.cause == causes.CODE:
         return ""
     if cause.name == causes.CODE:
-        return f"It failed on several hosts at once, so it is a bug. {MEANINGS[error.name].advice}"
+        return f"It failed on several hosts at once, so it is a bug. {error.advice}"
     if not error.name:
         return f"The full report has the traceback. {EITHER}"
     either = f" {EITHER}" if error.part == known_errors.GPU else ""
-    return f"{why[0].upper()}{why[1:]}. {MEANINGS[error.name].advice}{either}"
+    return f"{why[0].upper()}{why[1:]}. {error.advice}{either}"
 
 
 def _advice_on_machine(cause: Cause) -> str:
     """`with_exclusion` completes it. It ends in a comma where excluding may not help."""
     hosts, error = _list(cause.faulty_hosts), cause.error
     if error is not None and error.part == known_errors.DISK:
-        name = "disk-full" if cause.deciding else error.name
-        start = f"On {hosts}, {MEANINGS[name].summary}. {MEANINGS[name].advice}"
+        error = known_error("disk-full") if cause.deciding else error
+        start = f"On {hosts}, {error.summary}. {error.advice}"
         if len(cause.faulty_hosts) > _MOST_HOSTS:
             return start
         return f"{start} If other hosts do not share that disk,"
@@ -326,8 +326,8 @@ def _advice_on_machine(cause: Cause) -> str:
     if error is not None and error.part == known_errors.GPU and not cause.deciding:
         gpus = {f"GPU {s.gpu}" if s.gpu else "a GPU" for s in cause.raised_by}
     if gpus:
-        return f"The fault is in {_list(sorted(gpus))} of {hosts}. {MEANINGS['gpu-ecc'].advice}"
-    return f"The fault is in the network of {hosts}. {MEANINGS['infiniband-port'].advice}"
+        return f"The fault is in {_list(sorted(gpus))} of {hosts}. {known_error('gpu-ecc').advice}"
+    return f"The fault is in the network of {hosts}. {known_error('infiniband-port').advice}"
 
 
 def _list(names: Sequence[str]) -> str:

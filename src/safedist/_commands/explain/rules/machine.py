@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from ...._findings.causes import CODE
-from ...._findings.machine.known_errors import EITHER, KNOWN_ERRORS, MEANINGS
+from ...._findings.machine.known_errors import EITHER, KNOWN_ERRORS, known_error
 from ..rule import CAUSE, CERTAIN, MORE_MEMORY, POSSIBLE, Rule
 
-_HARDWARE = f"Run the job without that host, whose hardware is faulty. {MEANINGS['gpu-ecc'].advice}"
+_HARDWARE = (
+    f"Run the job without that host, whose hardware is faulty. {known_error('gpu-ecc').advice}"
+)
 #: What a log needs beside that table.
 _IN_LOGS: dict[str, dict[str, Any]] = {
     "duplicate-gpu": {"confidence": CERTAIN},
@@ -30,7 +32,8 @@ _IN_LOGS: dict[str, dict[str, Any]] = {
     "gpu-link": {"confidence": CERTAIN, "advice": _HARDWARE},
     "gpu-lost": {"advice": _HARDWARE},
     **{
-        name: {"advice": f"{MEANINGS[name].advice} {EITHER}"} for name in ("gpu-hung", "gpu-failed")
+        name: {"advice": f"{known_error(name).advice} {EITHER}"}
+        for name in ("gpu-hung", "gpu-failed")
     },
 }
 
@@ -49,7 +52,7 @@ RULES = (
     Rule(
         "gpu-shared",
         CAUSE,
-        next(known.anchors for known in KNOWN_ERRORS if known.name == "gpu-memory"),
+        known_error("gpu-memory").anchors,
         "a GPU of {total} ran out of memory while this rank's torch held only {held}",
         "Something else holds most of it. Look at `nvidia-smi` for other processes, and check that "
         "each rank has a GPU of its own and loads no checkpoint onto GPU 0.",
@@ -85,7 +88,7 @@ RULES = (
             known.name,
             CAUSE,
             known.anchors,
-            **{**MEANINGS[known.name]._asdict(), **_IN_LOGS.get(known.name, {})},
+            **{"summary": known.summary, "advice": known.advice, **_IN_LOGS.get(known.name, {})},
             cause=known.cause,
         )
         for known in KNOWN_ERRORS
