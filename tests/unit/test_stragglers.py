@@ -9,7 +9,7 @@ from safedist._base.frames import Frame
 from safedist._core.evidence import pace
 from safedist._core.evidence.pace import Spent
 from safedist._findings.pace.slowdown import Past, Stretch
-from safedist._findings.pace.stragglers import find_stragglers, largest_pause, stragglers
+from safedist._findings.pace.stragglers import announcement, find_stragglers, largest_pause
 from safedist._record.waits.stack_reading import read_stack
 
 USUAL, PLANTED = at(pace.FORWARD, 1), 41
@@ -56,7 +56,7 @@ def test_a_large_loss_is_named_after_one_window():
 
 
 def test_a_host_is_named_where_all_its_ranks_are_slow():
-    text = stragglers(first_named(PacedJob(4, slow([2, 3], 0.1), ranks_on_host=2)), "").text
+    text = announcement(first_named(PacedJob(4, slow([2, 3], 0.1), ranks_on_host=2)), "").text
     assert text.startswith("ranks 2-3 (all of node-1) cost the job ")
     assert first_named(PacedJob(4, slow([3], 0.1), ranks_on_host=2)).hosts == []
 
@@ -66,7 +66,7 @@ def test_ranks_that_are_slow_in_different_phases_are_shown_apart():
         extra = {1: (at(pace.DATA, 20), 0.17), 2: (at(pace.OPTIMIZER, 24), 0.13)}
         return [(USUAL, 0.05), extra.get(rank, (USUAL, 0))]
 
-    said = stragglers(first_named(PacedJob(4, work)), "")
+    said = announcement(first_named(PacedJob(4, work)), "")
     summary, *details = (line.strip() for line in said.text.splitlines())
     assert summary.endswith("of its time, in different phases")
     assert details[::2] == ["rank 1, in its DataLoader", "rank 2, in its optimizer"]

@@ -208,7 +208,7 @@ class Session:
             steps=self.steps,
             observer=observer,
             exchange=exchange,
-            is_gpu_busy=self._machine.monitor.is_gpu_busy,
+            is_gpu_busy=self._machine.is_gpu_busy,
             store_ports=self._store_ports,
         )
         status.own_pace = self.pacing.own.summary
@@ -327,7 +327,7 @@ class Session:
             claim_launcher_files()
         self._exchange.start()
         self._watchdog.start()
-        self._machine.monitor.start()
+        self._machine.start()
         self.pacing.start()
         self._background.submit(folder.sweep)
         if job.rank in member.ranks_on_host[:2]:  # two, since one may be frozen
@@ -400,7 +400,7 @@ class Session:
         self.recorder.active = False
         self._exchange.stop()
         self.pacing.stop()
-        self._machine.monitor.stop()
+        self._machine.stop()
         self._status.close()
         self._watchdog.stop()
         if self._signals.got_sigterm():

@@ -131,7 +131,7 @@ class View:
 
     def _pace_lines(self) -> list[str]:
         if self._stragglers is not None:
-            said = stragglers.stragglers(self._stragglers, "")
+            said = stragglers.announcement(self._stragglers, "")
             first, *rest = stragglers.with_machines(said, self._graph.ranks).text.splitlines()
             return [*paragraph("Pace", first), *rest]
         is_blind = not self._sights.isdisjoint((GPU_COUNTED, GPU_UNSEEN))

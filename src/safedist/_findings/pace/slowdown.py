@@ -83,7 +83,7 @@ def _profile(run: Sequence[Stretch], scale: float) -> list[Spent]:
     return [part for part in spent if part.phase != pace.PAUSE]
 
 
-def slowdown(found: Slowdown, rank: int, world_size: int, sight: str) -> Announcement:
+def announcement(found: Slowdown, rank: int, world_size: int, sight: str) -> Announcement:
     what = "a step takes" if found.is_training else "from one collective to the next it takes"
     lines = [
         f"the job has become {found.now / found.before:.1f} times as slow: {what} "

@@ -241,7 +241,7 @@ def _describe(
     return Stragglers(slow.ranks, cost, slow.seconds, is_upper_bound, part, excess, hosts, apart)
 
 
-def stragglers(found: Stragglers, topic: str) -> Announcement:
+def announcement(found: Stragglers, topic: str) -> Announcement:
     lines = [straggler_summary(found)]
     for alike, excess in found.apart:
         where = name_excess(excess, "its" if len(alike) == 1 else "their")

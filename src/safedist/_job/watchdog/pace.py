@@ -86,13 +86,13 @@ class PaceCheck:
         found = find_stragglers(ranks, comparisons=self._posts)
         if found is not None and self._is_news(found):
             self._said.append(found)
-            self._announce(stragglers.stragglers(found, f"straggler {len(self._said)}"))
+            self._announce(stragglers.announcement(found, f"straggler {len(self._said)}"))
         slower = None if found or self._has_said_slowdown else self._past.slowdown()
         # This rank may wait for a straggler that will be named soon, or for an evaluation.
         if slower and max(largest_excess(ranks), largest_pause(ranks)) < slower.loss / 2:
             self._has_said_slowdown = True
             sight = ranks[-1].sight
-            self._announce(slowdown.slowdown(slower, self._rank, self._world_size, sight))
+            self._announce(slowdown.announcement(slower, self._rank, self._world_size, sight))
 
     def _is_news(self, found: Stragglers) -> bool:
         ranks = {rank.rank for rank in found.ranks}
