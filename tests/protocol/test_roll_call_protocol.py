@@ -145,7 +145,7 @@ def test_a_latecomer_is_refused_only_if_the_job_shows_life(simulation, monkeypat
     monkeypatch.setattr(rollcall, "_own_jobs", set())  # it is another process
     late = Process(simulation, 1, 2)
     simulation.run(3)
-    assert simulation.counters[f"{token}/bell"], "it has not asked the job"
+    assert simulation.counters[f"{token}/events"], "it has not asked the job"
     if is_running:
         simulation.counters[f"{token}/alive/1"] += 1
     finish(simulation, [late])

@@ -20,7 +20,7 @@ def test_a_job_at_rest_holds_no_round_and_reads_one_counter(simulation):
     ranks, keys = start_job(simulation, 3), []
     ranks[1].client.link.pause = lambda method, key: keys.append(key)
     simulation.run(30)
-    assert set(keys) == {"bell"} and len(keys) <= 30
+    assert set(keys) == {"events"} and len(keys) <= 30
 
 
 def test_a_stuck_rank_is_named_everywhere_at_the_timeout_and_before_any_abort(simulation):
@@ -147,7 +147,7 @@ def test_without_the_store_a_wait_still_ends_and_nobody_is_blamed(simulation, fa
     assert ranks[0].notices == ["store-lost"]
 
 
-@pytest.mark.parametrize("before", ["rung/", "state/", "stage/", "verdict/"])
+@pytest.mark.parametrize("before", ["started/", "state/", "stage/", "verdict/"])
 def test_the_others_go_on_when_a_judge_freezes_between_two_calls(simulation, before):
     ranks = start_job(simulation, 4)
     ranks[0].client.link.pause = lambda method, key: 1e6 if key.startswith(before) else None

@@ -22,7 +22,7 @@ _BATCH = 512
 #: However many ranks poll, together they call the store no more often in a second.
 MOST_POLLS = 8000
 
-EVENTS = "bell"
+EVENTS = "events"
 ROUND, DEPARTURE, STATUS_REQUEST = 1, 1 << 24, 1 << 46
 
 

@@ -135,8 +135,7 @@ class AgentFiles:
         )
 
     def arrivals(self) -> list[Arrival]:
-        # A worker with an older safedist writes an empty object.
-        found = (decode(Arrival, data) for data in self._read("joining-*") if data)
+        found = (decode(Arrival, data) for data in self._read("joining-*"))
         return sorted(found, key=lambda arrival: arrival.rank)
 
     def report(self) -> Report | None:

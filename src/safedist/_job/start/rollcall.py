@@ -17,7 +17,7 @@ from typing import Callable, List, Optional
 from ..._base.codec import decode
 from ..._base.log import log
 from ..._base.ranks import pack_ranks, unpack_ranks
-from ..._base.store import STATUS_REQUEST, StoreClient, interval_for
+from ..._base.store import EVENTS, STATUS_REQUEST, StoreClient, interval_for
 from ..._base.text import file_name
 from ..._base.timing import CLOCK, Clock, pause_after
 from ..._core.snapshot import Snapshot
@@ -318,7 +318,7 @@ class _MissedJob:
         self._may_run = bool(answer.token) and not answer.report and answer.token not in _own_jobs
         if self._may_run:
             self._signs_before = client.read_counter(self._key)
-            client.add(f"{answer.token}/bell", STATUS_REQUEST)
+            client.add(f"{answer.token}/{EVENTS}", STATUS_REQUEST)
 
     def refusal(self) -> Report | None:
         """A report if the job has shown life, which leaves no place for this process."""

@@ -71,7 +71,7 @@ class DigestCheck:
         return min([group.calls, *inside])
 
     def _check(self, group: Group) -> None:
-        key, settled = f"audit/{group.name}", self._settled(group)
+        key, settled = f"digests/{group.name}", self._settled(group)
         mine = [point for point in list(group.checkpoints.values()) if point[0] <= settled]
         done = self._done.get(group.name, (0, 0.0))[0]
         if self._rank == group.members[0]:
@@ -109,7 +109,7 @@ class DigestCheck:
 
     def _explain(self, group: Group, numbers: range) -> str:
         """The digests agree before the calls with these `numbers`, and differ after them."""
-        posted = self._client.get_existing(f"audit/{group.name}/firsts")
+        posted = self._client.get_existing(f"digests/{group.name}/firsts")
         theirs = {s: (n, frame and decode(Frame, frame)) for s, (n, frame) in posted.items()}
         firsts = {group.members[0]: theirs, self._rank: group.firsts}
         # A signature that is new on one side, and not at the same call on the other, is the place.

@@ -156,7 +156,7 @@ class Exchange:
         has_started = not is_judge and client.wait_until(
             lambda: read_events(client).rounds >= number, ANSWER_PATIENCE, self._pollers
         )
-        if not has_started and client.add(f"rung/{number}") == 1:
+        if not has_started and client.add(f"started/{number}") == 1:
             client.add(EVENTS, ROUND)
         return is_judge
 

@@ -72,7 +72,7 @@ class Notices:
 
     def announce_completed_mismatch(self, group: str, text: str) -> None:
         """Any thread may call this."""
-        self._tell(f"audit {group}", "completed-mismatch", text)
+        self._tell(f"digests {group}", "completed-mismatch", text)
 
     def announce_shortage(self, host: str, sign: Sign) -> None:
         """Any thread may call this. A leak is on all hosts alike, so they share one topic."""

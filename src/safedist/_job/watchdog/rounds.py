@@ -21,7 +21,7 @@ from ..._findings.verdict import Verdict
 _PATIENCE_AGAIN = EVENT_PERIOD + 0.1
 #: The values of a round's stage counter.
 DETAILS_WANTED, DECIDED = 1, 1 << 8
-_KEYS = ("judge", "rung", "answers", "stage", "verdict")
+_KEYS = ("judge", "started", "answers", "stage", "verdict")
 _TIMES = ("idle", "quiet", "usual_step", "seconds_at_rest")
 _ROUNDS_KEPT = 16
 _FEW = 64
@@ -47,7 +47,7 @@ def encode_state(number: int, own: Snapshot, unresponsive: Sequence[Snapshot]) -
         "who": [own.host, own.pid, [wait.seconds for wait in own.waits]],
         "times": times,
         "situation": to_json(shared),
-        "mute": unresponsive,
+        "unresponsive": unresponsive,
     }
 
 
@@ -156,7 +156,7 @@ class Round:
                 self._silent[rank] = posted["round"], snapshot
             if is_fresh:
                 self._from_neighbours.update(
-                    (s["rank"], decode(Snapshot, s)) for s in posted["mute"]
+                    (s["rank"], decode(Snapshot, s)) for s in posted["unresponsive"]
                 )
 
     def _decode(self, rank: int, posted: dict[str, Any]) -> Snapshot:

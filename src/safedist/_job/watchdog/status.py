@@ -70,25 +70,27 @@ class StatusRound:
         exchange = self._exchange
         if self._client.is_cut_off() or exchange.is_stopped or not self._observer.status.can_wait:
             return False
-        return self._client.add(f"census/claim/{request}") == 1
+        return self._client.add(f"status/claim/{request}") == 1
 
     def forget(self, request: str) -> None:
-        self._client.discard(f"census/claim/{request}")
+        self._client.discard(f"status/claim/{request}")
 
     def collect(self) -> list[dict[str, Any]]:
         """One entry for each rank: its `snapshot`, `pace` and `arrivals`, and its clock's `lag`."""
         exchange, client = self._exchange, self._client
-        client.set("census/clock", time.time())
-        number = client.add("census/number")
+        client.set("status/clock", time.time())
+        number = client.add("status/number")
         exchange.request_status()
-        self._await_answers(f"census/answers/{number}")
-        client.discard(f"census/answers/{number - 2}")
+        self._await_answers(f"status/answers/{number}")
+        client.discard(f"status/answers/{number - 2}")
         entries: dict[int, dict[str, Any]] = {}
         unresponsive = {snapshot.rank: snapshot for snapshot in self._neighbours.unresponsive()}
         for rank in range(exchange.world_size):
-            posted = client.get_if_published(f"census/rank/{rank}")
+            posted = client.get_if_published(f"status/rank/{rank}")
             if posted and posted.pop("number") >= number:
-                unresponsive.update((s["rank"], decode(Snapshot, s)) for s in posted.pop("mute"))
+                unresponsive.update(
+                    (s["rank"], decode(Snapshot, s)) for s in posted.pop("unresponsive")
+                )
                 entries[rank] = posted
         missing = [rank for rank in range(exchange.world_size) if rank not in entries]
         for last in Round(client, sys.maxsize, exchange.world_size).final_states(missing):
@@ -99,7 +101,7 @@ class StatusRound:
         return [entries[rank] for rank in sorted(entries)]
 
     def answer(self) -> None:
-        client, number = self._client, self._client.read_counter("census/number")
+        client, number = self._client, self._client.read_counter("status/number")
         if number > self._answered:
             self._answered = number
             self._exchange.before_snapshot()
@@ -108,12 +110,12 @@ class StatusRound:
                 "number": number,
                 "snapshot": replace(snapshot.outline(), step_time=snapshot.step_time),
                 "pace": self.own_pace() if self._exchange.world_size <= _MOST_PACES else None,
-                "mute": [s.outline() for s in self._exchange.neighbours_to_post()],
+                "unresponsive": [s.outline() for s in self._exchange.neighbours_to_post()],
                 "arrivals": self._arrivals(),
                 "lag": self._lag() if self._compares_clocks else None,
             }
-            client.publish(f"census/rank/{self._exchange.rank}", entry)
-            client.add(f"census/answers/{number}")
+            client.publish(f"status/rank/{self._exchange.rank}", entry)
+            client.add(f"status/answers/{number}")
 
     def _await_answers(self, key: str) -> None:
         exchange = self._exchange
@@ -123,14 +125,14 @@ class StatusRound:
             if self._client.read_counter(key) >= exchange.world_size - exchange.departures - frozen:
                 break
             if self._compares_clocks:
-                self._client.set("census/clock", time.time())
+                self._client.set("status/clock", time.time())
             time.sleep(_TICK if self._compares_clocks else 0.1)
 
     def _lag(self) -> float:
         """The least by which this host's clock is behind the asker's."""
         readings = []
         for _ in range(_READINGS):
-            readings.append(float(self._client.get_existing("census/clock")) - time.time())
+            readings.append(float(self._client.get_existing("status/clock")) - time.time())
             time.sleep(_TICK / 2)
         return max(readings)
 
