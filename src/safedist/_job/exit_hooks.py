@@ -57,7 +57,6 @@ class ExitHooks:
         self._exit: tuple[Exit, int] | None = None
         #: How the script has ended, once it has.
         self._ended: Exit | None = None
-        self._has_crashed = False
         # In a child of multiprocessing, this runs as soon as the script's function has ended.
         self._finalizer = Finalize(None, self._after_script, exitpriority=1000)
         self._is_exiting = False
@@ -107,7 +106,6 @@ class ExitHooks:
         return excepthook
 
     def _crash(self, error: BaseException) -> None:
-        self._has_crashed = True
         with log.guard("report an exception"):
             self._lifecycle.crash(error)
 
@@ -146,7 +144,7 @@ class ExitHooks:
         if not self._active:
             return
         self._ended = self._how_it_ended()
-        if self._ended.error is not None and not self._has_crashed:
+        if self._ended.error is not None and not self._lifecycle.has_raised:
             self._crash(self._ended.error)
         self._patches.wrap(os, "_exit", self._childs_exit)
 

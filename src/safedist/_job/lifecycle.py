@@ -65,7 +65,8 @@ class Lifecycle:
         self._reporter, self._policy, self._aborter = reporter, policy, aborter
         self._timeout, self._compare_last_digests = timeout, compare_last_digests
         self._run_hooks_on, self._releaser = run_hooks, releaser
-        self._has_raised = False
+        #: Whether an exception has ended the script.
+        self.has_raised = False
         #: The error of an ended wait that has killed the training thread, and the progress then.
         self._trainers_error: tuple[BaseException, int] | None = None
         #: Whether the session ends as soon as no other rank needs this one, and not only at exit.
@@ -124,7 +125,7 @@ class Lifecycle:
     def crash(self, error: BaseException, is_uncaught: bool = True) -> None:
         """An exception has ended the script. If it has caught that, it has chosen an exit code."""
         self.block_if_aborting()
-        self._has_raised = True
+        self.has_raised = True
         self.closes_when_unneeded = False
         described = stacks.describe_error(error, echo_of(error))
         if isinstance(attached := attached_report(error), Report):
@@ -168,13 +169,13 @@ class Lifecycle:
         code, error = how.code, how.error
         self.block_if_aborting()
         self.closes_when_unneeded = False
-        if error is not None and not self._has_raised:
+        if error is not None and not self.has_raised:
             self.crash(error, is_uncaught=how.stack == 0 and sys.exc_info()[1] is None)
-        elif not code and not self._has_raised and (unhandled := self._unhandled_error()):
+        elif not code and not self.has_raised and (unhandled := self._unhandled_error()):
             self.crash(unhandled)
         # A launcher kills a rank's children along with it, and spares those of one that has exited.
         child = self._observer.status.at_work = self._busy_child()
-        if not self._has_raised:
+        if not self.has_raised:
             self._observer.leave(Phase.EXITED, list(how.frames), None, code, how.stack)
             self._observer.status.has_ended = not code and not child
             self._sign_off.depart()

@@ -3,48 +3,38 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import threading
 from datetime import timedelta
-from typing import Any, Callable
-
-import torch
+from typing import Callable
 
 from .._base.background import Background
 from .._base.log import log
 from .._base.settings import Settings
-from .._core.evidence.signs import Sign
-from .._core.snapshot import Phase, Snapshot
-from .._findings.machine.probe import MachineEvidence
-from .._findings.obstacles.probe import ObstacleFinder
+from .._core.snapshot import Phase
 from .._findings.report import Report
-from .._record.calls import group_patches, native
+from .._record.calls import group_patches
 from .._record.calls.patches import record_collectives
-from .._record.calls.recorder import Recorder
-from .._record.calls.steps import Steps
-from .._record.observer import Observer
 from .._record.rest import RestMeter
-from .._record.signals.handlers import Signals
 from .._system.boxes.folder import NodeFolder
-from .._system.boxes.neighbours import Neighbours
 from .._system.python import sources
 from .._system.torch import cuda, stores
 from .._system.torch.patching import Patches
 from .exit_hooks import ExitHooks
 from .job import Job
 from .lifecycle import Lifecycle
-from .parts import Pacing, ReportContext, free_port, header_of, open_box
+from .recording import Recording
+from .report_context import ReportContext
 from .sinks.agent_files import WorkerInfo, claim_launcher_files, release_launcher_files
 from .sinks.alerts import Alerts, Election
 from .sinks.hooks import HookRunner
 from .sinks.publisher import Publisher
 from .sinks.webhook import Webhook
-from .start.backend import barrier_gpu
+from .start.backend import gpu_for_barrier
 from .start.connect import Connection
-from .start.membership import Membership, facts_of
+from .start.membership import Membership
 from .watchdog.abort import Aborter
-from .watchdog.digests import DigestCheck
+from .watchdog.checks import Checks
 from .watchdog.exchange import Exchange
 from .watchdog.local import LocalJudge
 from .watchdog.notices import Notices
@@ -52,7 +42,7 @@ from .watchdog.policy import EndingPolicy
 from .watchdog.release import Releaser
 from .watchdog.reporter import Dumps, Reporter
 from .watchdog.schedule import RoundSchedule
-from .watchdog.sign_off import NEW_JOB, SHUTDOWN, SignOff
+from .watchdog.sign_off import NEW_JOB, SHUTDOWN, SignOff, free_port
 from .watchdog.status import StatusRound, StatusServer
 from .watchdog.watchdog import Watchdog
 
@@ -78,8 +68,8 @@ class Session:
             self.client.close()
         self.on_close: Callable[[Session], None] = lambda session: None
         self._patches, self._closing = Patches(), threading.Lock()
-        self._build_record()
-        self._build_exchange(connection)
+        self._build_recording(connection)
+        self._build_exchange()
         self._build_alerts()
         self._build_watchdog()
         self._start()
@@ -89,7 +79,7 @@ class Session:
         return self.recorder.active
 
     def patch_torch(self, margin: float) -> timedelta:
-        """Returns the timeout to give torch, which the patches know by its identity."""
+        """Patch torch, and return the timeout to give it, which the patches know by identity."""
         patches, default = self._patches, timedelta(seconds=self.settings.timeout + margin)
         with log.guard("watch torch's collectives"):
             record_collectives(patches, self.recorder, self.steps)
@@ -104,19 +94,8 @@ class Session:
             cuda.release_gil_in_synchronize(patches)
         return default
 
-    def gpu_for_barrier(self, process_group: Any) -> int | None:
-        """None unless the group is NCCL's alone: a mixed one's plain barriers run on gloo."""
-        group = self.recorder.groups.group_of(process_group) if self.has_group else None
-        if group is None or not group.nccl_only:
-            return None
-        if (bound := cuda.bound_gpu(process_group)) is not None:
-            return bound
-        if self._gpu is None and cuda.chosen_gpu() is None:
-            return self.job.local_rank % max(cuda.gpu_count(), 1)
-        return barrier_gpu(torch.cuda.current_device(), self._gpu, group.gpu)
-
     def leave_group(self) -> None:
-        """The world group is gone. The threads stay for as long as other ranks may need them."""
+        """Sign off and undo torch's patches. The threads stay while other ranks may need them."""
         if self.has_group:
             with log.guard("tell the other ranks that this one has left"):
                 self.lifecycle.leave_group(Phase.LEFT)
@@ -141,81 +120,59 @@ class Session:
         self._close()
 
     def disown(self) -> None:
-        """In a forked child, which is no rank."""
+        """Undo the patches and the signal handlers in a forked child, which is no rank."""
         self.recorder.active = False
         self._signals.uninstall()
         self._patches.undo()
         self.exit_hooks.cancel()
 
-    def _build_record(self) -> None:
+    def _build_recording(self, connection: Connection) -> None:
         job, member = self.job, self.member
-        facts = facts_of(job, member.launcher)
-        identity = Snapshot(job.rank, self.settings.host, os.getpid(), facts=facts)
-        identity.stall_timeout = self.settings.stall_timeout
         self._folder = NodeFolder(member.token, self.settings.host)
         self._background = sources.reader = Background()
         self.publisher = Publisher(
             job.rank, member.report_folder, self._folder, member.agent, self._background
         )
-        self._signals = Signals()
-        header = header_of(
-            identity, job.world_size, member.report_folder, self.publisher.error_file
-        )
-        box = open_box(self._folder, job.rank, header, self._signals)
-        self.recorder = recorder = Recorder(box, job.rank, job.world_size)
-        self._background.while_waiting = self._folder.while_waiting = recorder.box.beat
-        self.steps = Steps(recorder)
-        obstacles = ObstacleFinder(self._signals.stack_of_worker)
-        self.observer = Observer(
-            identity,
-            recorder,
-            self.steps,
-            self._signals,
-            obstacles,
-            self.publisher.agent_files.is_regrouping,
-        )
-        follow_cpp = functools.partial(native.follow, recorder, self.steps)
-        recorder.groups.on_new_group += [follow_cpp, self.observer.add_group]
-        self._neighbours = Neighbours(self._folder, set(member.ranks_on_host) - {job.rank})
-        self._machine = MachineEvidence(
-            observer=self.observer,
-            neighbours=self._neighbours,
-            recorder=recorder,
+        self._store_ports = [member.store_port, *stores.likely_ports_of(connection.store)]
+        self.recording = recording = Recording(
+            job=job,
+            settings=self.settings,
+            member=member,
+            gpu=self._gpu,
+            folder=self._folder,
+            publisher=self.publisher,
             background=self._background,
-            world_size=job.world_size,
-            first_gpu=self._gpu,
-            follows_host=job.rank in member.ranks_on_host[:2],  # two, since one may die
-            report_root=self.settings.report_root,
+            store_ports=self._store_ports,
+        )
+        self.recorder, self.steps = recording.recorder, recording.steps
+        self.observer, self._signals = recording.observer, recording.signals
+        self._neighbours = recording.neighbours
+        self.gpu_for_barrier = functools.partial(
+            gpu_for_barrier, self.recorder, job.local_rank, self._gpu
         )
 
-    def _build_exchange(self, connection: Connection) -> None:
+    def _build_exchange(self) -> None:
         job, member, observer, neighbours = self.job, self.member, self.observer, self._neighbours
+        machine = self.recording.machine
         self._policy = EndingPolicy(self.settings.abort, self.settings.timeout)
         self._exchange = exchange = Exchange(
             self.client, job.world_size, observer, neighbours, self._policy.may_abort
         )
         self._sign_off = SignOff(
-            exchange, self._machine.final_state, member.hosts_store, member.several_agents
+            exchange, machine.final_state, member.hosts_store, member.several_agents
         )
-        self._digests = DigestCheck(self.client, job.rank, self.recorder, self._warn_of_mismatch)
         status = StatusRound(
-            exchange, observer, neighbours, self.recorder.box, self.steps, len(member.ranks_on_host)
-        )
-        self._store_ports = [member.store_port, *stores.likely_ports_of(connection.store)]
-        self.pacing = Pacing(
-            settings=self.settings,
-            recorder=self.recorder,
-            steps=self.steps,
-            observer=observer,
             exchange=exchange,
-            is_gpu_busy=self._machine.is_gpu_busy,
-            store_ports=self._store_ports,
+            observer=observer,
+            neighbours=neighbours,
+            box=self.recorder.box,
+            steps=self.steps,
+            own_pace=self.recording.own_pace.summary,
+            ranks_on_host=len(member.ranks_on_host),
         )
-        status.own_pace = self.pacing.own.summary
         self._status = StatusServer(status, member.token, member.report_folder, job.world_size)
-        exchange.on_idle, exchange.on_status_request = self._periodic_store_calls, status.answer
-        exchange.before_snapshot = self._machine.refresh
-        exchange.look_further = self._machine.with_nccls_view
+        exchange.on_status_request = status.answer
+        exchange.before_snapshot, exchange.look_further = machine.refresh, machine.with_nccls_view
 
     def _build_alerts(self) -> None:
         url, background = self.settings.webhook, self._background
@@ -236,7 +193,7 @@ class Session:
         timeout, client = self.settings.timeout, self.client
         dumps = Dumps(publisher, neighbours, self.recorder.groups, self._background)
         context = ReportContext(self.job.rank, self.member, client, publisher.agent_files)
-        self._notices = Notices(
+        notices = Notices(
             publisher,
             timeout,
             policy.may_abort,
@@ -245,6 +202,15 @@ class Session:
             self._alerts.tell_of_notice,
         )
         self.reporter = Reporter(publisher, dumps, observer, exchange, policy, context.annotate)
+        checks = Checks(
+            exchange=exchange,
+            status=observer.status,
+            recorder=self.recorder,
+            own_pace=self.recording.own_pace,
+            sign_off=sign_off,
+            notices=notices,
+            reporter=self.reporter,
+        )
         self._aborter = Aborter(
             signals=self._signals,
             observer=observer,
@@ -254,7 +220,7 @@ class Session:
             dumps=dumps,
             publisher=publisher,
             wait_for_alerts=self._alerts.wait,
-            remove_black_box=self._remove_black_box,
+            remove_black_box=self.recording.remove_black_box,
             tell_of_end=self.reporter.tell_of_end,
         )
         rest = RestMeter(
@@ -266,7 +232,7 @@ class Session:
             observer=observer,
             neighbours=neighbours,
             policy=policy,
-            notices=self._notices,
+            notices=notices,
             reporter=self.reporter,
             node_folder=self._folder.path,
             store_hosts=self.member.store_hosts,
@@ -281,11 +247,11 @@ class Session:
             policy=policy,
             rest=rest,
             releaser=releaser,
-            notices=self._notices,
+            notices=notices,
             reporter=self.reporter,
             sign_off=sign_off,
             aborter=self._aborter,
-            on_unneeded=self._close_if_wanted,
+            on_unneeded=self._close_when_unneeded,
         )
         self.lifecycle = Lifecycle(
             observer=observer,
@@ -296,14 +262,15 @@ class Session:
             aborter=self._aborter,
             releaser=releaser,
             timeout=self.job.timeouts.exit_barrier.total_seconds(),
-            compare_last_digests=self._digests.finish,
+            compare_last_digests=checks.digests.finish,
             run_hooks=self._run_hooks,
             busy_child=rest.busy_child,
         )
-        exchange.on_result, observer.rest = self._watchdog.deliver, rest.read
+        exchange.on_result, exchange.on_idle = self._watchdog.deliver, checks.step
         exchange.has_report = lambda: self.reporter.has_failed
+        observer.rest = rest.read
         observer.on_backend_failure = self.reporter.hold_back_torchs_abort
-        self._machine.on_shortage = self._warn_of_shortage
+        self.recording.machine.on_shortage = checks.warn_of_shortage
         self.recorder.on_error = self.lifecycle.on_call_error
 
     def _start(self) -> None:
@@ -327,28 +294,10 @@ class Session:
             claim_launcher_files()
         self._exchange.start()
         self._watchdog.start()
-        self._machine.start()
-        self.pacing.start()
+        self.recording.start()
         self._background.submit(folder.sweep)
         if job.rank in member.ranks_on_host[:2]:  # two, since one may be frozen
             self._status.open(folder.path, settings.report_root)
-
-    def _periodic_store_calls(self) -> None:
-        if self.observer.status.phase == Phase.RUNNING:
-            self._digests.step()
-        self._sign_off.step()
-        if self.observer.status.phase == Phase.RUNNING and not self.reporter.has_failed:
-            self.pacing.check.step()
-
-    def _warn_of_mismatch(self, group: str, message: str) -> None:
-        if not self.reporter.has_failed:
-            self._notices.announce_completed_mismatch(group, message)
-            self.observer.status.warnings = {**self.observer.status.warnings, group: message}
-            self._exchange.request_round()  # the verdict carries it to the other nodes
-
-    def _warn_of_shortage(self, sign: Sign) -> None:
-        if not self.reporter.has_failed:
-            self._notices.announce_shortage(self.settings.host, sign)
 
     def _run_hooks(self, report: Report) -> None:
         # torchrun's @record has by now put the echo in the error file.
@@ -359,7 +308,7 @@ class Session:
             self._aborter.run_hooks(report)
 
     def _begin_teardown(self) -> None:
-        """A backend that runs on a device may block in it, for calls that have yet to complete."""
+        """Called before destroy_process_group, in which a device's unfinished calls may block."""
         if not self.recorder.groups.has_device_group():
             self.leave_group()
         elif self.has_group:
@@ -372,7 +321,7 @@ class Session:
                 free_port(connection, self._sign_off, self.member.hosts_store)
 
     def _finish_alerts(self) -> None:
-        """The other ranks count on this one, even if its script has caught the error."""
+        """Run the job's `once` hooks, even after a caught error: the other ranks count on that."""
         with log.guard("send the alerts"):
             if self.reporter.has_failed and self.reporter.report is not None:
                 self._hooks.run(self.reporter.report, only_once_hooks=True)
@@ -380,14 +329,9 @@ class Session:
 
     def _before_hard_exit(self) -> None:
         self._finish_alerts()
-        self._remove_black_box()
+        self.recording.remove_black_box()
 
-    def _remove_black_box(self) -> None:
-        self.observer.snapshot()  # neighbours that have the box open can still read this
-        self.recorder.box.remove()
-        self._folder.leave(self.job.rank)
-
-    def _close_if_wanted(self) -> None:
+    def _close_when_unneeded(self) -> None:
         if (connection := self.connection) is not None and self.lifecycle.closes_when_unneeded:
             connection.store = None
             if self._sign_off.is_settled:
@@ -395,12 +339,11 @@ class Session:
 
     def _close(self) -> None:
         if not self._closing.acquire(blocking=False):
-            self._watchdog.stop()  # it may be the one that is closing
+            self._watchdog.stop()  # its thread may be the one that is closing
             return
         self.recorder.active = False
         self._exchange.stop()
-        self.pacing.stop()
-        self._machine.stop()
+        self.recording.stop()
         self._status.close()
         self._watchdog.stop()
         if self._signals.got_sigterm():
@@ -410,7 +353,7 @@ class Session:
         self.publisher.await_files()
         self._background.stop()
         with log.guard("remove the black box"):
-            self._remove_black_box()
+            self.recording.remove_black_box()
         self._neighbours.close()
         self.client.close()
         self._patches.undo()

@@ -13,7 +13,7 @@ from ..._findings import causes, kinds
 from ..._findings.departures.stopped import advice_on_signal
 from ..._findings.machine.cause import blaming
 from ..._findings.report import Report
-from ..._job.parts import USE_ELASTIC_RANGE
+from ..._job.report_context import USE_ELASTIC_RANGE
 
 
 @dataclass(frozen=True)

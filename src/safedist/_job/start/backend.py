@@ -10,16 +10,10 @@ import torch
 
 from ..._base.errors import ConfigError
 from ..._findings.startup.checkin import pick_gpu
+from ..._record.calls.recorder import Recorder
 from ..._system.torch import cuda, groups
 from ..._system.torch.groups import backend_names
 from ..._system.torch_text.variables import find_nccl_variable
-
-
-def barrier_gpu(current: int, after_init: int | None, used: int | None) -> int:
-    """The GPU for a barrier: where the script has moved since init, or else where it works."""
-    if after_init is not None and current != after_init:
-        return current
-    return current if used is None else used
 
 
 @dataclass(frozen=True)
@@ -141,6 +135,27 @@ def choose_backend(backend: object, device_id: object) -> Backend:
         lack = "this process sees no GPU" if cuda.has_nccl() else "this torch was built without it"
         return Backend(backend.lower(), False, device_id, lack)
     return Backend(backend.lower(), uses_gpu, device_id)
+
+
+def gpu_for_barrier(
+    recorder: Recorder, local_rank: int, after_init: int | None, process_group: Any
+) -> int | None:
+    """The GPU for a barrier on a group of NCCL alone. A mixed group's plain barriers use gloo."""
+    group = recorder.groups.group_of(process_group) if recorder.active else None
+    if group is None or not group.nccl_only:
+        return None
+    if (bound := cuda.bound_gpu(process_group)) is not None:
+        return bound
+    if after_init is None and cuda.chosen_gpu() is None:
+        return local_rank % max(cuda.gpu_count(), 1)
+    return barrier_gpu(torch.cuda.current_device(), after_init, group.gpu)
+
+
+def barrier_gpu(current: int, after_init: int | None, used: int | None) -> int:
+    """The GPU for a barrier: where the script has moved since init, or else where it works."""
+    if after_init is not None and current != after_init:
+        return current
+    return current if used is None else used
 
 
 def device_type_for(backend: str) -> str:

@@ -9,12 +9,18 @@ has destroyed the group with nothing to report also counts as *idle*, and once a
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
+import socket
 import threading
+import time
 from typing import Callable, NamedTuple
 
 from ..._base.store import DEPARTURE, EVENTS
 from ..._core.snapshot import Snapshot
+from ..._system.torch import stores
+from ..start.connect import Connection
 from .exchange import Exchange
 from .rounds import post_state
 
@@ -25,6 +31,11 @@ _AFTERMATH = 2.0
 _STRAGGLERS, _DETACHING = 1.0, 3.0
 #: Ranks that have shown no life for this long are not waited for.
 _GIVE_UP_AFTER = 60.0
+#: The longest wait for the store's server to close. The script, or a child that it has forked, may
+#: keep the server open for good.
+_SERVER_CLOSING = 0.5
+#: The server closes its port this long after its connections.
+_AFTER_CONNECTIONS = 0.05
 
 
 class Ending(NamedTuple):
@@ -201,3 +212,25 @@ class SignOff:
         if pulse != self._pulse:
             self._pulse, self._pulse_seen_at = pulse, now
         return now - self._pulse_seen_at > _GIVE_UP_AFTER
+
+
+def free_port(connection: Connection, sign_off: SignOff, hosts_store: bool) -> None:
+    """Return once the port is free, or once it is clear that some rank still needs the store."""
+    address = stores.address_of(connection.store)
+    if address is None or stores.agent_hosts(address[1], os.environ):
+        return
+    if hosts_store:
+        if sign_off.let_store_close():
+            connection.store = None
+        return
+    # This rank may go on to bind the port, or to connect to the next job's store there. A plain
+    # socket hears when the server has closed; torch's client would print a stack trace.
+    connection.store = None
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+        try:
+            probe = stack.enter_context(socket.create_connection(address, _SERVER_CLOSING))
+        finally:
+            has_detached = sign_off.let_store_close()
+        if has_detached:
+            probe.recv(1)
+            time.sleep(_AFTER_CONNECTIONS)

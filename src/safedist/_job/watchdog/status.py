@@ -49,11 +49,13 @@ class StatusRound:
 
     def __init__(
         self,
+        *,
         exchange: Exchange,
         observer: Observer,
         neighbours: Neighbours,
         box: BlackBox,
         steps: Steps,
+        own_pace: Callable[[], RankPace | None],
         ranks_on_host: int,
     ) -> None:
         self._exchange, self._client = exchange, exchange.client
@@ -63,7 +65,7 @@ class StatusRound:
             ranks_on_host < exchange.world_size and not exchange.client.is_append_only
         )
         self._answered = 0
-        self.own_pace: Callable[[], RankPace | None] = lambda: None
+        self._own_pace = own_pace
 
     def claim(self, request: str) -> bool:
         """Whether this rank is the one to answer."""
@@ -109,7 +111,7 @@ class StatusRound:
             entry = {
                 "number": number,
                 "snapshot": replace(snapshot.outline(), step_time=snapshot.step_time),
-                "pace": self.own_pace() if self._exchange.world_size <= _MOST_PACES else None,
+                "pace": self._own_pace() if self._exchange.world_size <= _MOST_PACES else None,
                 "unresponsive": [s.outline() for s in self._exchange.neighbours_to_post()],
                 "arrivals": self._arrivals(),
                 "lag": self._lag() if self._compares_clocks else None,
