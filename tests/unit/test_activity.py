@@ -11,9 +11,7 @@ import time
 
 import pytest
 
-from safedist._system.proc import activity
-from safedist._system.proc import activity as usage
-from safedist._system.proc import descriptors as tcp_traffic
+from safedist._system.proc import descriptors, procfs
 from safedist._system.proc.activity import Activity
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -181,7 +179,7 @@ thread(watch); wake.wait(); awake.set(); spin()
 def test_without_a_counter_every_wakeup_is_work(missing, start, monkeypatch):
     hide(monkeypatch, missing)
     if missing == "sockets":
-        monkeypatch.setattr(tcp_traffic, "bytes_moved", lambda *_: None)
+        monkeypatch.setattr(descriptors, "bytes_moved", lambda *_: None)
     assert keeps_working(Activity(start(WAITING["polls"])))
     assert comes_to_rest(Activity(start(WAITING["sleeps"])))
 
@@ -196,5 +194,7 @@ def test_a_process_that_cannot_be_seen_is_not_idle():
 
 
 def hide(monkeypatch, file):
-    read = activity._read
-    monkeypatch.setattr(usage, "_read", lambda p: None if p.endswith(f"/{file}") else read(p))
+    read = procfs.read_bytes
+    monkeypatch.setattr(
+        procfs, "read_bytes", lambda p, **how: None if p.endswith(f"/{file}") else read(p, **how)
+    )

@@ -8,7 +8,7 @@ from safedist._core.evidence import obstacle
 from safedist._core.evidence.obstacle import Obstacle, Process
 from safedist._core.snapshot import WORLD, Evidence, Phase, Presence, Snapshot
 from safedist._findings.judge import judge
-from safedist._system.proc import descriptors
+from safedist._system.proc.mounts import network_mount_among
 from safedist._system.python import stacks
 
 MORE_TIME = "only slow"
@@ -131,7 +131,7 @@ def test_only_sigkill_can_be_the_out_of_memory_killers(name):
 )
 def test_only_a_network_mount_is_named(path, mount):
     mounts = {"/": "ext4", "/data": "nfs4", "/data/local": "xfs"}
-    assert descriptors.network_mount_among(mounts, path) == mount
+    assert network_mount_among(mounts, path) == mount
 
 
 def test_a_recursion_does_not_hide_its_caller():

@@ -125,10 +125,10 @@ class Growers:
     def _sizes(self) -> Counter[tuple[int, str]]:
         pids = self._pids()
         sizes: Counter[tuple[int, str]] = Counter()
-        families = procfs.descendants(pids.values())
+        families = procfs.trees(pids.values())
         for rank, pid in pids.items():
             sizes[rank, signs.RANK_ITSELF] = _size(pid)
-            for child in families[pid]:
+            for child in families[pid][1:]:
                 is_loader = procfs.read(f"/proc/{child}/comm").strip() == WORKER_NAME
                 sizes[rank, signs.LOADER_WORKERS if is_loader else signs.CHILDREN] += _size(child)
         return sizes

@@ -29,7 +29,7 @@ from ..._core.evidence.obstacle import (
     Obstacle,
     Process,
 )
-from ..._system.proc import descriptors, procfs, syscalls
+from ..._system.proc import descriptors, mounts, procfs, syscalls
 from ..._system.proc.descriptors import link, targets_of
 from ..._system.proc.procfs import numbers_in, process, read
 from ..._system.proc.syscalls import Syscall, syscall_of
@@ -156,7 +156,7 @@ def _file(pid: int, path: str, action: str) -> Obstacle | None:
     is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
     if not path.startswith("/") or is_device:
         return None
-    return Obstacle(FILE, path, action, descriptors.network_mount(pid, path))
+    return Obstacle(FILE, path, action, mounts.network_mount(pid, path))
 
 
 def child_awaited_in(call: Syscall) -> int:

@@ -14,7 +14,7 @@ import time
 from typing import Callable, Iterator
 
 from ..._base.platform import missing_interfaces
-from ..proc import descriptors
+from ..proc import mounts
 
 with contextlib.suppress(ImportError):  # without it, no job is watched
     import fcntl
@@ -36,7 +36,7 @@ def _digest(text: str) -> str:
 def _prefix() -> str:
     """The watchdog writes here, so it must not be on a mount that can go dead."""
     wanted = tempfile.gettempdir()
-    local = (path for path in (wanted, "/tmp", "/dev/shm") if not descriptors.is_on_network(path))
+    local = (path for path in (wanted, "/tmp", "/dev/shm") if not mounts.is_on_network(path))
     return _prefix_in(next((path for path in local if os.access(path, os.W_OK)), wanted))
 
 

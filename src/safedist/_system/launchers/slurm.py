@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from pathlib import Path
 from typing import Iterator, Mapping
 
 from ..._base.errors import ConfigError
 from ..._base.settings import variable
+from ..proc import procfs
 from .placement import Placement, number, port_for
 
 # SLURM numbers the batch script and salloc's shell as steps from here up.
@@ -74,13 +74,10 @@ def _is_batch_script(environ: Mapping[str, str]) -> bool:
 
 
 def _title_of_step_daemon(environ: Mapping[str, str]) -> str:
-    """Such as "slurmstepd: [81234.batch]". It is the task's parent."""
-    try:
-        stat = Path(f"/proc/{environ['SLURM_TASK_PID']}/stat").read_text(errors="replace")
-        parent = stat.rpartition(")")[2].split()[1]
-        return Path(f"/proc/{parent}/cmdline").read_text(errors="replace")
-    except (KeyError, IndexError, OSError):
-        return ""
+    """The title of the task's parent, such as "slurmstepd: [81234.batch]". Empty if unknown."""
+    task = environ.get("SLURM_TASK_PID", "")
+    stat = procfs.stat_of(int(task)) if task.isdecimal() else None
+    return procfs.read(f"/proc/{stat.parent}/cmdline") if stat else ""
 
 
 def _all_hosts(node_list: str) -> Iterator[str]:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import time
-from typing import Callable, Collection, Mapping, NamedTuple
+from typing import Callable, Collection, NamedTuple
 
-from ..torch_text.frames import is_housekeeping_thread, is_logging_service
 from . import descriptors, procfs, syscalls
-from .procfs import read_table
-from .syscalls import wakeups
-
-TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
+from .usage import Bytes, ProcessUsage, ThreadUsage, usage_of_tree
 
 # What a polling loop may use in a second.
 _CPU = 0.04
@@ -24,145 +19,6 @@ _RUNNABLE = 0.5
 _SERVICE_CPU, _SERVICE_BYTES = 0.3, 32 * 1024
 #: Pages that the host writes out in a second while a flush is getting somewhere.
 _FLUSHED_PAGES = 256
-
-
-class Bytes(NamedTuple):
-    """What went through read and write, and what went to or from a disk."""
-
-    calls: int
-    disk: int
-
-
-class ThreadUsage(NamedTuple):
-    is_ignored: bool
-    state: str
-    #: Seconds on a core, and seconds in the queue for one.
-    cpu: float
-    queued: float
-    #: How often it was given a core.
-    runs: int
-    #: Whether the three above come from the scheduler. Otherwise they are rough or zero.
-    is_exact: bool
-    minor_faults: int
-    moved: Bytes | None
-    children: tuple[int, ...] | None
-
-
-class ProcessUsage(NamedTuple):
-    """Apart from `threads`, it includes the threads that have ended."""
-
-    #: Whether it is a logger's helper, or below one.
-    is_service: bool
-    threads: dict[int, ThreadUsage]
-    cpu: float
-    major_faults: int
-    #: Changes whenever it collects a child.
-    collected: tuple[bytes, ...]
-    #: Threads are read one by one while they run, so these are from before and after that.
-    least_moved: Bytes | None
-    most_moved: Bytes | None
-
-
-def usage_of_tree(
-    root: int,
-    ignored_threads: Collection[int],
-    earlier: Mapping[int, ProcessUsage],
-    ignored_processes: Collection[int] = (),
-) -> dict[int, ProcessUsage]:
-    """Empty if `root` is gone. `earlier` saves reading about threads that have not run since."""
-    found: dict[int, ProcessUsage] = {}
-    pids = [root]
-    for pid in pids:
-        if pid in found or pid in ignored_processes:
-            continue
-        if not (usage := _process(pid, ignored_threads, earlier.get(pid), found)):
-            continue
-        found[pid] = usage
-        lists = [thread.children for thread in usage.threads.values()]
-        pids += [child for children in lists for child in children or ()]
-        if pid == root and all(children is None for children in lists):
-            pids += procfs.trees([root])[root]
-    return found
-
-
-def _process(
-    pid: int,
-    ignored: Collection[int],
-    earlier: ProcessUsage | None,
-    above: Mapping[int, ProcessUsage],
-) -> ProcessUsage | None:
-    name, fields = _stat(f"/proc/{pid}")
-    if not fields:
-        return None
-    least, ids = _moved(f"/proc/{pid}"), procfs.threads_of(pid)
-    # A thread that ends hands its children to another, which need not run for that.
-    known = earlier.threads if earlier and earlier.threads.keys() == set(ids) else {}
-    threads = {tid: _thread(pid, tid, tid in ignored, known.get(tid)) for tid in ids}
-    parent = above.get(int(fields[1]))
-    return ProcessUsage(
-        is_service=parent is not None and (parent.is_service or is_logging_service(name)),
-        threads={tid: thread for tid, thread in threads.items() if thread},
-        cpu=_cpu(fields),
-        major_faults=int(fields[9]),
-        collected=(fields[8], fields[13], fields[14]),
-        least_moved=least,
-        most_moved=_moved(f"/proc/{pid}"),
-    )
-
-
-def _thread(pid: int, tid: int, is_ours: bool, earlier: ThreadUsage | None) -> ThreadUsage | None:
-    folder = f"/proc/{pid}/task/{tid}"
-    scheduled = (_read(f"{folder}/schedstat") or b"").split()
-    name, fields = _stat(folder)
-    if not fields:
-        return None
-    if is_exact := len(scheduled) == 3 and scheduled[2] != b"0":
-        cpu, queued, runs = int(scheduled[0]) / 1e9, int(scheduled[1]) / 1e9, int(scheduled[2])
-    else:
-        cpu, queued, runs = _cpu(fields), 0.0, wakeups(pid, tid)
-    state = fields[0].decode()
-    if earlier and is_exact and (earlier.cpu, earlier.runs) == (cpu, runs) and earlier.state != "R":
-        moved, children = earlier.moved, earlier.children
-    else:
-        moved, listed = _moved(folder), _read(f"{folder}/children")
-        children = None if listed is None else tuple(map(int, listed.split()))
-    is_ignored = is_ours or is_housekeeping_thread(name)
-    faults = int(fields[7])
-    return ThreadUsage(is_ignored, state, cpu, queued, runs, is_exact, faults, moved, children)
-
-
-def _stat(folder: str) -> tuple[str, list[bytes]]:
-    """The name, and the fields from the state on."""
-    start, _, rest = (_read(f"{folder}/stat") or b"").rpartition(b")")
-    return start.partition(b"(")[2].decode(errors="replace"), rest.split(None, 15)
-
-
-def _cpu(fields: list[bytes]) -> float:
-    return (int(fields[11]) + int(fields[12])) * TICK
-
-
-def _moved(folder: str) -> Bytes | None:
-    words = (_read(f"{folder}/io") or b"").split()
-    if len(words) < 12:
-        return None
-    return Bytes(int(words[1]) + int(words[3]), int(words[9]) + int(words[11]))
-
-
-def _read(path: str) -> bytes | None:
-    """Several times as fast as `open`, which counts with hundreds of threads."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        data = part = os.read(descriptor, 4096)
-        while len(part) > 2048:  # a long list comes a page at a time
-            data += (part := os.read(descriptor, 4096))
-        return data
-    except OSError:
-        return None
-    finally:
-        os.close(descriptor)
 
 
 class _Sample(NamedTuple):
@@ -196,15 +52,16 @@ class Activity:
         self._last = _Sample(0.0, {}, {}, None)
 
     def has_worked(self, leeway: float = 1.0) -> bool:
-        """Since the previous call, and beyond the trickle of a polling loop. True on the first.
+        """Whether the tree has done more since the previous call than a polling loop does.
 
-        `leeway` multiplies the bytes that pass for a trickle.
+        True on the first call. `leeway` multiplies the bytes that pass for a trickle.
         """
         old, self._last = self._last, self._sample()
         new = self._last
         if not new.processes or new.processes.keys() != old.processes.keys():
             return True
         seconds, spinning = new.at - old.at, self._spinning_threads()
+        # The sums for the loggers' services (True), and for all other processes (False).
         cpu = {False: 0.0, True: 0.0}
         moved = {False: 0, True: 0}
         for pid, now in new.processes.items():
@@ -271,7 +128,7 @@ class Activity:
             for pid, own in sockets.items()
         }
         is_blocked = any(t.state == "D" for p in processes.values() for t in _counted(p).values())
-        flushed = read_table("/proc/vmstat").get("nr_written") if is_blocked else None
+        flushed = procfs.read_table("/proc/vmstat").get("nr_written") if is_blocked else None
         return _Sample(time.monotonic(), processes, traffic, flushed)
 
 
@@ -295,7 +152,7 @@ def _has_changed(before: ProcessUsage, now: ProcessUsage) -> bool:
 def _is_at_work(
     pid: int, tid: int, before: ThreadUsage, now: ThreadUsage, seconds: float, sees_tcp: bool
 ) -> bool:
-    """By the signs that need no sum over the threads."""
+    """Whether one thread works, by the signs that need no sum over the threads."""
     if now.state == "t" or not now.runs:  # a debugger holds it, or the kernel counts nothing
         return True
     if (before.cpu, before.runs) == (now.cpu, now.runs):
@@ -310,7 +167,10 @@ def _is_at_work(
 
 
 def _is_flushing(pid: int, tid: int, old: _Sample, new: _Sample) -> bool:
-    """The kernel's own threads do the writing for an fsync, which may sleep through all of it."""
+    """Whether the thread may be in an fsync that is getting somewhere.
+
+    The kernel's own threads do the writing, and the caller may sleep through all of it.
+    """
     if old.flushed_pages is None or new.flushed_pages is None:
         return False
     if new.flushed_pages - old.flushed_pages <= _FLUSHED_PAGES * (new.at - old.at):
@@ -331,7 +191,7 @@ def _cpu_between(before: ProcessUsage, now: ProcessUsage, spinning: Collection[i
         for tid, thread in now.threads.items()
     }
     # Threads that came and went show only in the total, whose two parts are rounded to ticks.
-    unseen = now.cpu - before.cpu - sum(used.values()) - 2 * TICK
+    unseen = now.cpu - before.cpu - sum(used.values()) - 2 * procfs.CPU_TICK
     return sum(used[tid] for tid in _counted(now) if tid not in spinning) + max(unseen, 0)
 
 

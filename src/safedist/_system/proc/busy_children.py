@@ -42,6 +42,6 @@ def will_go_on(pid: int, may_poll: bool) -> bool:
 
 
 def has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:
-    """An upload may stand still for a while until its server answers."""
+    """Whether it has a connection that the rank lacks: an upload may be waiting for its server."""
     own = (descriptors.sockets_of(pid) or set()) - (descriptors.sockets_of(os.getpid()) or set())
     return bool(descriptors.bytes_moved(own, ignored_ports))

@@ -8,18 +8,17 @@ import os
 import re
 import socket
 import struct
-from pathlib import PurePosixPath
 from typing import Collection, Iterator
 
 from ..._core.evidence.obstacle import ACCEPTING, CONNECTING
 from .procfs import numbers_in, read
 
 _ACTION_IN_STATE = {"02": CONNECTING, "0A": ACCEPTING}
-_NETWORK = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|cifs|smb|weka|panfs|afs|fuse\.(?!.*overlay)")
 
+# The kernel's sock_diag interface, which `ss` uses too.
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _ERROR, _DONE, _TCP_INFO = 2, 3, 2
-#: All but those that have no process or no peer: SYN_RECV, TIME_WAIT, CLOSE and LISTEN.
+#: The TCP states but those with no process or no peer: SYN_RECV, TIME_WAIT, CLOSE and LISTEN.
 _STATES = sum(1 << state for state in (1, 2, 4, 5, 8, 9, 11))
 _HEADER = struct.Struct("=IH10x")
 _PORTS = struct.Struct("!4xHH")
@@ -37,7 +36,7 @@ def link(pid: int, name: str) -> str:
 
 
 def target_of(pid: int, descriptor: int) -> str:
-    """A path, or a text such as "pipe:[123]"."""
+    """What a descriptor is open on: a path, or a text such as "pipe:[123]"."""
     return link(pid, f"fd/{descriptor}")
 
 
@@ -45,20 +44,8 @@ def targets_of(pid: int) -> dict[int, str]:
     return {number: target_of(pid, number) for number in numbers_in(f"/proc/{pid}/fd")}
 
 
-def network_mount(pid: int, path: str) -> str:
-    """As in "nfs4 mount /data". Empty if the path, as it is spelled, lies on no such mount."""
-    rows = (line.split() for line in read(f"/proc/{pid}/mounts").splitlines())
-    return network_mount_among({_unescape(row[1]): row[2] for row in rows}, path)
-
-
-def network_mount_among(kinds: dict[str, str], path: str) -> str:
-    file = PurePosixPath(os.path.normpath(path))
-    folder = next((str(above) for above in (file, *file.parents) if str(above) in kinds), "")
-    return f"{kinds[folder]} mount {folder}" if folder and _NETWORK.match(kinds[folder]) else ""
-
-
 def tcp_socket(pid: int, target: str, action: str) -> tuple[str, str] | None:
-    """Its peer, or its own address if it listens, and what a wait for `action` on it means."""
+    """A socket's peer, or its own address if it listens, and what a wait for `action` means."""
     for table in ("tcp", "tcp6"):
         for row in map(str.split, read(f"/proc/{pid}/net/{table}").splitlines()[1:]):
             if target == f"socket:[{row[9]}]":
@@ -76,21 +63,8 @@ def _address(text: str) -> str:
     return f"[{address}]:{int(port, 16)}" if address.version == 6 else f"{address}:{int(port, 16)}"
 
 
-def _unescape(folder: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match.group(1), 8)), folder)
-
-
-def is_on_network(path: str, mounts: str = "/proc/self/mounts") -> bool:
-    """Whether the file system of that folder depends on a server."""
-    rows = (line.split() for line in read(mounts).splitlines())
-    kinds = {PurePosixPath(row[1]): row[2] for row in rows}
-    folder = PurePosixPath(os.path.realpath(path))
-    kind = next((kinds[above] for above in (folder, *folder.parents) if above in kinds), "")
-    return bool(_NETWORK.match(kind))
-
-
 def sockets_of(pid: int) -> set[int] | None:
-    """Their inodes. None if they are hidden, or in a network namespace other than ours."""
+    """The inodes of its sockets. None if they are hidden, or in another network namespace."""
     if link(pid, "ns/net") != link(os.getpid(), "ns/net"):
         return None
     targets = targets_of(pid).values()
@@ -98,7 +72,7 @@ def sockets_of(pid: int) -> set[int] | None:
 
 
 def bytes_moved(inodes: Collection[int], ignored_ports: Collection[int]) -> dict[int, int] | None:
-    """For those of the sockets that are TCP connections. None if the kernel does not say."""
+    """The bytes that each TCP connection among `inodes` has moved, or None if that is unknown."""
     moved = {}
     try:
         for entry in _connections() if inodes else ():

@@ -1,4 +1,7 @@
-"""What /proc says about a process and those below it. Without /proc, nothing is known."""
+"""What /proc says about a process and those below it, and killing them.
+
+Nothing raises for a process that is gone or hidden, or without /proc: the answer is then empty.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -14,20 +18,44 @@ from typing import Collection, Iterable
 
 from ..._core.evidence.obstacle import Process
 
-# These remove shared memory and semaphores once their parent is gone, and then end.
+#: Seconds in one of the ticks in which /proc counts time.
+CPU_TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
+#: These programs remove shared memory and semaphores once their parent is gone, and then end.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 _STATES = {"R": "running", "S": "asleep", "D": "blocked on I/O", "T": "stopped", "t": "stopped"}
-#: Fields of /proc/PID/stat, counted from the state.
-_PARENT, _GROUP, _STARTED = 1, 2, 19
+_PAGE = 4096
+
+
+# Files
+
+
+def read_bytes(path: str, has_short_items: bool = False) -> bytes | None:
+    """The whole file, or None if it cannot be read. It is several times as fast as `open`.
+
+    The kernel fills each page with as many items as fit. So in a file that `has_short_items`, a
+    half-empty page is all, which saves a system call for each of hundreds of threads.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        data = os.read(descriptor, _PAGE)
+        if has_short_items and len(data) <= _PAGE // 2:
+            return data
+        pages = [data]
+        while page := os.read(descriptor, _PAGE):
+            pages.append(page)
+        return b"".join(pages)
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
 
 
 def read(path: str) -> str:
-    """Empty if the file cannot be read."""
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    """The file's text, which is empty if it cannot be read."""
+    return (read_bytes(path) or b"").decode(sys.getfilesystemencoding(), "replace")
 
 
 def read_number(path: str) -> int | None:
@@ -40,9 +68,100 @@ def read_table(path: str) -> dict[str, int]:
     return {name: int(n) for name, n in re.findall(r"^(\w+):?\s+(\d+)", read(path), re.MULTILINE)}
 
 
-def stat_fields(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the state on."""
-    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+def numbers_in(folder: str) -> list[int]:
+    try:
+        return sorted(map(int, filter(str.isdigit, os.listdir(folder))))
+    except OSError:
+        return []
+
+
+# One process
+
+
+class Stat:
+    """The stat file of a process or a thread. A number is converted only when it is asked for."""
+
+    __slots__ = ("_fields", "name", "state")
+
+    def __init__(self, line: bytes) -> None:
+        # The name may itself hold spaces and brackets.
+        start, _, rest = line.rpartition(b")")
+        self.name = start.partition(b"(")[2].decode(errors="replace")
+        # Splitting all 50 fields would take longer, and the later ones are seldom needed.
+        self._fields = rest.split(None, 15)
+        #: R runs, S sleeps, D cannot be interrupted, T and t are stopped, and Z has ended.
+        self.state = self._fields[0].decode()
+
+    @property
+    def parent(self) -> int:
+        return int(self._fields[1])
+
+    @property
+    def group(self) -> int:
+        return int(self._fields[2])
+
+    @property
+    def session(self) -> int:
+        return int(self._fields[3])
+
+    @property
+    def flags(self) -> int:
+        return int(self._fields[6])
+
+    @property
+    def minor_faults(self) -> int:
+        return int(self._fields[7])
+
+    @property
+    def major_faults(self) -> int:
+        return int(self._fields[9])
+
+    @property
+    def cpu(self) -> float:
+        """Seconds on a core, in the program and in the kernel."""
+        return (int(self._fields[11]) + int(self._fields[12])) * CPU_TICK
+
+    @property
+    def collected(self) -> tuple[bytes, ...]:
+        """The faults and the time of the children that it has collected. Only for comparing."""
+        return self._fields[8], self._fields[13], self._fields[14]
+
+    @property
+    def started(self) -> float:
+        """Seconds from the host's boot to its start."""
+        return self._later_field(19) * CPU_TICK
+
+    @property
+    def exit_status(self) -> int:
+        """The status as waitpid gives it. 0 while it runs, and where the kernel does not say."""
+        return self._later_field(49)
+
+    def _later_field(self, index: int) -> int:
+        fields = [*self._fields[:-1], *self._fields[-1].split()]
+        return int(fields[index]) if index < len(fields) else 0
+
+
+def stat_of(pid: int, thread: int | None = None) -> Stat | None:
+    path = f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat"
+    line = read_bytes(path, has_short_items=True)
+    return Stat(line) if line else None
+
+
+def _state_of(pid: int, thread: int | None = None) -> str:
+    stat = stat_of(pid, thread)
+    return stat.state if stat else ""
+
+
+def process(pid: int) -> Process | None:
+    """None once it has ended. The name is not cmdline's, which can hang on a dead mount."""
+    stat = stat_of(pid)
+    if stat is None or stat.state == "Z":
+        return None
+    return Process(pid, stat.name.strip(), parent=stat.parent)
+
+
+def threads_of(pid: int) -> list[int]:
+    return numbers_in(f"/proc/{pid}/task")
 
 
 def pid_space() -> str:
@@ -55,13 +174,13 @@ def pid_space() -> str:
 
 def started_at(pid: int = 0) -> float:
     """When that process or this one began, on the wall clock, and rather a little too late."""
-    ticks, uptime = stat_fields(pid or os.getpid())[19:20], read("/proc/uptime").split()[:1]
-    age = float(uptime[0]) - int(ticks[0]) / os.sysconf("SC_CLK_TCK") if ticks and uptime else 0
+    stat, uptime = stat_of(pid or os.getpid()), read("/proc/uptime").split()
+    age = float(uptime[0]) - stat.started if stat and uptime else 0
     return time.time() - age + 0.1
 
 
 def environ_of(pid: int) -> dict[str, str]:
-    """The variables with which it was started."""
+    """The variables with which the process was started."""
     pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
     return {name: value for name, _, value in pairs if name}
 
@@ -74,43 +193,63 @@ def is_own(pid: int) -> bool:
     return read_table(f"/proc/{pid}/status").get("Uid") == os.getuid()
 
 
-def is_asleep(pid: int, thread: int) -> bool:
-    return read(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2][1:2] in ("S", "D")
-
-
-def is_stopped(pid: int) -> bool:
-    return stat_fields(pid)[:1] in (["T"], ["t"])
-
-
 def is_running(pid: int) -> bool:
     return bool(read(f"/proc/{pid}/cmdline"))
 
 
 def is_running_child(pid: int) -> bool:
-    return is_running(pid) and stat_fields(pid)[1:2] == [str(os.getpid())]
+    stat = stat_of(pid) if is_running(pid) else None
+    return stat is not None and stat.parent == os.getpid()
+
+
+def is_asleep(pid: int, thread: int) -> bool:
+    return _state_of(pid, thread) in ("S", "D")
+
+
+def is_stopped(pid: int) -> bool:
+    return _state_of(pid) in ("T", "t")
+
+
+def runs_or_awaits_disk(pid: int) -> bool:
+    return _state_of(pid) in ("R", "D")
+
+
+def state(pid: int) -> str:
+    """What a process is doing, in words, as far as the kernel says."""
+    letter = _state_of(pid)
+    place = read(f"/proc/{pid}/wchan").strip("0")
+    where = f" in {place}" if place and letter in ("S", "D") else ""
+    return _STATES.get(letter, "gone") + where
 
 
 def fatal_signal(pid: int) -> str:
     """The signal that ended a process, for as long as its parent has not collected it."""
-    fields = stat_fields(pid)
-    with contextlib.suppress(IndexError, ValueError):
-        return signal.Signals(int(fields[49]) & 0x7F).name
-    return ""
+    stat = stat_of(pid)
+    try:
+        return signal.Signals(stat.exit_status & 0x7F).name if stat else ""
+    except ValueError:
+        return ""
 
 
-def state(pid: int) -> str:
-    """What a process is doing, as far as the kernel says."""
-    letter = "".join(stat_fields(pid)[:1])
-    place = read(f"/proc/{pid}/wchan").strip("0")
-    where = f" in {place}" if place and letter in "SD" else ""
-    return _STATES.get(letter, "gone") + where
+def catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for that signal."""
+    caught = re.search(r"SigCgt:\s*(\w+)", read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
 
 
 def sleeps_with_handler(pid: int, number: int) -> bool:
-    """Whether the process is asleep, and catches that signal."""
-    fields = dict(line.partition(":")[::2] for line in read(f"/proc/{pid}/status").splitlines())
-    is_caught = int(fields.get("SigCgt", "0"), 16) >> (number - 1) & 1
-    return bool(is_caught) and fields["State"].strip().startswith("S")
+    return catches(pid, number) and _state_of(pid) == "S"
+
+
+def is_cleaner(pid: int) -> bool:
+    """Whether the process is one that removes shared memory once its parent is gone.
+
+    False in state D: reading cmdline hangs with a process that faults on a dead mount.
+    """
+    if _state_of(pid) == "D":
+        return False
+    command = read(f"/proc/{pid}/cmdline")
+    return any(name in command for name in _CLEANERS)
 
 
 def main_thread_cpu() -> float | None:
@@ -121,7 +260,82 @@ def main_thread_cpu() -> float | None:
 
 
 def main_thread_is_asleep() -> bool:
-    return stat_fields(os.getpid())[:1] == ["S"]
+    return _state_of(os.getpid()) == "S"
+
+
+# Process trees
+
+
+def trees(roots: Iterable[int], session: int | None = None) -> dict[int, list[int]]:
+    """For each of `roots`, itself and its descendants, with parents before their children.
+
+    With `session`, a branch ends before the first process that is not in that session.
+    """
+    children = defaultdict(list)
+    for pid, stat in _all_stats().items():
+        if session in (None, stat.session):
+            children[stat.parent].append(pid)
+    found = {root: [root] for root in roots}
+    for root, tree in found.items():
+        for pid in tree:
+            # A pid that is reused while /proc is read could lead back to the root.
+            tree += [child for child in children[pid] if child != root]
+    return found
+
+
+def is_in_tree(pid: int, root: int) -> bool:
+    while pid != root and (found := process(pid)):
+        pid = found.parent
+    return pid == root
+
+
+def orphans_of(pid: int) -> list[int]:
+    """What a process has started with `command &`: no longer below it, but in its process group.
+
+    A launcher ends that whole group.
+    """
+    stats = _all_stats()
+    if (own := stats.get(pid)) is None:
+        return []
+    group = {other: stat for other, stat in stats.items() if stat.group == own.group}
+    return [
+        other
+        for other, stat in group.items()
+        if stat.parent not in group and stat.started > own.started
+    ]
+
+
+def kill_tree(root: int, only: Collection[int] | None = None) -> None:
+    """Kill `root` and its descendants, or `only` some of them, but never the calling process.
+
+    Parents go first, so that none reacts. Cleaners stay, and so does a child that began a session
+    of its own, which is meant to outlive its parent.
+    """
+    stat = stat_of(root)
+    for pid in trees([root], stat.session)[root] if stat else [root]:
+        is_wanted = pid != os.getpid() and (only is None or pid in only)
+        if is_wanted and (pid == root or not is_cleaner(pid)):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def kill_descendants(only: Collection[int] | None = None) -> None:
+    """End this process's workers and pools."""
+    kill_tree(os.getpid(), only)
+
+
+def _all_stats() -> dict[int, Stat]:
+    return {pid: stat for pid in numbers_in("/proc") if (stat := stat_of(pid))}
+
+
+# Memory and cgroups
+
+
+def memory_use(pid: int) -> dict[str, str]:
+    names = {"VmRSS": "resident", "VmHWM": "peak", "MemAvailable": "host_available"}
+    lines = (read(f"/proc/{pid}/status") + read("/proc/meminfo")).splitlines()
+    pairs = (line.split()[:2] for line in lines if line.partition(":")[0] in names)
+    return {names[key[:-1]]: f"{int(kib) // 1024}MiB" for key, kib in pairs}
 
 
 def cgroup_folders(controller: str, root: str = "") -> list[str]:
@@ -149,113 +363,4 @@ def oom_counter() -> tuple[str, int] | None:
 
 
 def oom_kills(file: str) -> int | None:
-    match = re.search(r"^oom_kill (\d+)", read(file), re.MULTILINE)
-    return int(match.group(1)) if match else None
-
-
-def memory_use(pid: int) -> dict[str, str]:
-    names = {"VmRSS": "resident", "VmHWM": "peak", "MemAvailable": "host_available"}
-    lines = (read(f"/proc/{pid}/status") + read("/proc/meminfo")).splitlines()
-    pairs = (line.split()[:2] for line in lines if line.partition(":")[0] in names)
-    return {names[key[:-1]]: f"{int(kib) // 1024}MiB" for key, kib in pairs}
-
-
-def descendants(pids: Iterable[int], session: int | None = None) -> dict[int, list[int]]:
-    """Those of each of `pids`. With `session`, only as far as they are in it."""
-    children = defaultdict(list)
-    with contextlib.suppress(OSError):
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            fields = stat_fields(pid)
-            if fields and session in (None, int(fields[3])):
-                children[int(fields[1])].append(pid)
-    families = {pid: list(children[pid]) for pid in pids}
-    for family in families.values():
-        for pid in family:
-            family += children[pid]
-    return families
-
-
-def runs_or_awaits_disk(pid: int) -> bool:
-    return stat_fields(pid)[:1] in (["R"], ["D"])
-
-
-def kill_descendants(only: Collection[int] | None = None) -> None:
-    """End workers and pools. A child that began a session of its own is meant to outlive us."""
-    for pid in descendants([os.getpid()], os.getsid(0))[os.getpid()]:
-        is_cleaner = any(name in read(f"/proc/{pid}/cmdline") for name in _CLEANERS)
-        if not is_cleaner and (only is None or pid in only):
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-
-
-def numbers_in(folder: str) -> list[int]:
-    try:
-        return sorted(map(int, filter(str.isdigit, os.listdir(folder))))
-    except OSError:
-        return []
-
-
-def process(pid: int) -> Process | None:
-    """Not from /proc/PID/cmdline, which hangs with a process that faults on a dead mount."""
-    fields = stat_fields(pid)
-    if not fields or fields[0] == "Z":
-        return None
-    return Process(pid, read(f"/proc/{pid}/comm").strip(), parent=int(fields[1]))
-
-
-def trees(roots: list[int]) -> dict[int, list[int]]:
-    """For each of `roots`, itself and its descendants, with parents before their children."""
-    children = defaultdict(list)
-    for pid in numbers_in("/proc"):
-        if fields := stat_fields(pid):
-            children[int(fields[1])].append(pid)
-    found = {root: [root] for root in roots}
-    for tree in found.values():
-        for pid in tree:
-            tree += children.pop(pid, [])
-    return found
-
-
-def orphans_of(pid: int) -> list[int]:
-    """What it has started with `command &`: no longer below it, but still in its process group.
-
-    A launcher ends that whole group.
-    """
-    stats = {other: fields for other in numbers_in("/proc") if (fields := stat_fields(other))}
-    own = stats.get(pid)
-    group = {other for other, fields in stats.items() if own and fields[_GROUP] == own[_GROUP]}
-    return [
-        other
-        for other in group - {pid}
-        if int(stats[other][_PARENT]) not in group
-        if int(stats[other][_STARTED]) > int(stats[pid][_STARTED])
-    ]
-
-
-def is_in_tree(pid: int, root: int) -> bool:
-    while pid != root and (found := process(pid)):
-        pid = found.parent
-    return pid == root
-
-
-def is_cleaner(pid: int) -> bool:
-    """Whether it removes shared memory once its parent is gone. This can hang on a dead mount."""
-    return any(name in read(f"/proc/{pid}/cmdline") for name in _CLEANERS)
-
-
-def catches(pid: int, number: int) -> bool:
-    caught = re.search(r"SigCgt:\s*(\w+)", read(f"/proc/{pid}/status"))
-    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
-
-
-def kill_tree(root: int) -> None:
-    """Parents go first, so that none reacts. A child with a session of its own is meant to stay."""
-    session = stat_fields(root)[3:4]
-    for pid in [pid for pid in trees([root])[root] if stat_fields(pid)[3:4] == session]:
-        if pid == root or stat_fields(pid)[:1] == ["D"] or not is_cleaner(pid):
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-
-
-def threads_of(pid: int) -> list[int]:
-    return numbers_in(f"/proc/{pid}/task")
+    return read_table(file).get("oom_kill")

@@ -8,7 +8,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from .procfs import read, stat_fields, threads_of
+from .procfs import read, stat_of, threads_of
 
 #: Each call's number on x86-64 and on ARM64. Calls that differ only in their details share a name.
 _NUMBERS = {
@@ -37,7 +37,7 @@ _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAITS = 128, 127, (0, 9)
 #: Which argument is the time limit.
 _LIMIT_AT = {"futex": 3, "poll": 2, "select": 4, "epoll": 3}
 _LONGEST_PATH = 4096
-
+#: One of the flags in /proc/PID/stat.
 _FORKED_WITHOUT_EXEC = 0x40
 
 
@@ -58,13 +58,13 @@ class Syscall(NamedTuple):
         return os.fsdecode(text) if end else ""
 
     def only_polled(self) -> tuple[int, int] | None:
-        """Of a poll on one descriptor: that, and the events that are waited for."""
+        """The descriptor and the awaited events of a poll, or None unless it has just one."""
         data = self._memory(0, 6) if self.integer(1) == 1 else b""
         return struct.unpack("ih", data) if len(data) == 6 else None
 
     @property
     def is_sleep(self) -> bool:
-        """Before Python 3.11, time.sleep is a select on nothing."""
+        """Whether the call only lets time pass. Before Python 3.11, that is an empty select."""
         return self.name == "sleep" or (self.name == "select" and self.integer(0) == 0)
 
     @property
@@ -97,7 +97,7 @@ class Syscall(NamedTuple):
 
 
 def syscall_of(pid: int, thread: int) -> Syscall | None:
-    """None for a thread that runs or is in a call of no interest, and where /proc does not say."""
+    """The call in which the thread sleeps. None if it runs, or the call is unknown or hidden."""
     fields, machine = read(f"/proc/{pid}/task/{thread}/syscall").split(), os.uname().machine
     if len(fields) < 7 or machine not in _MACHINES:
         return None
@@ -114,20 +114,21 @@ def may_be_transferring(pid: int, thread: int) -> bool:
 
 
 def wakeups(pid: int, thread: int) -> int:
-    """Stays the same for as long as the thread sleeps."""
+    """The thread's count of context switches, which stays the same for as long as it sleeps."""
     status = read(f"/proc/{pid}/task/{thread}/status")
     return sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
 
 
 def work_done(pid: int) -> tuple[object, ...]:
-    """Changes whenever a thread of the process runs."""
-    return (*stat_fields(pid)[11:13], *(wakeups(pid, thread) for thread in threads_of(pid)))
+    """A value that changes whenever a thread of the process runs."""
+    stat = stat_of(pid)
+    return (stat and stat.cpu, *(wakeups(pid, thread) for thread in threads_of(pid)))
 
 
 def is_locked_fork(pid: int) -> bool:
     """Whether it is a plain fork, each thread of which waits for another of them to wake it."""
-    fields = stat_fields(pid)
-    if not fields or not int(fields[6]) & _FORKED_WITHOUT_EXEC:
+    stat = stat_of(pid)
+    if stat is None or not stat.flags & _FORKED_WITHOUT_EXEC:
         return False
     calls = [syscall_of(pid, thread) for thread in threads_of(pid)]
     return bool(calls) and all(call and call.needs_own_process for call in calls)

@@ -181,8 +181,7 @@ def _variables_of_agent() -> set[str]:
     """The names that torchrun was started with. It is the nearest ancestor that is no worker."""
     pid = os.getppid()
     while True:
-        entries = procfs.read(f"/proc/{pid}/environ").split("\0")
-        names = {entry.partition("=")[0] for entry in entries}
+        names = set(procfs.environ_of(pid))
         if _SET_BY_TORCHRUN not in names:
             return names
         process = procfs.process(pid)
