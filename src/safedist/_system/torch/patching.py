@@ -12,6 +12,7 @@ import torch
 
 from ..._base.log import log
 from ..._base.platform import PACKAGE_FOLDER
+from .stand_ins import rebind
 
 AnyFunction = Callable[..., Any]
 
@@ -110,12 +111,3 @@ def hide_package_from_compiler() -> None:
         if code.co_filename.startswith(PACKAGE_FOLDER):
             frames.skip_code(code)  # type: ignore[union-attr]
             codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-
-
-def rebind(name: str, old: object, new: object) -> None:
-    for module in list(sys.modules.values()):
-        with contextlib.suppress(AttributeError, TypeError):
-            # Any ordinary access would make a lazy module load.
-            names = object.__getattribute__(module, "__dict__")
-            if names.get(name) is old:
-                names[name] = new

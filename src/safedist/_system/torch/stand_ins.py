@@ -1,24 +1,24 @@
 """The stand-ins that are in place of torch's functions, and the way past them.
 
-This is imported at the end of `import torch`, so it imports torch only when it is called.
+This is imported at the end of `import torch`, which another module of safedist's may have begun.
+So it imports none of them, and torch only when it is called.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from typing import Any, Callable, Iterator
-
-from .patching import rebind
 
 Function = Callable[..., Any]
 
 _thread = threading.local()
 #: The name, torch's function and the stand-in.
 _installed: list[tuple[str, Function, Function]] = []
-#: Whether `uninstall` leaves them, because the script has not asked for them.
+#: Whether `uninstall` leaves the stand-ins, because the script has not asked for them.
 are_permanent = False
-#: Given to `attach`; it replaces the one that a framework passes to torch.
+#: The timeouts that were given to `attach`. They replace what a framework passes to torch.
 timeout: float | None = None
 stall_timeout: float | None = None
 
@@ -60,8 +60,17 @@ def ddp_class() -> Any:
     return DistributedDataParallel
 
 
+def rebind(name: str, old: object, new: object) -> None:
+    """Replace a function in every module that has imported it by name."""
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(AttributeError, TypeError):
+            # Any ordinary access would make a lazy module load.
+            names = object.__getattribute__(module, "__dict__")
+            if names.get(name) is old:
+                names[name] = new
+
+
 def _replace(name: str, old: Function, new: Function) -> None:
-    """Also reaches the modules that have imported the function by name."""
     if name != "__init__":
         rebind(name, old, new)
     elif ddp_class().__init__ is old:
