@@ -73,16 +73,14 @@ def _run_job(folder: Path, script: str, log: Path) -> tuple[int, str | None]:
                 kind = entry.get("kind", kind)
                 if "kind" in entry:
                     print()
-                print(printable(f"safedist: {entry['message']}"))
-                sys.stdout.flush()
+                print(printable(f"safedist: {entry['message']}"), flush=True)
     return job.returncode, kind
 
 
 def _environment() -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     return {
-        **{
-            name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)
-        },
+        **inherited,
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",

@@ -9,13 +9,12 @@ import sys
 from typing import Sequence
 
 from .._base.errors import ConfigError
-from .._base.text import printable
 from .._base.version import __version__
 from . import demo, protect
 from .doctor import command as doctor
 from .explain import command as explain
+from .messages import say
 from .report import command as report
-from .run import command
 from .run import command as run
 from .status import command as status
 
@@ -33,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["run"]:
-            return command.main(words[1:])
+            return run.main(words[1:])
         arguments = parser.parse_args(words)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -41,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except ConfigError as error:
-        print(printable(f"safedist: {error}"), file=sys.stderr)
+        say(str(error))
         return 2
     except KeyboardInterrupt:
         return 130

@@ -10,7 +10,7 @@ import zlib
 from typing import Callable
 
 from ..._base.errors import ConfigError
-from ..._base.text import printable
+from ..messages import reason_of, say
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -34,10 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
                 scan.scan(log, scan.blocks(file))
         except (OSError, EOFError, scan.NotTextError, zlib.error, lzma.LZMAError) as error:
             what = "the rest of " if log.size else ""
-            unread.append(
-                f"cannot read {what}{log.name}: {getattr(error, 'strerror', '') or error}"
-            )
-            print(printable(f"safedist: {unread[-1]}"), file=sys.stderr)
+            unread.append(f"cannot read {what}{log.name}: {reason_of(error)}")
+            say(unread[-1])
             if not log.size:
                 continue
         logs.append(log)

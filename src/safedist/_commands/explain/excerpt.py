@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 
-#: Bytes on either side of an anchor. A traceback has to fit.
+#: How many bytes are kept on either side of an anchor. A traceback has to fit.
 BEFORE, AFTER = 12_000, 24_000
 _NEAR = 1500
 _CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\a\n]*\a|\0")
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u2013\u2212", "\"\"'' --")
-#: Only torch's excepthook and its C++ log write this one, and it is the global rank.
+#: Only torch's excepthook and its C++ log write this prefix, and it has the global rank.
 _PREFIX = re.compile(r"\[rank(\d+)\]")
 _RANK = re.compile(
     rf"{_PREFIX.pattern}|\[(?:PG [^\]]*?)?Rank (\d+)\]|\[(?:default|rank: |rank=)(\d+)\]"
 )
-#: As NCCL and Ray name it.
+#: The host, as NCCL and Ray name it.
 _HOST = re.compile(r"([\w.-]+):\d+:\d+ \[\d+\]|\bpid=\d+, ip=([\d.]+)\)")
 _TASK = re.compile(r" *\d+: ")  # from `srun --label`
 _TIME = re.compile(r"(?:\d{4}-|\b[EWI])(\d\d?)-?(\d\d)[ T](\d\d:\d\d:\d\d)")
@@ -152,7 +152,7 @@ def message_of(raised: re.Match[str]) -> str:
 
 
 def scripts_line(traceback: str) -> str:
-    """The innermost one, as "train.py:12 in f"."""
+    """The script's innermost line in the traceback, as "train.py:12 in f"."""
     frames = [f for f in _FRAME.findall(traceback) if not any(p in f[0] for p in _NOT_THE_SCRIPT)]
     return "{}:{} in {}".format(frames[-1][0][-120:], *frames[-1][1:]) if frames else ""
 
@@ -167,7 +167,10 @@ def trains_on(after: str) -> bool:
 
 
 def was_survived(line_start: str, traceback: str, has_trained_on: bool | None) -> bool | None:
-    """Only torch's excepthook writes the prefix, and a caught exception's frames begin lower."""
+    """False if the exception ended its process, True if training went on, and else None.
+
+    Only torch's excepthook writes the prefix, and a caught exception's frames begin lower.
+    """
     if has_rank_prefix(line_start):
         return False
     first_frame = _FRAME.search(traceback)

@@ -6,9 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Iterable, Iterator
 
+from .match import Match
 from .rule import CAUSE, ECHO, FACT, FAILURES, NOISE, SYMPTOM, Rule
 from .rules.torchrun import SUMMARY, WORKER_EXIT
-from .scan import Hit, Match, ScannedLog
+from .scan import Hit, ScannedLog
 
 #: A message with this much ordinary output between it and any failure was survived.
 _SURVIVED_AFTER = 50_000
@@ -27,7 +28,7 @@ class LogMatch:
     was_survived: bool
     #: The roles of the failures before it in its node's log.
     comes_after: frozenset[str] = frozenset()
-    #: Its rule's, unless it has only followed from one of those.
+    #: Its rule's role, or ECHO if it has only followed from an earlier failure.
     role: str = ""
 
     @property
@@ -40,7 +41,7 @@ class LogMatch:
 
     @property
     def message(self) -> tuple[str, str]:
-        """Equal for those that say the same."""
+        """A key that is equal for matches which say the same."""
         return self.rule.name, self.match.fields.get("quote", "")
 
 
@@ -72,6 +73,7 @@ class LogFinding:
 
 
 def group(matches: Iterable[LogMatch]) -> list[LogFinding]:
+    """One finding for each distinct message."""
     found: dict[tuple[str, str], LogFinding] = {}
     for seen in matches:
         finding = found.setdefault(seen.message, LogFinding(seen.rule, [], seen.match.fields))
@@ -83,6 +85,7 @@ def group(matches: Iterable[LogMatch]) -> list[LogFinding]:
 
 
 def place(log: ScannedLog) -> Iterator[LogMatch]:
+    """The log's hits, each with its attempt, its role and what came before it."""
     hits = _with_hosts(_with_repeats(log))
     fatal = _fatal(hits, log.size)
     attempt, has_ended = 0, False
@@ -104,7 +107,10 @@ def place(log: ScannedLog) -> Iterator[LogMatch]:
 
 
 def _fatal(hits: list[Hit], size: int) -> set[int]:
-    """Going back from the end, or from where a launcher saw a worker end."""
+    """The ids of the failures that were not survived.
+
+    They are found going back from the log's end, or from where a launcher saw a worker end.
+    """
     fatal, reach = set(), size
     for hit in (hit for hit in reversed(hits) if hit.match.rule.role in FAILURES):
         is_an_end = "exitcode" in hit.match.text or hit.match.rule.role != CAUSE

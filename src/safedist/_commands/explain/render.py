@@ -97,7 +97,7 @@ def _whose_fault(cause: LogFinding) -> str:
 
 
 def _distinct(matches: Sequence[LogMatch]) -> list[LogMatch]:
-    """A rank often says the same thing several times."""
+    """The first match of each rank in each log. A rank often says the same several times."""
     firsts: dict[tuple[str, str], LogMatch] = {}
     for seen in matches:
         firsts.setdefault((seen.log, _who(seen)), seen)

@@ -18,7 +18,7 @@ from ..rule import (
 
 _TIMEOUT = ("collective operation timeout",)
 _WORK = r"collective operation timeout: WorkNCCL\("
-#: What `../reason.py` compares. `member` counts within the group.
+#: What `../timeouts.py` compares. `member` counts within the group.
 _CALL = (
     r"(?:\[(?:PG (?:ID \d+ PG GUID |ID )?(?P<group>\w+)[^\]]*?)?Rank (?P<member>\d{1,9})\] "
     r"(?:Watchdog caught )?)?" + _WORK + r"SeqNum=(?P<number>\d{1,18}), OpType=(?P<op>\w+)"

@@ -6,7 +6,7 @@ from ...._findings.causes import CODE, OUTSIDE, UNKNOWN
 from ...._findings.machine.known_errors import EITHER
 from ..rule import CAUSE, CERTAIN, LIKELY, POSSIBLE, RUN, SYMPTOM, Rule
 
-#: `../scan.py` reads the exception, and chooses between this rule and the next three.
+#: `../match.py` reads the exception, and chooses between this rule and the next three.
 EXCEPTION = Rule(
     "exception",
     CAUSE,
