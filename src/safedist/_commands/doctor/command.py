@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..._base.durations import parse_duration
 from ..._base.errors import SafedistError
 from ..._base.text import printable
-from .results import DoctorResult
+
+if TYPE_CHECKING:
+    from .results import DoctorResult
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:

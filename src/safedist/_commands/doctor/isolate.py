@@ -1,4 +1,4 @@
-"""The trials, and from a failed one to the ranks between which it fails."""
+"""What a trial is, and the search for the ranks between which one fails, and for a cure."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _find_failing(fault: Fault, members: Sequence[Member], run: Runner) -> None:
 
 
 def _find_workaround(fault: Fault, members: Sequence[Member], backend: str, run: Runner) -> None:
-    """Try each on one failing pair first, and only then on the whole job."""
+    """Try each workaround on one failing pair first, and only then on the whole job."""
     everyone = list(range(len(members)))
     failing = fault.failing[0] if fault.failing else everyone
     for name, workaround in _workarounds(members, failing, backend):

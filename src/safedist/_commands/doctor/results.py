@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator
 
 from ..._base.ranks import name_ranks, pack_ranks, unpack_ranks
-from ..._base.text import printable, table
+from ..._base.text import plural, printable, table
 from ..._findings.report import paragraph
 from ..._findings.startup.checkin import CHECKS, Problem
 from .isolate import Fault, Member, Outcome
@@ -97,8 +97,7 @@ class DoctorResult:
 
     def _collectives(self) -> Iterator[str]:
         outcome, fault = self.outcome, self.fault
-        noun = "ranks" if len(self.members) > 1 else "rank"
-        where = f"{self.backend} on {len(self.members)} {noun}"
+        where = f"{self.backend} on {plural(len(self.members), 'rank')}"
         if outcome is None:
             yield f"{where} was not tried."
         elif not outcome.error:

@@ -30,44 +30,12 @@ from .isolate import SERIES, Fault, Member, Outcome, Runner, Trial, isolate_faul
 from .results import DoctorResult
 from .runner import TrialRunner
 
-_PATIENCE = 10.0
+_HEALTH_PATIENCE = 10.0
 _NO_ANSWER = "A driver or a mount hangs, and would hang a job.", "Try `nvidia-smi` and `df` there."
 
 _TIME_TO_MEET = 120
 #: init warns only of what is likely to fail. doctor is asked, so it says more.
 _AMPLE_SHM = 256 << 20
-
-
-def begin_health_check(report_root: str, gpus: list[str]) -> HealthCheck | None:
-    """None if it hangs."""
-    try:
-        return call_with_deadline("health", lambda: HealthCheck(report_root, gpus), _PATIENCE)
-    except TimeoutError:
-        return None
-
-
-def finish_health_check(check: HealthCheck | None) -> Health:
-    if check is None:
-        return _hangs("gpus", "the GPU driver or InfiniBand does not answer")
-    try:
-        return call_with_deadline("health", check.finish, _PATIENCE)
-    except TimeoutError:
-        return _hangs("disk", "a disk or the GPU driver does not answer")
-
-
-def add_health(result: DoctorResult, shared: Sequence[Any]) -> None:
-    """`shared` has a host's name and health from its first rank, and None from the others."""
-    hosts = result.hosts()
-    for host, fields in filter(None, shared):
-        health, ranks = decode(Health, fields), pack_ranks(hosts[host]["ranks"])
-        result.readings[host] = health.readings
-        result.problems += [
-            dataclasses.replace(p, ranks=ranks, host=host, is_of_host=True) for p in health.problems
-        ]
-
-
-def _hangs(check: str, found: str) -> Health:
-    return Health(problems=[Problem(check, False, found, *_NO_ANSWER)])
 
 
 def run_doctor(
@@ -91,12 +59,10 @@ def run_doctor(
     connection, answer = Joiner(plan, me, connector, settings, keeps_report=False).join()
 
     say("checking the hosts")
-    setup, is_first_on_host = (
-        _examine(plan, backend, connector.serves),
-        plan.rank == answer.on_host[0],
-    )
+    setup = _examine(plan, backend, connector.serves)
+    is_first_on_host = plan.rank == answer.on_host[0]
     me = dataclasses.replace(me, setup=setup)
-    health = begin_health_check(settings.report_root, setup.gpus) if is_first_on_host else None
+    health = _begin_health_check(settings.report_root, setup.gpus) if is_first_on_host else None
     local_rank = answer.on_host.index(plan.rank) if plan.local_rank is None else plan.local_rank
     with tempfile.TemporaryDirectory(prefix="safedist-doctor-") as folder:
         runner = TrialRunner(plan, connection.client, answer.token, folder, settings.timeout)
@@ -116,8 +82,8 @@ def run_doctor(
             (result.outcome,) = run(f"{backend.name} on all ranks", [whole])
             if result.outcome.error:
                 result.fault = _find_fault(result.outcome, whole, members, backend.name, run)
-        own = (me.host, finish_health_check(health)) if is_first_on_host else None
-        add_health(result, runner.gather(own))
+        own = (me.host, _finish_health_check(health)) if is_first_on_host else None
+        _add_health(result, runner.gather(own))
         if is_first_on_host:
             present(result, plan.rank == 0)
         runner.gather(None)  # the first exit with an error makes a launcher end the others
@@ -128,7 +94,10 @@ def run_doctor(
 def _find_fault(
     failure: Outcome, whole: Trial, members: list[Member], backend: str, run: Runner
 ) -> Fault:
-    """A trial would pass for a workaround if it did less, or if the fault comes and goes."""
+    """Repeat the failed trial, and then narrow it down with trials that do as much as it did.
+
+    One that did less would pass for a workaround, and so would any if the fault comes and goes.
+    """
     measures = failure.stage == SERIES
 
     def run_alike(what: str, trials: Sequence[Trial]) -> list[Outcome]:
@@ -167,31 +136,55 @@ def _examine_master() -> list[Problem]:
 def _members(
     plan: Plan, me: CheckIn, backend: Backend, local_rank: int
 ) -> list[tuple[CheckIn, Member]]:
-    """Under a launcher a doctor stands for its own rank; alone, for one on each GPU."""
+    """This doctor's members: its own rank under a launcher, and else one for each GPU."""
     found = probe_network.list_interfaces() or {}
-    master = (
-        probe_network.resolve(plan.store_address.address, 5.0)
-        if plan.store_address.kind == "tcp"
-        else None
-    )
+    store = plan.store_address
+    master = probe_network.resolve(store.address, 5.0) if store.kind == "tcp" else None
     route = probe_network.route_to(master[0], found) if master else ""
-    outward, gpus = (
-        probe_network.outward_interfaces(found),
-        cuda.gpu_count() if backend.uses_gpu else 0,
-    )
+    outward = probe_network.outward_interfaces(found)
+    route = route if route in outward else ""
+    gpus = cuda.gpu_count() if backend.uses_gpu else 0
     places = [(plan.rank, local_rank)]
     if plan.world_size == 1:
         places = [(rank, rank) for rank in range(gpus or 2)]
     return [
         (
             dataclasses.replace(me, rank=rank, local_rank=local),
-            Member(
-                me.host,
-                local % gpus if gpus else None,
-                plan.rank,
-                outward,
-                route if route in outward else "",
-            ),
+            Member(me.host, local % gpus if gpus else None, plan.rank, outward, route),
         )
         for rank, local in places
     ]
+
+
+def _begin_health_check(report_root: str, gpus: list[str]) -> HealthCheck | None:
+    """Returns None if beginning the check hangs."""
+    try:
+        return call_with_deadline(
+            "health", lambda: HealthCheck(report_root, gpus), _HEALTH_PATIENCE
+        )
+    except TimeoutError:
+        return None
+
+
+def _finish_health_check(check: HealthCheck | None) -> Health:
+    if check is None:
+        return _hangs("gpus", "the GPU driver or InfiniBand does not answer")
+    try:
+        return call_with_deadline("health", check.finish, _HEALTH_PATIENCE)
+    except TimeoutError:
+        return _hangs("disk", "a disk or the GPU driver does not answer")
+
+
+def _hangs(check: str, found: str) -> Health:
+    return Health(problems=[Problem(check, False, found, *_NO_ANSWER)])
+
+
+def _add_health(result: DoctorResult, shared: Sequence[Any]) -> None:
+    """`shared` has a host's name and health from its first rank, and None from the others."""
+    hosts = result.hosts()
+    for host, fields in filter(None, shared):
+        health, ranks = decode(Health, fields), pack_ranks(hosts[host]["ranks"])
+        result.readings[host] = health.readings
+        result.problems += [
+            dataclasses.replace(p, ranks=ranks, host=host, is_of_host=True) for p in health.problems
+        ]

@@ -24,7 +24,7 @@ from .isolate import Member, Outcome, Trial
 #: Once one member has failed, the time for the others to say what they saw.
 _AFTERMATH = 1.0
 _ECHO = ("Connection closed by peer", "Connection reset by peer")
-#: The fork server's socket is below it, and a socket's path has at most 107 bytes.
+#: The fork server's socket is below the temporary folder, and its path has at most 107 bytes.
 _LONGEST_TEMP = 70
 
 
@@ -125,7 +125,7 @@ class TrialRunner:
         ]
 
     def leave(self) -> None:
-        """Rank 0 may host the store, so it goes last."""
+        """Say that this doctor is done. Rank 0 may host the store, so it waits for the others."""
         with contextlib.suppress(StoreLostError):
             self._client.add("parted")
             if self._plan.rank == 0:

@@ -9,7 +9,6 @@ import re
 from typing import Any, Collection, Dict, List, Sequence
 
 from ..._base.codec import decode, to_plain
-from ..._core import snapshot
 from ..._core.migration import read_snapshot
 from ..._core.snapshot import Phase, Presence, Snapshot
 from ..._findings.report import SCHEMA, Report
@@ -60,7 +59,7 @@ class _Overview:
     scenes: List[_RankGroup]
 
 
-def read_state(data: object) -> snapshot.Snapshot:
+def read_state(data: object) -> Snapshot:
     state = read_snapshot(data, "the state")
     check_lists([str(state.rank)])
     check_groups([state])
@@ -72,7 +71,7 @@ def read_state(data: object) -> snapshot.Snapshot:
 
 
 def read_report(data: object) -> tuple[Report, list[str]]:
-    """Also returns what was damaged and has been left out."""
+    """The checked report, and a note on each part that was damaged and has been left out."""
     schema = data.get("schema") if isinstance(data, dict) else None
     if not isinstance(data, dict) or type(schema) is not int:
         raise ValueError("it is not a safedist report")
@@ -108,11 +107,8 @@ def _read_overview(data: object) -> dict[str, Any]:
     if check_world_size(overview["world_size"]) < 0:
         raise ValueError("its world size is negative")
     check_lists([*overview["hosts"].values(), *(rank_group["ranks"] for rank_group in rank_groups)])
-    if any(
-        not 0 <= number < len(rank_groups)
-        for rank_group in rank_groups
-        for number in rank_group["waits_for"]
-    ):
+    awaited = (number for rank_group in rank_groups for number in rank_group["waits_for"])
+    if any(not 0 <= number < len(rank_groups) for number in awaited):
         raise ValueError("a wait refers to an entry that does not exist")
     return overview
 
@@ -136,13 +132,13 @@ class Box:
         self.world_size = check_world_size(int(contents.identity.get("world_size", least)))
 
     def as_it_is_now(self) -> Snapshot | None:
-        """For a box of this host. None if it has gone."""
+        """The rank's state now, for a box of this host. None if the box has gone."""
         with contextlib.suppress(*DAMAGE), contextlib.closing(Neighbour(self.stem)) as neighbour:
             return neighbour.snapshot()
         return None
 
     def before_the_end(self, end: float) -> Snapshot:
-        """The rank when the last heartbeat of its host's ranks stopped, at `end`."""
+        """The rank's state at `end`, when the last heartbeat of its host's ranks stopped."""
         contents = self._contents
         has_stopped = end - self.heartbeat > _EARLIER
         snapshot = (
@@ -160,7 +156,7 @@ class Box:
 
 
 def last_moments(boxes: Collection[Box]) -> dict[int, Snapshot]:
-    """Hosts' clocks cannot be compared, so each host's last heartbeat is its end."""
+    """Each rank's state at its host's last heartbeat. Hosts' clocks cannot be compared."""
     ends: dict[str, float] = {}
     for box in boxes:
         ends[box.host] = max(box.heartbeat, ends.get(box.host, box.heartbeat))

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ..._system.torch_text.recorder_dump import Dump, Record, read_dump
-from . import limits
+from ..messages import reason_of
+from . import plain_pickle
 from .limits import DUMP, check_world_size, parse_json, read_bytes
 
 #: torch appends the rank to a prefix of the user's choice, and the dump itself does not name it.
@@ -41,7 +42,10 @@ class RankDump:
 
 
 def likely_dumps(files: Sequence[str], named: Sequence[str]) -> list[str]:
-    """Of files with one prefix, all or none, so that an empty one is not passed over in silence."""
+    """The files that look like dumps. `named` are those that the user gave by name.
+
+    Of files with one prefix, all count or none, so that an empty one is not passed over in silence.
+    """
     families = defaultdict(list)
     for path in files:
         if name := _NAME.fullmatch(os.path.basename(path)):
@@ -60,7 +64,7 @@ def _is_dump(path: str) -> bool:
 
 
 def read_dumps(paths: Sequence[str], damage: list[str]) -> tuple[dict[int, RankDump], set[int]]:
-    """By rank, and the ranks whose files cannot be read. Those skipped are named in `damage`."""
+    """The dumps by rank, and the ranks whose files cannot be read. `damage` gets the reasons."""
     read = []
     for path in paths:
         try:
@@ -68,7 +72,7 @@ def read_dumps(paths: Sequence[str], damage: list[str]) -> tuple[dict[int, RankD
         except json.JSONDecodeError:
             damage.append(f"{path} is skipped: it is cut off, or is not JSON")
         except (OSError, ValueError) as error:
-            damage.append(f"{path} is skipped: {getattr(error, 'strerror', None) or error}")
+            damage.append(f"{path} is skipped: {reason_of(error)}")
     names = (_NAME.fullmatch(os.path.basename(path)) for path in paths)
     unread = {int(name[2]) for name in names if name} - {one.rank for one in read}
     read.sort(key=lambda one: (not one.dump.records, -one.ended))
@@ -84,7 +88,10 @@ def read_dumps(paths: Sequence[str], damage: list[str]) -> tuple[dict[int, RankD
 
 
 def _is_of_earlier_job(one: RankDump, latest: RankDump) -> bool:
-    """Each job writes to the same names, so a rank that wrote nothing keeps its old file."""
+    """Whether two of three signs show that an earlier job wrote `one`.
+
+    Each job writes to the same names, so a rank that wrote nothing keeps its old file.
+    """
     # Copying gives a file a later time, or none.
     was_written_before = one.ended - _SKEW <= one.modified < latest.began - _SKEW
     timeout = max((record.timeout or 600.0 for record in one.dump.records), default=600.0)
@@ -101,7 +108,7 @@ def _read(path: str) -> RankDump:
     if not data:
         raise ValueError("it is empty")
     is_pickle = data.startswith(_PICKLE)
-    dump = read_dump(limits.load(data, DUMP.items) if is_pickle else parse_json(data, DUMP))
+    dump = read_dump(plain_pickle.load(data, DUMP.items) if is_pickle else parse_json(data, DUMP))
     modified, records = os.stat(path).st_mtime, dump.records
     dump.records = _near_the_end(records)
     counts = _counts(records)

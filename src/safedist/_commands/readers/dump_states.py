@@ -68,7 +68,7 @@ class DumpedJob:
 
     @property
     def is_comparable(self) -> bool:
-        """Old releases name neither a subgroup nor the peer of a send or recv."""
+        """Whether all open calls can be paired. Old torch names neither subgroups nor peers."""
         records = (record for one in self._dumps.values() for record in one.dump.records)
         return all(r.is_over or (r.group != UNNAMED_GROUP and r.peer != -1) for r in records)
 
@@ -170,7 +170,7 @@ class DumpedJob:
         return call
 
     def _wait(self, record: Record, call: Call, one: RankDump) -> Wait:
-        """A dump does not say when it was made. Its file's time does, unless it was copied."""
+        """The wait in `record`. Its age is from the file's time, unless the file was copied."""
         age = one.modified - record.issued_at
         is_fresh = 0 <= age < SETTLED and not record.is_over and age < (record.timeout or math.inf)
         seconds = age if is_fresh else max(record.timeout or 0.0, 10 * SETTLED)
@@ -189,7 +189,7 @@ class DumpedJob:
 
 
 def _listed(text: str) -> list[int]:
-    """In the group's own order."""
+    """The ranks in `text`, in the group's own order."""
     check_world_size(text.count(","))
     ranks = [int(number) for number in re.findall(r"[0-9]{1,9}", text)]
     check_world_size(max(ranks, default=0) + 1)
@@ -201,7 +201,10 @@ def _collectives(records: Sequence[Record]) -> list[Record]:
 
 
 def _is_counted(records: Sequence[Record]) -> bool:
-    """Some releases count sends and receives among the collectives, and only on their two ranks."""
+    """Whether the records' numbers count the group's collectives alone.
+
+    Some releases count sends and receives among the collectives, and only on their two ranks.
+    """
     pairs = zip(records, records[1:])
     has_transfers = any(b.peer is not None and b.sequence == a.sequence + 1 for a, b in pairs)
     return not has_transfers and all(record.group != UNNAMED_GROUP for record in records)

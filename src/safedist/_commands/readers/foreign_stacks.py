@@ -11,7 +11,7 @@ from ..._system.python import sources, stacks
 
 
 def with_code(stack: Iterable[Frame], started: float) -> list[Frame]:
-    """A file that has changed since the job `started` would show the wrong line."""
+    """The frames with their source lines, except from files changed since the job `started`."""
     frames = [Frame(stacks.short_name(frame.file), frame.line, frame.function) for frame in stack]
     for frame in frames:
         sources.refuse_unless_python(frame.file)
@@ -22,7 +22,7 @@ def with_code(stack: Iterable[Frame], started: float) -> list[Frame]:
 def trail_of(
     calls: Sequence[tuple[Mark, Sequence[Frame]]], here: Sequence[Frame], started: float
 ) -> Trail:
-    """Calls without a stack are left out."""
+    """A rank's way through the script, from those of its calls that have a stack."""
     places: dict[Place, int] = {}
     known: dict[Stack, int] = {}
 

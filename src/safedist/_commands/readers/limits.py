@@ -5,15 +5,12 @@ docs/guides/inspecting.md states them.
 
 from __future__ import annotations
 
-import io
 import json
 import os
-import pickle
 import re
-import struct
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable, Iterator
 
 from ..._core.snapshot import Snapshot
 
@@ -22,15 +19,6 @@ _MOST_LISTED = 16 * MOST_RANKS
 _MOST_ENTRIES = {"ranks": 8192, "evidence": 100_000, "details": 100_000, "warnings": 8192}
 _DEEPEST, _LONGEST_TEXT = 32, 2 << 20
 _RUN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
-
-_OF_DATA = (
-    "PROTO FRAME STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE "
-    "SHORT_BINUNICODE EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEM SETITEMS BINPUT LONG_BINPUT "
-    "MEMOIZE BINGET LONG_BINGET"
-)
-_TUPLE_LENGTHS = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
-_OF_CODE = "GLOBAL STACK_GLOBAL INST OBJ REDUCE BUILD NEWOBJ NEWOBJ_EX EXT1 EXT2 EXT4"
-_DAMAGE = (pickle.UnpicklingError, struct.error, EOFError, LookupError, TypeError, AttributeError)
 
 
 class LimitError(ValueError):
@@ -48,8 +36,17 @@ class Size:
 
 #: A report holds 32 ranks' states, and the answer to `status` an outline of every rank.
 REPORT, ANSWER = Size(64, 2_000_000), Size(128, 10_000_000)
-#: Of torch's flight recorder. An item of a pickle is one opcode.
+#: A dump of torch's flight recorder. An item of a pickle is one opcode.
 DUMP = Size(64, 4_000_000)
+
+
+def walk(path: str, deepest: int) -> Iterator[tuple[str, list[str]]]:
+    """Each folder down to `deepest` levels below `path`, in order, with the names of its files."""
+    for folder, below, names in os.walk(path):
+        if folder[len(path) :].count(os.sep) >= deepest:
+            below.clear()
+        below.sort()
+        yield folder, names
 
 
 def read_bytes(path: str, size: Size, only_start: bool = False) -> bytes:
@@ -64,14 +61,11 @@ def read_text(path: str, size: Size, only_start: bool = False) -> str:
 
 
 def read_json(path: str, size: Size) -> Any:
-    return _parse(read_text(path, size), size)
+    return parse_json(read_bytes(path, size), size)
 
 
-def parse_json(data: bytes, size: Size) -> Any:
-    return _parse(data.decode("utf-8-sig", "replace"), size)
-
-
-def _parse(text: str, size: Size) -> Any:
+def parse_json(raw: bytes, size: Size) -> Any:
+    text = raw.decode("utf-8-sig", "replace")
     if (items := sum(map(text.count, ",:[{"))) > size.items:
         raise LimitError(f"it has about {items:,} items, and the limit is {size.items:,}")
     too_deep = LimitError(f"it is nested deeper than the limit of {_DEEPEST} levels")
@@ -102,6 +96,7 @@ def check_entries(report: dict[str, Any]) -> None:
 
 
 def check_world_size(size: int) -> int:
+    """Returns `size` if it is within the limit."""
     if size > MOST_RANKS:
         raise LimitError(f"it has {size:,} ranks, and the limit is {MOST_RANKS:,}")
     return size
@@ -123,7 +118,7 @@ def measure_ranks(text: str) -> tuple[int, int]:
 
 
 def check_lists(texts: Iterable[str]) -> None:
-    """Each list of ranks costs time and memory for every rank in it."""
+    """Limit the total of these lists of ranks, since each rank in one costs time and memory."""
     total = 0
     for text in texts:
         total += measure_ranks(text)[0]
@@ -132,59 +127,14 @@ def check_lists(texts: Iterable[str]) -> None:
 
 
 def check_groups(states: Iterable[Snapshot]) -> None:
-    """Ranks share their groups and their waits, so each counts once."""
+    """Check the members of all groups and waits. One that several ranks share counts once."""
     groups: set[str] = set()
     waits = {}
     for state in states:
         groups.update(at.members for at in state.positions.values())
         for wait in state.waits:
             if wait.peer is None and (at := state.positions.get(wait.group)) is not None:
-                waits[
-                    wait.group, wait.op, wait.meeting, wait.span, at.collectives, tuple(wait.needs)
-                ] = at.members
+                place = wait.span, at.collectives, tuple(wait.needs)
+                waits[wait.group, wait.op, wait.meeting, place] = at.members
     check_lists(groups)
     check_lists(waits.values())
-
-
-class _Steps(dict):  # type: ignore[type-arg]
-    """The unpickler's table of opcodes, which counts how often it is asked."""
-
-    def __init__(self, steps: dict[int, Callable[[Any], None]], most: int) -> None:
-        super().__init__(steps)
-        self._left = self._most = most
-
-    def __getitem__(self, opcode: int) -> Any:
-        self._left -= 1
-        if self._left < 0:
-            raise LimitError(f"it has more than the limit of {self._most:,} items")
-        return super().__getitem__(opcode)
-
-
-def load(data: bytes, most_items: int) -> Any:
-    """Tuples come back as lists: a nest of them, used as a key, would take for ever to hash."""
-    # The unpickler in C has no such table, and allocates whatever a memo's index asks for.
-    unpickler: Any = pickle._Unpickler(io.BytesIO(data))
-    steps = {code: unpickler.dispatch[code] for code in _opcodes(_OF_DATA)}
-    steps.update(dict.fromkeys(_opcodes(_OF_CODE), _refuse))
-    steps.update({code[0]: _as_list(length) for code, length in _TUPLE_LENGTHS.items()})
-    steps[pickle.TUPLE[0]] = unpickler.dispatch[pickle.LIST[0]]
-    unpickler.dispatch = _Steps(steps, most_items)
-    try:
-        return unpickler.load()
-    except (*_DAMAGE, UnicodeDecodeError):
-        raise ValueError("it is cut off, or is not a pickle of plain data") from None
-
-
-def _opcodes(names: str) -> list[int]:
-    return [getattr(pickle, name)[0] for name in names.split()]
-
-
-def _refuse(unpickler: Any) -> None:
-    raise ValueError("its pickle asks for a class or a function, which no dump of torch's does")
-
-
-def _as_list(length: int) -> Callable[[Any], None]:
-    def step(unpickler: Any) -> None:
-        unpickler.append([unpickler.stack.pop() for _ in range(length)][::-1])
-
-    return step

@@ -1,4 +1,4 @@
-"""From a few looks at a rank's stacks and system calls to its snapshot."""
+"""Snapshots of ranks that run without safedist, from a few looks at stacks and system calls."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from ..._system.proc import procfs
 from ..._system.proc.syscalls import Syscall, syscall_of, wakeups
 from ..._system.python import stacks
 from ..._system.torch_text import frames as torch_frames
-from . import processes
+from . import py_spy
 from .foreign_stacks import trail_of, with_code
 from .processes import LocalJob
 
@@ -40,11 +40,11 @@ _STANDARD_WAITS = ("/threading.py", "/subprocess.py", "/selectors.py")
 
 
 @dataclass
-class _Look:
+class _Sample:
     """A rank at one moment."""
 
-    threads: list[processes.Thread]
-    trainer: processes.Thread
+    threads: list[py_spy.Thread]
+    trainer: py_spy.Thread
     call: Syscall | None
     wakeups: int
     at: float
@@ -52,14 +52,14 @@ class _Look:
 
 def look_at(job: LocalJob) -> tuple[list[Snapshot], list[str]]:
     """The ranks of this host, and why any of them could not be read."""
-    looks: dict[int, list[_Look]] = {rank: [] for rank in job.pids}
+    looks: dict[int, list[_Sample]] = {rank: [] for rank in job.pids}
     errors = {}
     for number in range(_LOOKS):
         time.sleep(_PAUSE if number else 0)
         for rank, pid in job.pids.items():
             try:
-                looks[rank].append(_look(pid))
-            except processes.UnreadableError as error:
+                looks[rank].append(_sample(pid))
+            except py_spy.UnreadableError as error:
                 errors[rank] = f"Rank {rank} (pid {pid}) cannot be read: {error}"
     host = os.environ.get("SAFEDIST_HOST") or socket.gethostname()
     states = [Snapshot(rank, host, phase=Phase.EXITED) for rank in job.ended]
@@ -71,16 +71,16 @@ def look_at(job: LocalJob) -> tuple[list[Snapshot], list[str]]:
     return sorted(states, key=lambda state: state.rank), list(errors.values())
 
 
-def _look(pid: int) -> _Look:
-    threads = [thread for thread in processes.threads_of(pid) if thread.stack]
+def _sample(pid: int) -> _Sample:
+    threads = [thread for thread in py_spy.threads_of(pid) if thread.stack]
     if not threads:
-        raise processes.UnreadableError("it runs no Python code")
+        raise py_spy.UnreadableError("it runs no Python code")
     trainer = _trainer_among(threads)
     task = trainer.task
-    return _Look(threads, trainer, syscall_of(pid, task), wakeups(pid, task), time.monotonic())
+    return _Sample(threads, trainer, syscall_of(pid, task), wakeups(pid, task), time.monotonic())
 
 
-def _trainer_among(threads: list[processes.Thread]) -> processes.Thread:
+def _trainer_among(threads: list[py_spy.Thread]) -> py_spy.Thread:
     """The main thread, unless it only waits for another."""
     main = next((thread for thread in threads if thread.name == "MainThread"), threads[-1])
     inner = main.stack[-1].file
@@ -93,7 +93,8 @@ def _trainer_among(threads: list[processes.Thread]) -> processes.Thread:
     return main
 
 
-def _snapshot(state: Snapshot, looks: list[_Look], world_size: int) -> Snapshot:
+def _snapshot(state: Snapshot, looks: list[_Sample], world_size: int) -> Snapshot:
+    """Fill in `state` with where the rank is, and whether it waits, sleeps or works."""
     first, last = looks[0], looks[-1]
     stack, started = last.trainer.stack, procfs.started_at(state.pid)
     state.frames = with_code(stacks.own_frames(stack), started)

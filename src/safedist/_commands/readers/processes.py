@@ -1,98 +1,21 @@
-"""Finding the ranks of torch jobs among this host's processes, and their stacks by py-spy."""
+"""Finding the ranks of torch jobs among this host's processes."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import shutil
 import socket
-import subprocess
-import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Mapping
+from typing import Iterator
 
 from ..._base.errors import ConfigError
-from ..._base.frames import Frame
-from ..._base.text import shorten
 from ..._system.launchers.other_process import Seat, local_rank_in, seat_in
 from ..._system.proc import procfs
-from ..._system.proc.descriptors import link
 from ..._system.proc.procfs import numbers_in
 from ..._system.torch_text import frames as torch_frames
 from .limits import MOST_RANKS
-
-_PATIENCE = 10.0
-
-
-class UnreadableError(Exception):
-    """py-spy could not read this process, or not this time."""
-
-
-@dataclass
-class Thread:
-    """One thread at one moment."""
-
-    name: str
-    #: The kernel's number for it, or 0 if that is unknown.
-    task: int
-    holds_gil: bool
-    #: Innermost call last.
-    stack: list[Frame]
-    #: Only if asked for: the text of each frame's variables, by function and name.
-    variables: dict[tuple[str, str], str]
-
-
-def find_program() -> str:
-    beside_python = os.path.dirname(sys.executable)
-    program = shutil.which("py-spy") or shutil.which("py-spy", path=beside_python)
-    if program is None:
-        raise ConfigError("--pid reads the ranks' stacks with py-spy. Run: pip install py-spy")
-    return program
-
-
-def threads_of(pid: int, with_variables: bool = False) -> list[Thread]:
-    command = [find_program(), "dump", "--json", "--nonblocking", f"--pid={pid}"]
-    command += ["--locals"] if with_variables else []
-    try:
-        done = subprocess.run(command, capture_output=True, errors="replace", timeout=_PATIENCE)
-    except subprocess.TimeoutExpired:
-        raise UnreadableError("py-spy did not answer") from None
-    if done.returncode and "permission denied" in done.stderr.lower():
-        raise ConfigError(
-            f"process {pid} may not be traced by you. Run this with sudo, or have the admins set "
-            "kernel.yama.ptrace_scope=0; a container needs --cap-add SYS_PTRACE."
-        )
-    if done.returncode:
-        raise UnreadableError(shorten(done.stderr.strip().partition("\n")[0], 200))
-    folder = link(pid, "cwd")
-    return [
-        Thread(
-            thread["thread_name"] or "",
-            pid if thread["thread_name"] == "MainThread" else thread["os_thread_id"] or 0,
-            thread["owns_gil"],
-            [
-                Frame(_in_full(folder, frame["filename"]), frame["line"], _name(frame))
-                for frame in reversed(thread["frames"])
-            ],
-            {
-                (_name(frame), variable["name"]): variable["repr"]
-                for frame in thread["frames"]
-                for variable in frame["locals"] or ()
-            },
-        )
-        for thread in json.loads(done.stdout)
-    ]
-
-
-def _name(frame: Mapping[str, Any]) -> str:
-    """From Python 3.11 on, py-spy puts the class in front."""
-    return str(frame["name"]).rpartition(".")[2]
-
-
-def _in_full(folder: str, file: str) -> str:
-    return file if file.startswith("<") else os.path.join(folder, file)
+from .py_spy import UnreadableError, threads_of
 
 
 @dataclass
@@ -110,7 +33,7 @@ class LocalJob:
 
 
 class Processes:
-    """Owns one look at /proc."""
+    """This host's processes, from one look at /proc."""
 
     def __init__(self) -> None:
         found = filter(None, map(procfs.process, numbers_in("/proc")))
@@ -119,11 +42,11 @@ class Processes:
         self._with_torch = {pid for pid in self._parents if procfs.has_library(pid, "libtorch")}
 
     def own_jobs(self) -> list[LocalJob]:
-        """This user's, where a launcher's variables show them."""
+        """This user's jobs whose ranks are known by a launcher's variables."""
         return [job for job in self._jobs() if procfs.is_own(min(job.pids.values()))]
 
     def jobs_of(self, pid: int) -> list[LocalJob]:
-        """`pid` is a rank, a process below one, or a launcher."""
+        """The jobs that `pid` belongs to, as a rank, a process below one, or a launcher."""
         if pid not in self._parents:
             raise ConfigError(f"--pid={pid}: this host has no such process. Give a rank's pid.")
         if not self._environs[pid] and not procfs.is_own(pid):
@@ -147,6 +70,7 @@ class Processes:
             yield pid
 
     def _children(self, pid: int) -> list[int]:
+        """The children of `pid` that have loaded torch."""
         return sorted(child for child in self._with_torch if self._parents[child] == pid)
 
     def _jobs(self) -> list[LocalJob]:
@@ -190,6 +114,7 @@ class Processes:
         return seats
 
     def _spawned_by(self, parent: int) -> LocalJob | None:
+        """The job that `parent` has started with mp.spawn, if any."""
         job = LocalJob(f"{socket.gethostname()}:{parent}", 0, is_spawned=True)
         for pid in self._children(parent):
             with contextlib.suppress(UnreadableError):

@@ -17,12 +17,13 @@ from ..._findings.offline import fill_in
 from ..._findings.report import Report
 from ..._findings.unprotected.dumps import find_in_dumps
 from ..._findings.unprotected.stacks import find_in_stacks
+from ..messages import reason_of
 from ..status.ask import Reply
 from ..status.view import SCHEMA, View
 from .boxes import DAMAGE, read_state
 from .dump_files import likely_dumps, read_dumps
 from .dump_states import DumpedJob
-from .limits import ANSWER, LimitError, check_groups, check_world_size, parse_json, read_bytes
+from .limits import ANSWER, LimitError, check_groups, check_world_size, parse_json, read_bytes, walk
 
 #: A folder for each node, with one to spare.
 _DEEPEST = 2
@@ -48,7 +49,7 @@ class SeenJob:
         return replace(report, warnings=notes + self.notes, cause=causes.UNKNOWN, cause_summary="")
 
     def as_dict(self) -> dict[str, Any]:
-        """As for a job with safedist, and with what `read_unprotected` needs to merge hosts."""
+        """The JSON of `status`, with what `read_unprotected` needs to merge several hosts."""
         ranks = [{"snapshot": snapshot} for snapshot in fill_in(self.states, self.world_size)]
         report = self.report()
         return {
@@ -104,14 +105,12 @@ def read_unprotected(paths: Sequence[str], damage: list[str]) -> tuple[Report, s
 def _files_at(path: str) -> Iterator[str]:
     if os.path.isfile(path):
         yield path
-    for folder, below, names in os.walk(path):
-        if folder[len(path) :].count(os.sep) >= _DEEPEST:
-            below.clear()
-        below.sort()
+    for folder, names in walk(path, _DEEPEST):
         yield from filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names)))
 
 
 def _is_look(path: str) -> bool:
+    """Whether the file holds output of `status --json --pid`."""
     try:
         with open(path, "rb") as file:
             return bool(_LOOK.search(file.read(1 << 16)))
@@ -120,13 +119,13 @@ def _is_look(path: str) -> bool:
 
 
 def _read_looks(paths: Sequence[str], damage: list[str]) -> list[SeenJob]:
-    """The job of which most ranks were seen comes first."""
+    """The jobs in saved outputs of `status`. The one with the most ranks seen comes first."""
     jobs: dict[str, SeenJob] = {}
     for path in paths:
         try:
             lines = _LOOK.findall(read_bytes(path, ANSWER))
         except (OSError, LimitError) as error:
-            damage.append(f"{path} is skipped: {getattr(error, 'strerror', None) or error}")
+            damage.append(f"{path} is skipped: {reason_of(error)}")
             continue
         for line in lines:
             try:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Callable, Sequence
 from ..._base.errors import ConfigError
 from ..._base.settings import report_root
 from ..._base.text import printable, shorten
+from ..messages import say
 
 if TYPE_CHECKING:
     from ..._findings.report import Report
@@ -72,23 +73,23 @@ def run(arguments: argparse.Namespace) -> int:
     if report is None:
         raise ConfigError(f"{'; '.join([no_verdict, *problems])}.")
     for line in problems:
-        _say(line)
+        say(line)
     if note:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.modified))
-        _say(f"job {attempt.name} ({when}, {attempt.places[0]}): {note}")
+        say(f"job {attempt.name} ({when}, {attempt.places[0]}): {note}")
     report.path = _where_it_is(attempt)
     _show(report, arguments)
     if page:
         _write_page(page, report, attempt.name, note)
     if ended[1:]:
-        _say("this is the latest attempt. Earlier ones:")
+        say("this is the latest attempt. Earlier ones:")
         for line in _at_most([_headline(earlier) for earlier in ended[1:]]):
             print(printable(f"  {line}"), file=sys.stderr)
     return 0
 
 
 def _show_unprotected(paths: Sequence[str], arguments: argparse.Namespace, page: str) -> bool:
-    """False if the paths hold nothing of a job that ran without safedist."""
+    """Show the report on a job that ran without safedist. False if the paths hold none."""
     from ..readers.unprotected import read_unprotected
 
     damage: list[str] = []
@@ -100,7 +101,7 @@ def _show_unprotected(paths: Sequence[str], arguments: argparse.Namespace, page:
     report, source = found
     missing = [f"{path} does not exist" for path in paths if not os.path.exists(path)]
     for line in (*_at_most(missing + damage), f"this is from {source}"):
-        _say(line)
+        say(line)
     _show(report, arguments)
     if page:
         _write_page(page, report, os.path.basename(paths[0]), f"from {source}")
@@ -148,13 +149,9 @@ def _write_page(path: str, report: Report, name: str, note: str) -> None:
         write_private(path, render_page(report, name, note))
     except OSError as error:
         raise ConfigError(f"--html={path!r} cannot be written: {error.strerror}.") from None
-    _say(f"wrote {path}")
+    say(f"wrote {path}")
 
 
 def _at_most(lines: Sequence[str]) -> list[str]:
     more = len(lines) - _MOST_LISTED
     return [*lines[:_MOST_LISTED], f"... and {more} more"] if more > 0 else list(lines)
-
-
-def _say(text: str) -> None:
-    print(printable(f"safedist: {text}"), file=sys.stderr)

@@ -15,6 +15,7 @@ from ..._core.snapshot import Phase, Presence, Snapshot
 from ..._findings import kinds, offline
 from ..._findings.report import Report
 from ..._system.boxes.folder import boxes_in
+from ..messages import reason_of
 from ..readers.boxes import (
     DAMAGE,
     Box,
@@ -24,7 +25,7 @@ from ..readers.boxes import (
     read_report,
     read_state,
 )
-from ..readers.limits import REPORT, check_groups, measure_ranks, read_json, read_text
+from ..readers.limits import REPORT, check_groups, measure_ranks, read_json, read_text, walk
 
 _OURS = re.compile(r"report\.(json|txt)|rank-\d+\.(json|box)")
 #: A folder for each node, the report folder, the job and the attempt, with one to spare.
@@ -104,10 +105,7 @@ def _files_at(path: str) -> Iterator[str]:
         is_report = name in ("report.json", "report.txt")
         yield from _in_folder(folder, os.listdir(folder)) if is_report else [path]
         return
-    for folder, below, names in os.walk(path):
-        if folder[len(path) :].count(os.sep) >= _DEEPEST:
-            below.clear()
-        below.sort()
+    for folder, names in walk(path, _DEEPEST):
         # Other programs write files called report.json too.
         is_ours = os.path.basename(folder).startswith("attempt-") or folder == path
         if is_ours or any(name.startswith("rank-") for name in names):
@@ -135,8 +133,7 @@ def _read(path: str, into: SavedAttempt, boxes: list[Box]) -> None:
         into.damage.append(f"{path} is skipped: it is cut off, or is not JSON")
     except DAMAGE as error:
         into.is_newer |= isinstance(error, NewerFormatError)
-        reason = getattr(error, "strerror", None) or str(error)
-        reason = reason if isinstance(error, (OSError, ValueError)) else "it is damaged"
+        reason = reason_of(error) if isinstance(error, (OSError, ValueError)) else "it is damaged"
         into.damage.append(f"{path} is skipped: {reason}")
 
 
@@ -160,7 +157,7 @@ def _merge(attempt: SavedAttempt, part: SavedAttempt) -> None:
 
 
 def _note_unread_boxes(attempt: SavedAttempt, searched: set[str]) -> None:
-    """A damaged box of this host does not say whose it is, but those beside it do."""
+    """Note the damaged boxes that lie beside the attempt's. They cannot say whose they are."""
     read = {box.path for box in attempt.boxes.values()}
     for folder in {os.path.dirname(path) for path in read} - searched:
         for path in set(boxes_in(folder)) - read:

@@ -35,20 +35,49 @@ class IdleProcess:
     #: The user's own frames, innermost first.
     frames: List[Frame] = field(default_factory=list)
     obstacle: Optional[Obstacle] = None
-    #: What the kernel says of it.
+    #: The process's state, as the kernel gives it.
     state: str = ""
 
 
 @dataclass
+class WorkerState:
+    """A process that the agent has started, with all below it."""
+
+    rank: int
+    #: For how long none of its processes has worked, apart from attending the roll call.
+    quiet_for: float = 0.0
+    #: Its ranks that wait in the roll call, and their world size if it is known.
+    waiting: List[int] = field(default_factory=list)
+    world_size: int = 0
+    #: Its processes that have not come to the roll call, once it has been quiet for a while.
+    absent: List[IdleProcess] = field(default_factory=list)
+    has_ended: bool = False
+
+
+@dataclass
+class NodeState:
+    """What an agent has seen of its workers."""
+
+    host: str
+    workers: List[WorkerState]
+    #: None if idleness must not end this node's workers.
+    stall_timeout: Optional[float] = None
+    #: Counts the agent's looks, so that a state which is no longer kept up is known as such.
+    serial: int = 0
+    #: The number of the latest request for a last look that this state answers.
+    answers: int = 0
+
+
+@dataclass
 class IdleWorker:
-    #: As the launcher counts.
+    #: The worker's rank, as the launcher counts.
     rank: int
     host: str
     processes: Sequence[IdleProcess]
 
 
 @dataclass
-class Stall:
+class StallBeforeInit:
     """Workers that have been idle for `seconds`, and the ranks that wait in the roll call."""
 
     idle: Sequence[IdleWorker]
@@ -59,7 +88,59 @@ class Stall:
     is_one_rank_each: bool = True
 
 
-def notice(stall: Stall, ends_after: float | None) -> Notice:
+def worth_a_notice(
+    nodes: Sequence[NodeState | None], all_idle_after: float
+) -> StallBeforeInit | None:
+    """The stall to tell of, if any. A node is None if nothing recent is known of it."""
+    known = [node for node in nodes if node]
+    if not any(worker.waiting for node in known for worker in node.workers):
+        return _stall(known, all_idle_after) if _are_all_quiet(nodes, all_idle_after) else None
+    return _stall(known, IDLE_NOTICE) and _stall(known, IDLE_NOTICE - _TOGETHER)
+
+
+def stall_timeout_of(nodes: Sequence[NodeState | None]) -> float | None:
+    """The longest of the nodes' stall timeouts. None unless each node has one."""
+    limits = [node.stall_timeout if node else None for node in nodes]
+    return None if None in limits else max(filter(None, limits), default=None)
+
+
+def reason_to_end(nodes: Sequence[NodeState | None]) -> StallBeforeInit | None:
+    """The stall that ends the job. None while any rank works: an idle one may be polling for it."""
+    limit, known = stall_timeout_of(nodes), [node for node in nodes if node]
+    if limit is None or not _are_all_quiet(nodes, limit):
+        return None
+    workers = [worker for node in known for worker in node.workers]
+    seen = sum(len(w.waiting) + len(w.absent) + w.has_ended for w in workers)
+    # The ranks that none of these agents has started may be at work.
+    return _stall(known, limit) if seen >= max(w.world_size for w in workers) else None
+
+
+def _are_all_quiet(nodes: Sequence[NodeState | None], seconds: float) -> bool:
+    return all(
+        node and all(worker.has_ended or worker.quiet_for >= seconds for worker in node.workers)
+        for node in nodes
+    )
+
+
+def _stall(nodes: Sequence[NodeState], seconds: float) -> StallBeforeInit | None:
+    """The workers that have been idle for `seconds`, and who waits for them."""
+    workers = [worker for node in nodes for worker in node.workers]
+    idle = [(n.host, w) for n in nodes for w in n.workers if w.absent and w.quiet_for >= seconds]
+    if not idle:
+        return None
+    waiting = sorted(rank for worker in workers for rank in worker.waiting)
+    ranks = sorted(worker.rank for _, worker in idle)
+    is_one_each = all(w.waiting == [w.rank] and not w.absent for w in workers if w.waiting)
+    if not is_one_each:
+        missing = sorted(set(range(max(w.world_size for w in workers))) - set(waiting))
+        may_work = any(w.has_ended or (w.quiet_for < seconds and not w.waiting) for w in workers)
+        is_all = not may_work and len(missing) <= sum(len(w.absent) for _, w in idle)
+        ranks = missing if is_all else []
+    shown = [IdleWorker(worker.rank, host, worker.absent) for host, worker in idle]
+    return StallBeforeInit(shown, min(w.quiet_for for _, w in idle), waiting, ranks, is_one_each)
+
+
+def notice(stall: StallBeforeInit, ends_after: float | None) -> Notice:
     lines = _evidence(stall)[:_MOST_LINES]
     pythons = [(w.host, p) for w in stall.idle for p in w.processes if p.is_python]
     if pythons and not any(process.frames for _, process in pythons):
@@ -70,7 +151,7 @@ def notice(stall: Stall, ends_after: float | None) -> Notice:
     return Notice("stall", _summary(stall), [f"  {line}" for line in lines])
 
 
-def report(stall: Stall, stall_timeout: float) -> Report:
+def report(stall: StallBeforeInit, stall_timeout: float) -> Report:
     advice = (
         "Find out what is being waited for there. If so long a pause is normal, raise "
         f"SAFEDIST_STALL_TIMEOUT, which is {format_duration(stall_timeout)}."
@@ -85,7 +166,7 @@ def report(stall: Stall, stall_timeout: float) -> Report:
     return blaming(found, causes.UNKNOWN, hosts)
 
 
-def _summary(stall: Stall) -> str:
+def _summary(stall: StallBeforeInit) -> str:
     lasted = format_duration(stall.seconds)
     if not stall.waiting:
         return f"every rank has been idle for {lasted} {_BEFORE}, and none waits for another"
@@ -97,7 +178,7 @@ def _summary(stall: Stall) -> str:
     )
 
 
-def _evidence(stall: Stall) -> list[str]:
+def _evidence(stall: StallBeforeInit) -> list[str]:
     """Workers that stand in the same place share an entry."""
     groups = defaultdict(list)
     for worker in stall.idle:
@@ -125,81 +206,3 @@ def _place(process: IdleProcess) -> list[str]:
 def _hosts(workers: Sequence[IdleWorker]) -> str:
     hosts = list(dict.fromkeys(worker.host for worker in workers))
     return ", ".join(hosts[:_MOST_HOSTS]) + (", ..." if len(hosts) > _MOST_HOSTS else "")
-
-
-@dataclass
-class WorkerState:
-    """A process that the agent has started, with all below it."""
-
-    rank: int
-    #: For how long none of them has worked, apart from attending the roll call.
-    quiet_for: float = 0.0
-    #: The ranks among them that wait in the roll call, and their world size if it is known.
-    waiting: List[int] = field(default_factory=list)
-    world_size: int = 0
-    #: Those that have not come to the roll call. Filled in only once it has been quiet a while.
-    absent: List[IdleProcess] = field(default_factory=list)
-    has_ended: bool = False
-
-
-@dataclass
-class NodeState:
-    """What an agent has seen of its workers."""
-
-    host: str
-    workers: List[WorkerState]
-    #: None if idleness must not end this node's workers.
-    stall_timeout: Optional[float] = None
-    #: Counts the agent's looks, so that a state which is no longer kept up is known as such.
-    serial: int = 0
-    #: The number of the latest request for a last look that this state answers.
-    answers: int = 0
-
-
-def worth_a_notice(nodes: Sequence[NodeState | None], all_idle_after: float) -> Stall | None:
-    """A node is None if nothing recent is known of it."""
-    known = [node for node in nodes if node]
-    if not any(worker.waiting for node in known for worker in node.workers):
-        return _stall(known, all_idle_after) if _are_all_quiet(nodes, all_idle_after) else None
-    return _stall(known, IDLE_NOTICE) and _stall(known, IDLE_NOTICE - _TOGETHER)
-
-
-def stall_timeout_of(nodes: Sequence[NodeState | None]) -> float | None:
-    """The longest of the nodes', if each has one."""
-    limits = [node.stall_timeout if node else None for node in nodes]
-    return None if None in limits else max(filter(None, limits), default=None)
-
-
-def reason_to_end(nodes: Sequence[NodeState | None]) -> Stall | None:
-    """None while anything works: an idle rank may be polling for its result."""
-    limit, known = stall_timeout_of(nodes), [node for node in nodes if node]
-    if limit is None or not _are_all_quiet(nodes, limit):
-        return None
-    workers = [worker for node in known for worker in node.workers]
-    seen = sum(len(w.waiting) + len(w.absent) + w.has_ended for w in workers)
-    # The ranks that none of these agents has started may be at work.
-    return _stall(known, limit) if seen >= max(w.world_size for w in workers) else None
-
-
-def _are_all_quiet(nodes: Sequence[NodeState | None], seconds: float) -> bool:
-    return all(
-        node and all(worker.has_ended or worker.quiet_for >= seconds for worker in node.workers)
-        for node in nodes
-    )
-
-
-def _stall(nodes: Sequence[NodeState], seconds: float) -> Stall | None:
-    workers = [worker for node in nodes for worker in node.workers]
-    idle = [(n.host, w) for n in nodes for w in n.workers if w.absent and w.quiet_for >= seconds]
-    if not idle:
-        return None
-    waiting = sorted(rank for worker in workers for rank in worker.waiting)
-    ranks = sorted(worker.rank for _, worker in idle)
-    is_one_each = all(w.waiting == [w.rank] and not w.absent for w in workers if w.waiting)
-    if not is_one_each:
-        missing = sorted(set(range(max(w.world_size for w in workers))) - set(waiting))
-        may_work = any(w.has_ended or (w.quiet_for < seconds and not w.waiting) for w in workers)
-        is_all = not may_work and len(missing) <= sum(len(w.absent) for _, w in idle)
-        ranks = missing if is_all else []
-    shown = [IdleWorker(worker.rank, host, worker.absent) for host, worker in idle]
-    return Stall(shown, min(w.quiet_for for _, w in idle), waiting, ranks, is_one_each)

@@ -32,6 +32,7 @@ _TO_HEAR = 5.0
 
 
 def stall_timeout_in(settings: Settings) -> float | None:
+    """The stall timeout, if the settings let it end a job."""
     return None if settings.abort == "never" else settings.stall_timeout
 
 
@@ -64,8 +65,8 @@ class IdleStart:
         self._silence = _FIRST_SILENCE
         #: Set once idleness has ended the attempt.
         self.report: Report | None = None
-        #: With the report it becomes the judge's, as nodes that share a disk would else seem to
-        #: have made an attempt each.
+        #: The report's folder. With a verdict it becomes that of the agent that judges, or nodes
+        #: that share a disk would seem to have made an attempt each.
         self.folder = folder
 
     def look(self) -> None:
@@ -83,6 +84,7 @@ class IdleStart:
             self._share()
 
     def listen(self) -> None:
+        """Obey the new messages from the agent that judges."""
         messages = self._peers.messages[self._heard :] if self._peers else []
         self._heard += len(messages)
         for message in messages:
@@ -107,7 +109,7 @@ class IdleStart:
                 self._peers.add(f"{self._topic}/heard", 1)
 
     def _announce(self, **message: Any) -> None:
-        """To every agent, this one too."""
+        """Send a message to every agent, and obey it here too."""
         if self._peers is not None:
             self._peers.send({"topic": self._topic, **message})
         self._obey({key: to_plain(value) for key, value in message.items()})
@@ -122,6 +124,7 @@ class IdleStart:
             self._peers.post(self._topic, state)
 
     def _collect(self) -> list[NodeState | None]:
+        """Each node's state, or None for a node of which nothing recent is known."""
         now, states = CLOCK.now(), {"": self._own.state}
         if self._peers is not None and self._is_time_to_share():
             for name, posted in self._peers.posts(self._topic).items():

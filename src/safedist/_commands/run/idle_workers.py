@@ -1,37 +1,22 @@
-"""Following this node's workers until they have joined the job, from outside.
+"""Following this node's workers from outside, until they have joined the job.
 
-Nothing runs in a worker that may go on: a signal could end its sleep, and a thread of ours would
-be there when it forks. So its line comes from py-spy, which only reads its memory.
+Work is measured by `Activity`, as it is in a rank that has joined.
 """
 
 from __future__ import annotations
 
-import contextlib
-import os
 import threading
-from dataclasses import replace
-from typing import Collection, Mapping, Sequence
+from typing import Mapping, Sequence
 
-from ..._base.background import Background, call_with_deadline, start_thread
-from ..._base.errors import ConfigError
-from ..._base.frames import Frame
+from ..._base.background import start_thread
 from ..._base.log import log
 from ..._base.timing import CLOCK
-from ..._core.evidence.obstacle import PROMPT, Obstacle
-from ..._findings.obstacles import probe_kernel
-from ..._job.sinks.agent_files import EARLY_STACK_SIGNAL, AgentFiles, Arrival
-from ..._system.proc import descriptors, procfs
+from ..._job.sinks.agent_files import AgentFiles, Arrival
+from ..._system.proc import procfs
 from ..._system.proc.activity import Activity
-from ..._system.proc.syscalls import syscall_of
-from ..._system.python import sources, stacks
-from ..._system.torch_text.frames import is_logging_service, is_paused_in_debugger
-from ..readers import processes
+from . import idle_process
+from .idle_process import Stacks
 from .idle_rules import IdleProcess, NodeState, WorkerState
-
-_GPUS = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg", "/dev/dri/render", "/dev/accel")
-_PATIENCE = 2.0
-
-Stacks = Sequence[Sequence[Frame]]
 
 _PERIOD = 1.0
 #: A worker is first inspected when it has been quiet this long, and then at least this far apart.
@@ -41,100 +26,11 @@ _ANSWER_STANDS = 15
 _MOST_STACKS = 12
 
 
-def is_python(pid: int) -> bool:
-    return "python" in os.path.basename(descriptors.link(pid, "exe"))
-
-
-def is_helper(pid: int) -> bool:
-    """Whether it serves a script, and runs none of it."""
-    name = procfs.read(f"/proc/{pid}/comm")
-    return is_logging_service(name) or procfs.is_cleaner(pid)
-
-
-def absent_among(tree: Sequence[int], waiting: Collection[int]) -> list[int]:
-    """The processes of a worker that stand for ranks which are not `waiting` in the roll call."""
-    parents = {p.pid: p.parent for p in map(procfs.process, tree) if p and not is_helper(p.pid)}
-    if not waiting:
-        return [pid for pid in parents if is_python(pid) or pid not in parents.values()]
-
-    def is_rank_beside(pid: int, waiter: int) -> bool:
-        if pid in waiting or parents[pid] != parents.get(waiter) or not is_python(pid):
-            return False
-        ranks = {procfs.environ_of(each).get("RANK") for each in (pid, waiter)}
-        return is_python(parents[pid]) or len(ranks) > 1
-
-    return [pid for pid in parents if any(is_rank_beside(pid, waiter) for waiter in waiting)]
-
-
-def obstacle_of(pid: int, seconds: float) -> Obstacle | None:
-    def find() -> Obstacle | None:
-        call = syscall_of(pid, pid)
-        obstacle = probe_kernel.obstacle_in(call) if call else None
-        return replace(obstacle, seconds=seconds) if obstacle else None
-
-    with contextlib.suppress(TimeoutError):
-        return call_with_deadline("process", find, _PATIENCE)
-    return None
-
-
-def may_wait_for_gpu(pid: int, obstacle: Obstacle | None) -> bool:
-    """It has one open, and is not seen to wait for a file, a socket or a child."""
-    if not any(target.startswith(_GPUS) for target in descriptors.targets_of(pid).values()):
-        return False
-    call = syscall_of(pid, pid)
-    return obstacle is None and not (call and call.name == "wait4")
-
-
-def may_be_in_debugger(threads: Stacks, obstacle: Obstacle | None) -> bool:
-    """Without stacks, a debugger's prompt looks like any other."""
-    if not threads:
-        return obstacle is not None and obstacle.kind == PROMPT
-    return any(is_paused_in_debugger(f.file, f.function) for stack in threads for f in stack)
-
-
-def describe(pid: int, threads: Stacks, obstacle: Obstacle | None) -> IdleProcess:
-    _read_sources_with_deadline()
-    frames = [stacks.with_code(frame) for frame in stacks.own_frames(threads[0])] if threads else []
-    name = os.path.basename(descriptors.link(pid, "exe")) or "it"
-    return IdleProcess(pid, name, is_python(pid), frames, obstacle, procfs.state(pid))
-
-
-def read_stacks(pid: int) -> Stacks:
-    """The main thread's comes first. Empty if py-spy is missing, or may not read the process."""
-    with contextlib.suppress(ConfigError, processes.UnreadableError, OSError, ValueError):
-        # TimeoutError is an OSError.
-        threads = call_with_deadline("stacks", lambda: processes.threads_of(pid), 2 * _PATIENCE)
-        threads.sort(key=lambda thread: thread.task != pid)
-        return [thread.stack for thread in threads if thread.stack]
-    return []
-
-
-def demand_stacks(pid: int, path: str) -> Stacks:
-    """From the faulthandler that sitecustomize has set up. Only for a job that is to end."""
-    is_set_up = os.path.realpath(path) in descriptors.targets_of(pid).values()
-    if not is_set_up or not procfs.catches(pid, EARLY_STACK_SIGNAL):
-        return []
-    dump = ""
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        file.seek(0, os.SEEK_END)
-        # The kernel prefers the thread that is named, and one on a dead mount takes no signal.
-        os.kill(max(procfs.threads_of(pid), default=pid), EARLY_STACK_SIGNAL)
-        for _ in range(20):
-            CLOCK.sleep(0.05)
-            if not (more := file.read()) and dump:
-                break
-            dump += more
-    _read_sources_with_deadline()
-    # faulthandler writes the newest thread first.
-    return [stack for stack in stacks.parse_dump(dump).values() if stack][::-1]
-
-
-def _read_sources_with_deadline() -> None:
-    sources.reader = sources.reader or Background()
-
-
 class IdleWorkers:
-    """Owns the thread, which writes `state`. The agent's main thread calls the methods."""
+    """Owns the thread that looks at the workers and writes `state`.
+
+    The agent's main thread calls the methods.
+    """
 
     def __init__(
         self, pids: Mapping[int, int], files: AgentFiles, host: str, stall_timeout: float | None
@@ -148,7 +44,7 @@ class IdleWorkers:
         start_thread("idle-workers", self._run)
 
     def take_last_look(self, request: int) -> None:
-        """The job is about to end. `state.answers` becomes `request` when that has been done."""
+        """Ask for a last look before the job ends. `state.answers` becomes `request` after it."""
         self._request = request
 
     def stop(self) -> None:
@@ -222,27 +118,33 @@ class _Worker:
             self.inspect()
 
     def inspect(self, stacks_path: str = "") -> None:
-        """Find its lines, and what speaks against idleness. With `stacks_path`, by a signal."""
+        """Find each process's lines, and any sign that it is not idle after all.
+
+        With `stacks_path`, the stacks are demanded by a signal and read from that file.
+        """
         if self.has_ended:
             return
         tree, waiting = procfs.trees([self._pid])[self._pid], {a.pid for a in self._arrivals}
-        absent, found = absent_among(tree, waiting), []
+        absent, found = idle_process.absent_among(tree, waiting), []
         earlier = {process.pid: process for process in self._absent}
-        for pid in (pid for pid in tree if pid not in waiting and not is_helper(pid)):
+        for pid in (pid for pid in tree if pid not in waiting and not idle_process.is_helper(pid)):
             known = earlier.get(pid)
             if stacks_path and known and known.frames:
                 found.append(known)
                 continue
-            obstacle = obstacle_of(pid, self.quiet_for)
+            obstacle = idle_process.obstacle_of(pid, self.quiet_for)
             threads: Stacks = []
-            if pid in absent[:_MOST_STACKS] and is_python(pid):
-                threads = demand_stacks(pid, stacks_path) if stacks_path else read_stacks(pid)
-            process = describe(pid, threads, obstacle)
-            is_held = may_be_in_debugger(threads, obstacle)
-            # It must not be sent the signal again and again.
+            if pid in absent[:_MOST_STACKS] and idle_process.is_python(pid):
+                if stacks_path:
+                    threads = idle_process.demand_stacks(pid, stacks_path)
+                else:
+                    threads = idle_process.read_stacks(pid)
+            process = idle_process.describe(pid, threads, obstacle)
+            is_held = idle_process.may_be_in_debugger(threads, obstacle)
+            # A process in a debugger must not be sent the signal again and again.
             self._was_in_debugger |= is_held and bool(stacks_path)
             has_moved = known and known.frames and process.frames not in ([], known.frames)
-            if is_held or has_moved or may_wait_for_gpu(pid, obstacle):
+            if is_held or has_moved or idle_process.may_wait_for_gpu(pid, obstacle):
                 self._note_work()
                 return
             found += [process] if pid in absent else []
@@ -253,6 +155,7 @@ class _Worker:
         self._absent, self._is_inspected = [], False
 
     def _threads_of_roll_call(self) -> list[int]:
+        """The threads that a rank has only for the roll call, whose work does not count."""
         return [
             thread
             for arrival in self._arrivals

@@ -22,7 +22,8 @@ from ..readers.boxes import DAMAGE, Box, local_boxes
 from ..readers.limits import ANSWER, check_groups, check_world_size, read_json
 
 #: How long jobs have to notice a request, and then to answer it.
-_NOTICE, _ANSWER = 3.0, 30.0
+_TO_NOTICE, _TO_ANSWER = 3.0, 30.0
+#: Files of other requests are removed when they are this old.
 _STALE = 600.0
 _OURS = re.compile(r"[0-9a-f]{16}\.(ask|\w+\.(wait|json))")
 
@@ -51,7 +52,11 @@ def ask(roots: Sequence[str], default_root: str) -> list[Reply]:
         places.append(default_root)
     request = secrets.token_hex(8)
     with contextlib.ExitStack() as stack:
-        stems = [stem for place in places if (stem := stack.enter_context(_left(place, request)))]
+        stems = [
+            stem
+            for place in places
+            if (stem := stack.enter_context(_leave_request(place, request)))
+        ]
         replies = _collect(stems, set(local))
     for folder in local.keys() - {reply.folder for reply in replies}:
         replies += _from_boxes(folder, local[folder])
@@ -59,7 +64,7 @@ def ask(roots: Sequence[str], default_root: str) -> list[Reply]:
 
 
 @contextlib.contextmanager
-def _left(place: str, request: str) -> Iterator[str]:
+def _leave_request(place: str, request: str) -> Iterator[str]:
     """Leave a request, and afterwards no trace. Yields its stem, or "" if it cannot be written."""
     folder, made = os.path.join(place, REQUESTS), []
     stem = os.path.join(folder, request)
@@ -99,7 +104,9 @@ def _collect(stems: Sequence[str], expected: set[str]) -> list[Reply]:
                 replies[path] = _read(path)
         waited = time.monotonic() - began
         has_all = bool(replies) and expected <= {reply.folder for reply in replies.values()}
-        patience = _ANSWER if len(paths) > len(replies) else _NOTICE / 2 if has_all else _NOTICE
+        patience = (
+            _TO_ANSWER if len(paths) > len(replies) else _TO_NOTICE / 2 if has_all else _TO_NOTICE
+        )
         if waited >= patience:
             break
         time.sleep(0.05)

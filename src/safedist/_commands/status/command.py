@@ -13,6 +13,7 @@ from typing import Callable
 from ..._base.errors import ConfigError
 from ..._base.settings import DEFAULT_ROOT, report_root
 from ..._base.text import plural, printable
+from ..messages import say
 
 _REFRESH, _GIVE_UP = 2.0, 15.0
 _MOST_JOBS = 5
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
             answered_at = time.monotonic()
         elif answered_at is None:
             where = roots[0] if roots else f"this host or {default}"
-            _say(
+            say(
                 f"no running job answers at {where}. Run this on one of its hosts, or give its "
                 "SAFEDIST_DIR on a shared file system. A job that is still in init says in its log "
                 "what it waits for. For one that has ended: safedist report"
@@ -69,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
             _point_to_other_jobs()
             return 1
         elif time.monotonic() - answered_at > _GIVE_UP:
-            _say("the job no longer answers: it has ended, or all of its ranks are frozen")
+            say("the job no longer answers: it has ended, or all of its ranks are frozen")
             return 0
         if not arguments.watch:
             return 0
@@ -94,14 +95,10 @@ def _point_to_other_jobs() -> None:
     from ..readers.processes import Processes
 
     for job in Processes().own_jobs()[:_MOST_JOBS]:
-        _say(
+        say(
             f"a torch job of yours has {plural(len(job.pids), 'rank')} on this host. To see where "
             f"they are: safedist status --pid {job.pids[min(job.pids)]}"
         )
-
-
-def _say(text: str) -> None:
-    print(printable(f"safedist: {text}"), file=sys.stderr)
 
 
 def _roots(folder: str | None) -> list[str]:

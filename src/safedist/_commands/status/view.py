@@ -23,6 +23,7 @@ from .ask import Reply
 
 SCHEMA = 1
 _MOST_GROUPS, _MOST_WAITS = 10, 6
+_RANK_FIELDS = ("rank", "host", "pid", "presence", "phase", "step")
 
 
 class View:
@@ -97,16 +98,11 @@ class View:
 
     def _rank(self, snapshot: Snapshot) -> dict[str, Any]:
         wait = self._graph.wait_of(snapshot.rank)
-        frames = (
-            wait.frames if wait and wait.evidence == Evidence.BLOCKED else []
-        ) or snapshot.frames
+        blocked_at = wait.frames if wait and wait.evidence == Evidence.BLOCKED else []
         return {
-            **{
-                n: getattr(snapshot, n)
-                for n in ("rank", "host", "pid", "presence", "phase", "step")
-            },
+            **{name: getattr(snapshot, name) for name in _RANK_FIELDS},
             "doing": name_wait(snapshot, wait) if wait else name_activity(snapshot),
-            "frames": [vars(frame) for frame in frames],
+            "frames": [vars(frame) for frame in blocked_at or snapshot.frames],
             "idle_seconds": snapshot.idle,
             "step_time": snapshot.step_time and vars(snapshot.step_time),
         }

@@ -38,6 +38,6 @@ def tag(name: str, *content: Content, **attributes: object) -> Markup:
 
 
 def section(title: str, *content: Content) -> Markup:
-    """Nothing, if there is nothing to show."""
+    """A section with a title, or nothing if there is no content."""
     body = join(content)
     return tag("section", tag("h2", title), body) if body else Markup("")

@@ -69,9 +69,8 @@ def _evidence(report: Report) -> Content:
 def _line(line: str, kind: str) -> Content:
     if kind == kinds.MODEL_MISMATCH and line.startswith(("+ ", "- ")):
         return tag("ins" if line[0] == "+" else "del", line), "\n"
-    return tag("b", line) if re.match(r" *ranks? \d|They part at |Or at ", line) else join(
-        line
-    ), "\n"
+    is_heading = re.match(r" *ranks? \d|They part at |Or at ", line)
+    return tag("b", line) if is_heading else join(line), "\n"
 
 
 def _states(model: PageModel) -> Content:

@@ -22,12 +22,12 @@ _MOST_SINGLED_OUT = 6
 
 _MOST_BRANCHES = 12
 
-#: "waiting" is the class of a rank's role.
+#: The CSS class of each phase of a step. "waiting" is taken by a rank's role.
 _CLASSES = {phase: "blocked" if phase == pace.WAITING else phase for phase in pace.PHASES}
 
 # In pixels. The style sheet gives each box the same height, so the arcs need no measuring.
 _ROW, _MIDDLE, _LANE, _MOST_LANES = 72, 31, 14, 6
-_HEAD = Markup(
+_ARROWHEAD = Markup(
     '<defs><marker id="head" viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" '
     'markerHeight="6" orient="auto"><path d="M0 0L8 4L0 8z"></path></marker></defs>'
 )
@@ -202,7 +202,9 @@ def draw_waits(model: PageModel) -> Content:
         left = width - 26 - _LANE * (lane % _MOST_LANES) - 8
         path = f"M{width} {start}H{left}V{end}H{width - 1}"
         arcs.append(tag("path.arc", d=path, marker_end="url(#head)"))
-    picture = tag("svg", _HEAD, arcs, width=width, height=_ROW * len(shown), aria_hidden="true")
+    picture = tag(
+        "svg", _ARROWHEAD, arcs, width=width, height=_ROW * len(shown), aria_hidden="true"
+    )
     boxes = [_box(model, model.rank_groups[number]) for number in shown]
     return tag("div.graph", picture, tag("div", boxes))
 

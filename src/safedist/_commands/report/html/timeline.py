@@ -74,7 +74,7 @@ def _timeline(model: PageModel, group: str, states: Sequence[Snapshot]) -> Conte
 
 
 def _transfer_totals(state: Snapshot, group: str) -> dict[str, int] | None:
-    """How many it has issued, by operation and peer. None where counting does not pair them."""
+    """The rank's sends and receives, by operation and peer. None if they cannot be paired."""
     issued = state.positions[group].issued.items()
     by_tag = {name: n for name, n in issued if is_of_transfers(name) and name.count(" ") == 2}
     totals = {channel.rpartition(" ")[0]: count.least for channel, count in by_tag.items()}
