@@ -29,7 +29,7 @@ def lost_nodes(simulation, agent):
 
 def test_a_message_that_is_overtaken_still_arrives_and_holds_up_no_other(simulation):
     (slow, quick, reader), links = start_agents(simulation)
-    links[0].pause = lambda method, key: 5 if (method, key) == ("set", "letter/1") else None
+    links[0].pause = lambda method, key: 5 if (method, key) == ("set", "message/1") else None
     at_once(simulation, lambda: slow.send({"text": "first"}))
     at_once(simulation, lambda: quick.send({"text": "second"}))
     at_once(simulation, lambda: reader.add("anything", 0))

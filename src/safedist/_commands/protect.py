@@ -22,21 +22,11 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.set_defaults(run=run)
 
 
-def set_stall_timeout(given: str) -> None:
-    if given.lower() != "off":
-        parse_duration(given, "--stall-timeout")
-    os.environ["SAFEDIST_STALL_TIMEOUT"] = given
-
-
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise ConfigError("no command was given. Use: safedist protect python train.py")
-    if arguments.timeout is not None:
-        parse_duration(arguments.timeout, "--timeout")
-        os.environ["SAFEDIST_TIMEOUT"] = arguments.timeout
-    if arguments.stall_timeout is not None:
-        set_stall_timeout(arguments.stall_timeout)
+    export_timeouts(arguments.timeout, arguments.stall_timeout)
     attach.protect_children(os.environ)
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -49,3 +39,14 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             fix = "Give a program that is on PATH."
         raise ConfigError(f"{command[0]!r} cannot be run: {error.strerror}. {fix}") from None
+
+
+def export_timeouts(timeout: str | None, stall_timeout: str | None) -> None:
+    """Check the flags that were given, and pass them on to the ranks as variables."""
+    if timeout is not None:
+        parse_duration(timeout, "--timeout")
+        os.environ["SAFEDIST_TIMEOUT"] = timeout
+    if stall_timeout is not None:
+        if stall_timeout.lower() != "off":
+            parse_duration(stall_timeout, "--stall-timeout")
+        os.environ["SAFEDIST_STALL_TIMEOUT"] = stall_timeout

@@ -32,7 +32,7 @@ _MOST_STATES_SENT = 8
 
 
 def report_folder(settings: Settings, run_id: str, restarts: int) -> str:
-    """For a job whose ranks never agreed on one."""
+    """A new report folder, for a job whose ranks never agreed on one."""
     job = os.environ.get("SLURM_JOB_ID") or ("" if run_id == "none" else run_id)
     name = file_name(job or time.strftime("%Y%m%d-%H%M%S"))
     return os.path.join(settings.report_root, name, f"attempt-{restarts}-{secrets.token_hex(2)}")
@@ -56,7 +56,7 @@ class Attempt:
         self._spare_folder, self._retry_code = spare_folder, retry_code
         self._unresponsive: dict[int, Snapshot] = {}
         self._has_answered = False
-        #: Set where the agents have reached a verdict of their own.
+        #: The report folder, if the agents have reached a verdict of their own.
         self.agreed_folder = ""
 
     @property
@@ -83,7 +83,7 @@ class Attempt:
             self._answer(None)
 
     def find_report(self, codes: Mapping[int, int]) -> Report | None:
-        """The workers have ended; `codes` are those of the ones that failed."""
+        """The report, once the workers have ended. `codes` are the failed ones' exit codes."""
         self._unresponsive = {**self.workers.unresponsive(codes), **self._unresponsive}
         own = self.workers.files.report()
         self._answer(own)
@@ -102,12 +102,12 @@ class Attempt:
         return report
 
     def tell_other_agents(self, report: Report) -> None:
-        """Of a failure that only this agent has seen."""
+        """Send the report on a failure that only this agent has seen."""
         self._answer(report)
 
     def _report_from_evidence(self, own: Report | None) -> Report | None:
         """A report of this node's workers, or else of another node, or else from black boxes."""
-        sent = [decode(Snapshot, state) for m in self._messages() for state in m["mute"]]
+        sent = [decode(Snapshot, state) for m in self._messages() for state in m["unresponsive"]]
         unresponsive = {**{state.rank: state for state in sent}, **self._unresponsive}
         if (report := own or self._report_from_peers()) is not None:
             return add_box_evidence(report, unresponsive)
@@ -117,7 +117,7 @@ class Attempt:
         return self._killed_while_hung(size) or diagnose_from_boxes(unresponsive, size)
 
     def _killed_while_hung(self, world_size: int) -> Report | None:
-        """If every rank was killed, those that only waited are not to blame."""
+        """The report on a hang, if every rank was killed in it. Mere waiters are not to blame."""
         states = self._unresponsive.values()
         if len(states) < world_size or any(state.presence != Presence.DEAD for state in states):
             return None
@@ -125,7 +125,7 @@ class Attempt:
         return report if any(group["waits_for"] for group in report.overview["scenes"]) else None
 
     def _is_overdue(self) -> bool:
-        """Every worker is frozen. That is a fault only if some wait has run out."""
+        """Whether some wait has run out. Until then it is no fault that every worker is frozen."""
         workers, own = self.workers, self.workers.files.report()
         assert workers.info is not None
         report = own or self._report_from_peers()
@@ -142,7 +142,7 @@ class Attempt:
         return judge(states, LostStore()).overdue
 
     def _messages(self) -> list[dict[str, Any]]:
-        """Those about this attempt."""
+        """The agents' messages about this attempt."""
         info = self.workers.info
         if self._peers is None or info is None:
             return []
@@ -165,12 +165,14 @@ class Attempt:
             peers.add(f"answered/{info.token}", 1)
 
     def _send(self, report: Report | None, unresponsive: list[Snapshot]) -> None:
-        """States always go out. One report, and one bare news of a failure, do for the job."""
+        """States always go out. A report, or bare news of a failure, goes out once for the job."""
         info = self.workers.info
         if self._peers is not None and info is not None:
             topic = "report" if report else "failure"
             once = "" if unresponsive else f"{topic}/{info.token}"
-            self._peers.send({"token": info.token, "report": report, "mute": unresponsive}, once)
+            self._peers.send(
+                {"token": info.token, "report": report, "unresponsive": unresponsive}, once
+            )
 
     def _wait_for_answers(self, own: Report | None) -> None:
         peers, info = self._peers, self.workers.info

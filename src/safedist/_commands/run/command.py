@@ -7,14 +7,13 @@ import os
 import sys
 from typing import Callable
 
-from ..._base.durations import parse_duration
 from ..._base.errors import ConfigError
 from ..._base.log import log
 from ..._base.settings import is_disabled, read_settings, variable
 from ..._base.timing import margin_for
 from ..._findings.causes import WORTH_A_RETRY
 from ..._job import attach
-from ..protect import set_stall_timeout
+from ..protect import export_timeouts
 
 _ABOUT = "torchrun, with its flags: protect a script without editing it, and survive a lost node"
 _ON_TIMEOUT = (
@@ -48,11 +47,7 @@ def main(argv: list[str]) -> int:
     parser.epilog = f"{_ON_TIMEOUT} {_ON_STALL} {_ON_RETRY}"
     arguments, own = torchrun.read_command_line(parser, argv, _OWN_FLAGS)
     retry_code = _exit_code(own.get("--retry-exit-code", "1"))
-    if (given := own.get("--timeout")) is not None:
-        parse_duration(given, "--timeout")
-        os.environ["SAFEDIST_TIMEOUT"] = given
-    if (given := own.get("--stall-timeout")) is not None:
-        set_stall_timeout(given)
+    export_timeouts(own.get("--timeout"), own.get("--stall-timeout"))
     if is_disabled(os.environ):
         torchrun.launch_plainly(arguments)
         return 0

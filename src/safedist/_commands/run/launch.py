@@ -16,24 +16,10 @@ from . import node_reports
 from .supervisor import Supervisor
 
 
-def relay_user_signals(send: Callable[[int], None]) -> None:
-    """By default either signal ends the agent, and its ranks train on as orphans."""
-    # The workers inherit a signal that is ignored, which a handler here would undo.
-    numbers = [n for n in (signal.SIGUSR1, signal.SIGUSR2) if signal.getsignal(n) == signal.SIG_DFL]
-
-    def restore_defaults() -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-
-    for number in numbers:
-        signal.signal(number, lambda received, frame: send(received))
-    os.register_at_fork(after_in_child=restore_defaults)  # with --run_path a worker may be a fork
-
-
 def run_agent(arguments: argparse.Namespace, supervisor: Supervisor) -> Report | None:
-    """Returns the report if the job failed."""
+    """Run torchrun's agent until the job ends. Returns the report if it failed."""
     began = CLOCK.now()
-    relay_user_signals(supervisor.signal_ranks)
+    _relay_user_signals(supervisor.signal_ranks)
     try:
         torchrun.launch(arguments, supervisor)
     except torchrun.StoppedError as stop:
@@ -45,6 +31,20 @@ def run_agent(arguments: argparse.Namespace, supervisor: Supervisor) -> Report |
     except torchrun.NoRendezvousError as error:
         return _report_on_rendezvous(error, supervisor, CLOCK.now() - began)
     return None
+
+
+def _relay_user_signals(send: Callable[[int], None]) -> None:
+    """Pass SIGUSR1 and SIGUSR2 on. By default they end the agent, and orphan its ranks."""
+    # The workers inherit a signal that is ignored, which a handler here would undo.
+    numbers = [n for n in (signal.SIGUSR1, signal.SIGUSR2) if signal.getsignal(n) == signal.SIG_DFL]
+
+    def restore_defaults() -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in numbers:
+        signal.signal(number, lambda received, frame: send(received))
+    os.register_at_fork(after_in_child=restore_defaults)  # with --run_path a worker may be a fork
 
 
 def _report_on_rendezvous(

@@ -26,10 +26,6 @@ class LostNode:
     left: bool
 
 
-def count_nodes(count: int) -> str:
-    return plural(count, "node")
-
-
 def name_loss(lost: Sequence[LostNode]) -> str:
     hosts = ", ".join(node.host for node in lost[:4]) + (", ..." if len(lost) > 4 else "")
     ranks = [rank for node in lost for rank in node.ranks]
@@ -45,8 +41,8 @@ def survived(seen: Report | None, lost: Sequence[LostNode]) -> Report:
 
 def below_minimum(seen: Report | None, lost: Sequence[LostNode], left: int, least: int) -> Report:
     summary = (
-        f"{name_loss(lost)}, and the job cannot survive that: with {count_nodes(left)} it is below "
-        f"the minimum of {least}"
+        f"{name_loss(lost)}, and the job cannot survive that: with {plural(left, 'node')} it is "
+        f"below the minimum of {least}"
     )
     advice = (
         "Lower the minimum in --nnodes=MIN:MAX, or start spare nodes. With --max_restarts above 0, "
@@ -104,7 +100,11 @@ def stopped(signal_name: str) -> Report:
 
 
 def workers_failed(codes: Mapping[int, int], host: str, had_joined: bool) -> Report:
-    """All that is known are exit codes. The agent itself ends the other workers with SIGTERM."""
+    """The report when only exit codes are known.
+
+    The agent itself ends the other workers with SIGTERM, so that code counts only if it is the only
+    one.
+    """
     own = {rank: code for rank, code in codes.items() if code != -signal.SIGTERM} or codes
     code = own[min(own)]
     culprits = sorted(rank for rank in own if own[rank] == code)
@@ -119,7 +119,7 @@ def workers_failed(codes: Mapping[int, int], host: str, had_joined: bool) -> Rep
 
 
 def stuck_in_kernel(ranks: Sequence[int], host: str, limit: float) -> Report:
-    """For the workers that torch's agent calls UNHEALTHY."""
+    """The report on the workers that torch's agent calls UNHEALTHY."""
     summary = (
         f"{name_ranks(ranks)} stayed in uninterruptible sleep (state D) for "
         f"{format_duration(limit)}, the limit in TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
@@ -134,7 +134,7 @@ def stuck_in_kernel(ranks: Sequence[int], host: str, limit: float) -> Report:
 
 
 def asked_for_retry(report: Report) -> Report:
-    """For workers that have exited with the code of --retry-exit-code."""
+    """Amend the report on workers that have exited with the code of --retry-exit-code."""
     return replace(
         report,
         cause=causes.OUTSIDE,

@@ -22,7 +22,10 @@ _SHORT_EXIT_BARRIER = 10.0
 
 
 def silence_allowed(settings: Settings, info: WorkerInfo | None) -> float:
-    """`info` has the limits in force, once a worker has joined the job."""
+    """For how long a node may be silent before it counts as lost.
+
+    `info` has the limits in force, once a worker has joined the job.
+    """
     timeout = info.timeout if info else settings.timeout
     # Ranks that wait for the node fail by themselves at the timeout. The margin lets them do that
     # first, so that their handlers run.
@@ -44,7 +47,7 @@ class Nodes:
         return self._rendezvous.has_enough_without([peer.name for peer in lost])
 
     def report_on_loss(self, seen: Report | None, lost: Sequence[Peer]) -> Report:
-        """`seen` is what this node's workers made of it."""
+        """The report on the lost nodes. `seen` is this node's workers' own report, if any."""
         gone, left = [peer.as_lost() for peer in lost], len(self.peers.others) + 1 - len(lost)
         if self.has_enough_without(lost):
             return node_reports.survived(seen, gone)
@@ -69,20 +72,20 @@ class Nodes:
         return bool(self._calls_to_regroup())
 
     def named_as_lost(self) -> list[Peer]:
-        """By the agent that has called to regroup."""
+        """The peers that a call to regroup has named as lost."""
         names = {name for call in self._calls_to_regroup() for name in call["lost"]}
         return [peer for peer in self.peers.others if peer.name in names]
 
     def send_final_report(self, report: Report) -> None:
         number = self._rendezvous.round
-        message = {"last_word": report, "round": number}
-        self.peers.send(message, once=f"last word/{number}/{report.kind}")
+        message = {"final_report": report, "round": number}
+        self.peers.send(message, once=f"final report/{number}/{report.kind}")
 
     def final_reports(self) -> Iterator[Report]:
-        """Of the agents that have ended for good since the last rendezvous."""
+        """The reports of the agents that have ended for good since the last rendezvous."""
         for message in self.peers.messages:
-            if "last_word" in message and message["round"] == self._rendezvous.round:
-                yield Report.from_dict(message["last_word"])
+            if "final_report" in message and message["round"] == self._rendezvous.round:
+                yield Report.from_dict(message["final_report"])
 
     def wait_for_others(self, timeout: float, has_failed: Callable[[], bool]) -> float | None:
         """This node has finished. Returns the time for torch's exit barrier, or None to skip it."""

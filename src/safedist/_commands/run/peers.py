@@ -1,4 +1,4 @@
-"""The other nodes' agents, over the agents' store, and what one of them posts for all.
+"""The other nodes' agents, and the messages between them, over the agents' store.
 
 Each agent counts up one number, so a node's life is judged without comparing clocks.
 """
@@ -6,16 +6,11 @@ Each agent counts up one number, so a node's life is judged without comparing cl
 from __future__ import annotations
 
 import enum
-import os
 import threading
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
-from ..._base.background import Background
 from ..._base.store import StoreClient, StoreWorker
-from ..._findings.notice import Notice
-from ..._findings.report import Report
-from ..._job.sinks.webhook import Webhook
 from .node_reports import LostNode
 
 _PERIOD = 0.5
@@ -44,9 +39,9 @@ class Peer:
     count: int = 0
     #: For how long its count has been seen to stand still.
     silence: float = 0.0
-    #: It was alive at some time after this.
+    #: The agent was alive at some time after this moment.
     alive_after: float = 0.0
-    #: 0 until its count has been read once.
+    #: When its count was last read, or 0 before the first reading.
     read_at: float = 0.0
     #: Its host and its ranks, once it has published them.
     identity: dict[str, Any] = field(default_factory=dict)
@@ -56,7 +51,7 @@ class Peer:
         return bool(self.read_at) and not self.count
 
     def has(self, flags: AgentFlag) -> bool:
-        """Whether it has any of them."""
+        """Whether the agent has set any of `flags`."""
         return bool(self.count & flags.value)
 
     def is_lost(self, patience: float) -> bool:
@@ -106,7 +101,7 @@ class Peers:
         return self._client.is_cut_off(patience)
 
     def wait_for_store(self, patience: float) -> None:
-        """Until it answers or is lost, or its call has lasted for `patience`."""
+        """Wait until the store answers or is lost, or its call has lasted for `patience`."""
         self._clock.wait_until(
             lambda: not self.store_hangs(1.0) or self.is_cut_off(patience), patience, 0.1
         )
@@ -123,11 +118,11 @@ class Peers:
             self._run(lambda: self._client.add(f"beat/{self._name}", flag.value))
 
     def send(self, message: dict[str, Any], once: str = "") -> None:
-        """Of the messages that agents send with the same `once`, only the first goes out."""
+        """Send a message to all agents. Of those with the same `once`, only the first goes out."""
 
         def task() -> None:
             if not once or self._client.add(f"sent/{once}") == 1:
-                self._client.publish(f"letter/{self._client.add('letters')}", message)
+                self._client.publish(f"message/{self._client.add('messages')}", message)
 
         self._run(task)
 
@@ -179,7 +174,7 @@ class Peers:
         self._worker.stop()
 
     def _run(self, task: Callable[[], object]) -> None:
-        """Run it on the worker, and wait for it unless the store is lost or hangs."""
+        """Run `task` on the worker, and wait for it unless the store is lost or hangs."""
         done = self._worker.submit(task)
         self._clock.wait_until(lambda: self._clock.wait(done, 0.02) or self.is_cut_off(2.0), 3.0)
 
@@ -191,7 +186,7 @@ class Peers:
         # A container that is started again can have the name of its predecessor.
         key = f"beat/{self._name}"
         self._client.add(key, 1 - self._client.read_counter(key))
-        self._newest_number = self._client.read_counter("letters")
+        self._newest_number = self._client.read_counter("messages")
 
     def _pause(self) -> float:
         return _PERIOD / 2 if self.is_alert else _PERIOD
@@ -215,46 +210,11 @@ class Peers:
         peer.count, peer.read_at = count, now
 
     def _read_messages(self) -> None:
-        newest = self._client.read_counter("letters")
+        newest = self._client.read_counter("messages")
         self._unread += range(self._newest_number + 1, newest + 1)
         self._newest_number = newest
         # One that is still being written, or never will be, must not hold up the later ones.
         for number in list(self._unread):
-            if (message := self._client.get_if_published(f"letter/{number}")) is not None:
+            if (message := self._client.get_if_published(f"message/{number}")) is not None:
                 self.messages.append(message)
                 self._unread.remove(number)
-
-
-class FailurePosts:
-    """Owns the webhook, and which failure is the current one. Runs on the agent's main thread."""
-
-    def __init__(self, url: str) -> None:
-        self._webhook = Webhook(url, Background()) if url else None
-        self._attempt, self._recoveries, self._is_told = "", 0, False
-
-    def begin_attempt(self, name: str) -> None:
-        """`name` is the same on every node."""
-        self._attempt, self._recoveries, self._is_told = name, 0, False
-
-    def note_recovery(self) -> None:
-        """The workers have no report, so one that they had is taken back."""
-        self._recoveries, self._is_told = self._recoveries + self._is_told, False
-
-    def tell(self, report: Report, peers: Peers | None, token: str) -> None:
-        """`token` is the workers' own name for the attempt, if they have got that far."""
-        if self._webhook is None or self._is_told:
-            return
-        self._is_told = True
-        key = f"posted/{token or self._attempt}/{self._recoveries}"
-        # The count is 0 without the store, and then each node speaks for itself.
-        if peers is None or peers.add(key, 1) <= 1:
-            self._webhook.post_report(report, os.path.dirname(report.path))
-
-    def tell_of_notice(self, notice: Notice, folder: str) -> None:
-        """For one that only this agent gives."""
-        if self._webhook is not None:
-            self._webhook.post_notice(notice, folder)
-
-    def wait(self) -> None:
-        if self._webhook is not None:
-            self._webhook.wait()

@@ -14,14 +14,14 @@ from ..._findings import kinds
 from ..._findings.report import Report
 from ..._findings.startup.probe_resources import make_room_for
 from ..._job.sinks import files
-from ..._job.sinks.files import write_report, write_termination_message
 from ..._system.torch.rendezvous import Rendezvous
 from ..._system.torch.torchrun import Action
 from . import node_reports
 from .attempt import Attempt, report_folder
+from .failure_posts import FailurePosts
 from .idle_start import IdleStart, stall_timeout_in
 from .nodes import LONGEST_SILENCE, Nodes, silence_allowed
-from .peers import AgentFlag, FailurePosts, Peer, Peers
+from .peers import AgentFlag, Peer, Peers
 from .workers import Workers
 
 #: How long a node's agent is silent before the node is lost, once the workers have failed: with
@@ -39,7 +39,7 @@ _TORCHS_EXIT_BARRIER = 300.0
 class Supervisor:
     """Owns the current attempt and the report on it. It runs on the agent's main thread.
 
-    `_torch.torchrun.Supervision` says when torchrun's agent calls which method.
+    `_system.torch.torchrun.Supervision` says when torchrun's agent calls which method.
     """
 
     def __init__(self, settings: Settings, exit_timeout: float | None, retry_code: int) -> None:
@@ -70,6 +70,10 @@ class Supervisor:
     def store_hangs(self) -> bool:
         return self._nodes is not None and self._nodes.peers.store_hangs(2.0)
 
+    @property
+    def _peers(self) -> Peers | None:
+        return self._nodes.peers if self._nodes else None
+
     def agent_created(self, rendezvous: Rendezvous, most_connections: int) -> None:
         make_room_for(most_connections)
         self.rendezvous = rendezvous
@@ -89,7 +93,7 @@ class Supervisor:
         if self._attempt is not None:
             self._attempt.workers.clean_up()
         self.report, self._lost, self._untroubled_at = None, [], CLOCK.now()
-        ring, peers = self.rendezvous.others(), self._nodes.peers if self._nodes else None
+        ring, peers = self.rendezvous.others(), self._peers
         if peers is not None:
             peers.meet(ring, self._settings.host, ranks)
         workers = Workers(ranks, world_size)
@@ -109,11 +113,11 @@ class Supervisor:
         assert self._attempt is not None
         self._attempt.workers.pids, self.has_started_workers = list(pids), True
         self._attempt.workers.gpu_faults.start()
-        attempt, peers = self._attempt, self._nodes.peers if self._nodes else None
+        attempt = self._attempt
         with log.guard("follow the workers before they join the job"):
             self._idle_start = IdleStart(
                 attempt.workers,
-                peers,
+                self._peers,
                 self._settings,
                 self._attempt_name,
                 os.path.relpath(attempt.folder, self._settings.report_root),
@@ -165,20 +169,23 @@ class Supervisor:
         return action
 
     def after_unhealthy(self, ranks: Sequence[int], limit: float) -> None:
-        attempt = self._attempt
-        assert attempt is not None
+        assert self._attempt is not None
         self._stop_idle_start()
         self.report = node_reports.stuck_in_kernel(ranks, self._settings.host, limit)
-        attempt.tell_other_agents(self._save(self.report))
+        self._attempt.tell_other_agents(self._save(self.report))
 
     def signal_ranks(self, number: int) -> None:
-        """Called by a signal handler. Between two attempts there is nobody to signal."""
+        """Pass a signal on, from its handler. Between two attempts there is nobody to get it."""
         if self._attempt is not None:
             with log.guard("pass a signal on to the ranks"):
                 self._attempt.workers.signal_ranks(number)
 
     def wait_for_other_nodes(self) -> float | None:
-        """torch's exit barrier would wait for a lost node too, and be deaf to signals meanwhile."""
+        """Wait for the other agents. Returns the time for torch's exit barrier, or None.
+
+        None skips that barrier, which would wait for a lost node too, and be deaf to signals
+        meanwhile.
+        """
         self._stop_idle_start()
         attempt, nodes = self._attempt, self._nodes
         info = attempt.workers.info if attempt else None
@@ -213,7 +220,7 @@ class Supervisor:
             self._attempt.workers.wait_until_ended()
         report = self._save(report, run_id)
         with log.guard("write the termination message"):
-            write_termination_message(report)
+            files.write_termination_message(report)
         if self._nodes is not None and self._nodes.peers.others:
             self._nodes.send_final_report(report)
             if self._attempt is not None and self._attempt.workers.info is None:
@@ -248,7 +255,7 @@ class Supervisor:
         return True
 
     def _stop_idle_start(self) -> Report | None:
-        """Returns the report, if idleness has ended the attempt."""
+        """Stop following the workers' start. Returns the report, if idleness ended the attempt."""
         idle_start, self._idle_start = self._idle_start, None
         if idle_start is None:
             return None
@@ -267,7 +274,7 @@ class Supervisor:
         return None
 
     def _without_rendezvous(self, peers: Peers, attempt: Attempt) -> Action:
-        """Its store is gone, and yet the workers may go on for as long as they make progress."""
+        """The rendezvous's store is gone. The workers may go on while they make progress."""
         if not peers.others:
             log.warn_once("rendezvous", "the rendezvous is gone: no node can join any more")
         elif attempt.workers.idle_for >= _IDLE and self._blame_rendezvous_host(peers, attempt):
@@ -275,7 +282,10 @@ class Supervisor:
         return Action.CARRY_ON
 
     def _follow_changes_of_nodes(self, nodes: Nodes, attempt: Attempt) -> Action:
-        """Workers learn of a closed connection themselves, and `after_failure` drops that node."""
+        """Regroup if another agent calls for it, a node has fallen silent, or one waits to join.
+
+        Workers learn of a closed connection themselves, and `after_failure` drops that node.
+        """
         peers, workers = nodes.peers, attempt.workers
         # Workers that have a report may be saving in a handler, which torchrun would let them do.
         know_of_failure = workers.files.report() is not None
@@ -328,14 +338,13 @@ class Supervisor:
         return Action.REGROUP
 
     def _blame_rendezvous_host(self, peers: Peers, attempt: Attempt) -> bool:
-        """The rendezvous is gone. Returns False, and blames nobody, if the job ends for another
-        reason."""
+        """Blame the lost rendezvous's host. Returns False if the job ends for another reason."""
         seen = self.report or attempt.workers.files.report()
         kind = seen.kind if seen else kinds.UNKNOWN
         has_peer_ended = any(peer.has(AgentFlag.ENDED) for peer in peers.others)
         if kind not in kinds.ECHOES_OF_LOST_NODE or has_peer_ended:
             return False
-        # If it still carried the news of a failure, its agent may have given up unseen since.
+        # If the store still carried news of a failure, its agent may have given up unseen since.
         is_peer_leaving = any(peer.has(AgentFlag.LEAVING) for peer in peers.others)
         if attempt.has_failed_elsewhere() and kind != kinds.TERMINATED and not is_peer_leaving:
             return False
@@ -356,6 +365,7 @@ class Supervisor:
             self._nodes.peers.set_flag(flag)
 
     def _save(self, report: Report, run_id: str = "") -> Report:
+        """Complete the report, make it the current one, and write and post it."""
         attempt = self._attempt
         folder = attempt.folder if attempt else report_folder(self._settings, run_id, 0)
         report = files.with_cause_and_exclusion(report)
@@ -363,15 +373,14 @@ class Supervisor:
         with log.guard(f"write to {folder}"):
             if files.may_repeat_a_host(self.report):
                 self.report = files.with_earlier_attempts(self.report)
-            write_report(self.report)
+            files.write_report(self.report)
         self._post(self.report)
         return self.report
 
     def _post(self, report: Report) -> None:
-        peers = self._nodes.peers if self._nodes else None
         info = next(iter(self._attempt.workers.files.workers()), None) if self._attempt else None
         with log.guard("send the alerts"):
-            self._posts.tell(report, peers, info.token if info else "")
+            self._posts.tell(report, self._peers, info.token if info else "")
 
 
 def _print(report: Report) -> None:

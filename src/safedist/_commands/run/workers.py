@@ -21,41 +21,12 @@ from ..._system.boxes.neighbours import Neighbour
 from ..._system.proc import procfs
 from ..readers.boxes import DAMAGE, Box, last_moments
 
-_PATIENCE = 1.0
+_DRIVER_PATIENCE = 1.0
 
 #: torchrun's own time from SIGTERM to SIGKILL. torch 1.9 neither waits nor kills.
 _GRACE = 30.0
 #: What a rank needs for its report and its files, beside its hooks.
 _BESIDE_HOOKS = 20.0
-
-
-class GpuFaults:
-    """Owns NVML's events for one attempt. The agent's main thread calls it, and never hangs."""
-
-    def __init__(self) -> None:
-        self._devices, self._hangs = Devices(), False
-
-    def start(self) -> None:
-        """Once the workers have been forked."""
-        start_thread("gpus", self._follow)
-
-    def add_to(self, snapshot: Snapshot) -> Snapshot:
-        if not snapshot.gpu or self._hangs:
-            return snapshot
-        with log.guard("read the GPUs"):
-            self._hangs = True
-            signs = call_with_deadline("driver", self._devices.gpu_signs, _PATIENCE)
-            self._hangs = False
-            return dataclasses.replace(snapshot, signs=[*snapshot.signs, *signs])
-        return snapshot
-
-    def close(self) -> None:
-        if not self._devices.is_empty and not self._hangs:
-            start_thread("gpus", self._devices.close)
-
-    def _follow(self) -> None:
-        with log.guard("follow this host's GPUs"):
-            self._devices.follow_gpus()
 
 
 class Workers:
@@ -65,12 +36,12 @@ class Workers:
     """
 
     def __init__(self, ranks: Sequence[int], world_size: int) -> None:
-        #: As the launcher counts. A worker may start several ranks of the script's job.
+        #: These are as the launcher counts. A worker may start several ranks of the script's job.
         self.ranks, self.world_size = ranks, world_size
         self.pids: list[int] = []
         self.files = AgentFiles(make_own_folder())
         self.gpu_faults = GpuFaults()
-        #: What one of them has said of the job, once they have joined it.
+        #: What a worker has said of the job, once they have joined it.
         self.info: WorkerInfo | None = None
         #: For how long the agent has seen every worker that exists show no life.
         self.frozen_for = 0.0
@@ -96,35 +67,32 @@ class Workers:
         self._progress = progress
 
     def all_wait_in_roll_call(self) -> bool:
-        """Until then, one of them may be preparing data that it would lose."""
+        """Whether all are in the roll call. Until then one may be preparing data it would lose."""
         return not self.files.workers() and len(self.files.arrivals()) >= len(self.ranks)
 
     def frozen_ranks(self) -> set[int]:
         return {rank for rank, box in self._present().items() if box.presence() == Presence.SILENT}
 
     def unresponsive(self, codes: Mapping[int, int]) -> dict[int, Snapshot]:
-        """The states of those that are frozen, or died unannounced. `codes` are exit codes."""
+        """The states of the ranks that are frozen, or died unannounced. `codes` are exit codes."""
         self._open_boxes()
         found = {}
         for rank, box in self._present().items():
             if box.presence() != Presence.LIVE:
                 snapshot = found[rank] = box.snapshot()
-                if (
-                    snapshot.presence == Presence.DEAD
-                    and not snapshot.signal
-                    and codes.get(rank, 0) < 0
-                ):
+                was_signalled = codes.get(rank, 0) < 0
+                if was_signalled and snapshot.presence == Presence.DEAD and not snapshot.signal:
                     found[rank] = dataclasses.replace(snapshot, signal=name_signal(-codes[rank]))
         return {rank: self.gpu_faults.add_to(snapshot) for rank, snapshot in found.items()}
 
     def last_moments(self) -> dict[int, Snapshot]:
-        """Their states just before they were killed."""
+        """The ranks' states just before they were killed."""
         with contextlib.suppress(*DAMAGE):
             return last_moments([Box(f"{stem}.box") for stem, _ in self._boxes.values()])
         return {}
 
     def kill_frozen(self) -> dict[int, Snapshot]:
-        """Returns their states, with the stacks."""
+        """Kill the frozen ranks. Returns their states, with the stacks."""
         found = {}
         for rank, box in self._present().items():
             if box.presence() == Presence.SILENT:
@@ -133,13 +101,13 @@ class Workers:
         return found
 
     def kill(self) -> None:
-        """With all that they have started, since a worker may be a shell script."""
+        """Kill the workers with all that they have started, since one may be a shell script."""
         for pid in self.pids:
             if (process := procfs.process(pid)) and process.parent == os.getpid():
                 procfs.kill_tree(pid)
 
     def signal_ranks(self, number: int) -> None:
-        """Not their process groups: a loader's workers would die of it.
+        """Signal the ranks, but not their process groups: a loader's workers would die of it.
 
         A worker that only starts the ranks, such as a shell script, gets it if it has a handler.
         """
@@ -153,11 +121,11 @@ class Workers:
                     os.kill(pid, number)
 
     def grace(self) -> float:
-        """How long they may take to end."""
+        """How long the workers may take to end."""
         return max([_GRACE, *(info.hook_timeout + _BESIDE_HOOKS for info in self.files.workers())])
 
     def wait_until_ended(self) -> None:
-        """They have been told to end, and may still be writing the report."""
+        """Let workers that were told to end finish their report, and kill those that overstay."""
 
         def running() -> list[int]:
             return [pid for pid in self.pids if procfs.is_running_child(pid)]
@@ -179,6 +147,7 @@ class Workers:
         shutil.rmtree(self.files.folder, ignore_errors=True)
 
     def _present(self) -> dict[int, Neighbour]:
+        """The black boxes of the ranks that have not left in order."""
         return {rank: box for rank, (_, box) in self._boxes.items() if not box.left_in_order()}
 
     def _open_boxes(self) -> None:
@@ -190,3 +159,32 @@ class Workers:
                     self._boxes[info.rank] = info.stem, Neighbour(info.stem)
                     if box is not None:
                         box.close()
+
+
+class GpuFaults:
+    """Owns NVML's events for one attempt. The agent's main thread calls it, and never hangs."""
+
+    def __init__(self) -> None:
+        self._devices, self._hangs = Devices(), False
+
+    def start(self) -> None:
+        """Begin to follow the GPUs. Call it only once the workers have been forked."""
+        start_thread("gpus", self._follow)
+
+    def add_to(self, snapshot: Snapshot) -> Snapshot:
+        if not snapshot.gpu or self._hangs:
+            return snapshot
+        with log.guard("read the GPUs"):
+            self._hangs = True
+            signs = call_with_deadline("driver", self._devices.gpu_signs, _DRIVER_PATIENCE)
+            self._hangs = False
+            return dataclasses.replace(snapshot, signs=[*snapshot.signs, *signs])
+        return snapshot
+
+    def close(self) -> None:
+        if not self._devices.is_empty and not self._hangs:
+            start_thread("gpus", self._devices.close)
+
+    def _follow(self) -> None:
+        with log.guard("follow this host's GPUs"):
+            self._devices.follow_gpus()
