@@ -1,4 +1,4 @@
-"""This rank's snapshot."""
+"""The observer, which puts this rank's record, waits and stacks together into a snapshot."""
 
 from __future__ import annotations
 
@@ -31,15 +31,17 @@ from .._system.proc import procfs
 from .._system.python import stacks
 from .._system.torch import cuda
 from .._system.torch_text.frames import may_wait_for_collective
+from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
 from .calls.steps import Steps
-from .extras import BoxWriter, add_nearby_calls, current_trail, final_trail, find_clues
+from .clues import find_clues
+from .past_calls import add_nearby_calls, current_trail, final_trail
 from .rest import Rest, ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
+from .waits.of_calls import ObservedWait
 from .waits.threads import is_parked, may_wait_for_gpu
-from .waits.tracking import ObservedWait
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
@@ -75,22 +77,25 @@ class Observer:
         self.status = dataclasses.replace(identity)
         #: Called at each look while torch's watchdog has found an error on a group.
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
+        #: The session replaces these five with the readings of its probes.
         self.seconds_idle: Callable[[], float] = lambda: 0.0
         self.seconds_quiet: Callable[[], float] = lambda: 0.0
         self.rest: Callable[[], Rest] = Rest
         self.usual_step: Callable[[], float] = lambda: 0.0
         self.step_time: Callable[[], StepTime | None] = lambda: None
+        #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error = 0
         self._last_waits: list[ObservedWait] = []
 
     def waits(self) -> list[Wait]:
+        """Take a new look, and return what this rank waits for, without stacks."""
         with self._lock:
             return [observed.wait for observed in self._look()]
 
     @property
     def progress(self) -> int:
-        """Grows whenever communication succeeds."""
+        """A count that grows whenever communication succeeds."""
         return self._recorder.progress
 
     def trainer(self) -> int:
@@ -137,7 +142,7 @@ class Observer:
     def note_broken_wait(self, call: OpenCall) -> None:
         """Keep the wait in which the backend raised. It counts once an error is noted too."""
         with self._lock:
-            observed = self._finder.in_call(call, time.monotonic())
+            observed = self._finder.wait_that_raised(call, time.monotonic())
             wait = self._with_stack(observed, {call.thread: stacks.stack_of(sys._getframe())})
             self._broken = dataclasses.replace(wait, evidence=Evidence.BROKEN)
 
@@ -151,7 +156,7 @@ class Observer:
     ) -> None:
         """Note that this rank will issue nothing more, and why.
 
-        `stack` is the number of the one from which it leaves, or 0 for the end of the script.
+        `stack` is the number of the stack from which it leaves, or 0 for the end of the script.
         """
         with self._lock:
             self._look()
@@ -166,7 +171,7 @@ class Observer:
                 self._progress_at_error = self._recorder.progress
 
     def snapshot(self) -> Snapshot:
-        """Everything, stacks included. It also goes into the black box."""
+        """This rank's whole state, stacks included. It also goes into the black box."""
         with self._lock:
             snapshot = self._write_state_with_stacks()
             add_calls(snapshot, self._recorder.box.entries(), time.monotonic())
@@ -176,43 +181,12 @@ class Observer:
                 snapshot.trail = self._trail(snapshot)
             return snapshot
 
-    def _write_state_with_stacks(self) -> Snapshot:
-        """Returns the snapshot, less the recent calls, which the black box has in its ring."""
-        found = self._look()
-        threads = stacks.all_stacks()
-        script = self._finder.threads
-        snapshot = self._outline([self._with_stack(s, threads) for s in found])
-        stack = threads.get(script.trainer, [])
-        if (
-            snapshot.phase in (Phase.RUNNING, Phase.TERMINATED, Phase.FAILED)
-            and not snapshot.frames
-        ):
-            snapshot.frames = stacks.own_frames(stack)
-            snapshot.activity = self._activity(script.trainer, stack)
-            snapshot.side_frames = script.lines(threads)
-            if _waits_for_no_rank(snapshot):
-                snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
-        snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
-        snapshot.quiet = self.seconds_quiet()
-        snapshot.seconds_at_rest, _, at_work = self.rest()
-        snapshot.at_work = at_work or snapshot.at_work
-        snapshot.step_time = self.step_time()
-        snapshot.threads = stacks.name_threads(threads)
-        snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
-        if troubles := log.troubles():
-            snapshot.facts["troubles"] = troubles
-        snapshot.helpers = stacks.helpers(threads, {s.thread for s in found if s.wait.firm})
-        if self._recorder.has_callbacks:
-            snapshot.helpers.append("a future's callback")
-        snapshot.made = "|".join(list(self._recorder.groups.made))
-        add_nearby_calls(snapshot, self._recorder.groups.all())
-        self._box.write(snapshot, self._finder.counted_to)
-        return snapshot
-
     def stage(self) -> object:
+        """A value that changes when the script gets an error or ends."""
         return self.status.phase, id(self.status.error)
 
     def script_at_rest(self) -> ScriptAtRest:
+        """Whether the trainer is blocked, and what the script's other threads do."""
         with self._lock:
             found, threads, script = self._look(), stacks.all_stacks(), self._finder.threads
             waiting = self._waiting_threads(found, threads)
@@ -229,18 +203,8 @@ class Observer:
             name = f"thread {script.name_of(working[0])}" if working else ""
             return ScriptAtRest(is_blocked, name, waiting | {trainer} if is_blocked else waiting)
 
-    def _waiting_threads(
-        self, found: list[ObservedWait], threads: dict[int, list[Frame]]
-    ) -> set[int]:
-        in_calls = {call.thread for call in self._recorder.open_calls()}
-        in_calls |= {seen.thread for seen in found if seen.wait.evidence == Evidence.BLOCKED}
-        return {thread for thread in in_calls if not _has_left_call(threads.get(thread, []))}
-
-    def _write_outline(self) -> None:
-        self._box.write(self._outline([]), self._finder.counted_to)
-
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
-        """Only for a job that has failed."""
+        """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""
         if snapshot.phase == Phase.RUNNING and _waits_for_no_rank(snapshot):
             obstacle = self._obstacles.search(snapshot.obstacle)
             snapshot = dataclasses.replace(snapshot, obstacle=obstacle)
@@ -251,34 +215,29 @@ class Observer:
             snapshot, clues=clues, trail=snapshot.trail or self._trail(snapshot)
         )
 
-    def _trail(self, snapshot: Snapshot) -> Trail | None:
-        with log.guard("find this rank's way through the script"):
-            return current_trail(self._recorder, snapshot, self._finder.threads.trainer)
-        return None
-
     def own_stack(self) -> int | None:
         """The number of the calling thread's stack, for `leave`."""
         return self._recorder.stacks.number_of(sys._getframe()) or None
 
     def note_machine(self, gpu: str, signs: list[Sign]) -> None:
-        """They go into the black box at once, since what they show may kill this process."""
+        """Put the machine's signs in the black box at once: their cause may kill this process."""
         with self._lock:
             self.status.gpu, self.status.signs = gpu, signs
             self._look()
-            self._write_outline()
+            self._write_state_without_stacks()
 
     def mark_ending(self) -> None:
         """Tell the neighbours that the silence from here on is that of a rank that ends itself."""
         with self._lock:
             self._box.is_ending = True
-            self._write_outline()
+            self._write_state_without_stacks()
 
     def add_group(self, group: Group, process_group: Any) -> None:
         """Put a new group in the black box before its first call, which may never return."""
         with self._lock:
             self._finder.add_group(group, process_group, time.monotonic())
             self._look()
-            self._write_outline()
+            self._write_state_without_stacks()
 
     def update_box(self) -> None:
         """Keep the black box's counts fresh, in case this process is killed or frozen next."""
@@ -289,9 +248,10 @@ class Observer:
             elif self._box.is_outdated(
                 self.status, self._signals.catches_sigterm(), len(self._finder.positions)
             ):
-                self._write_outline()
+                self._write_state_without_stacks()
 
     def _look(self) -> list[ObservedWait]:
+        """Find the waits anew, and take in a backend's error or a signal that has come."""
         status = self.status
         if status.can_wait:
             self._last_waits = self._finder.look(in_teardown=status.phase == Phase.LEAVING)
@@ -321,12 +281,61 @@ class Observer:
         status.phase = Phase.TERMINATED
         status.signal = REGROUPING if self._is_regrouping() else name
 
+    def _write_state_with_stacks(self) -> Snapshot:
+        """Returns the snapshot that was written. It lacks the calls that the ring holds."""
+        found = self._look()
+        threads = stacks.all_stacks()
+        script = self._finder.threads
+        snapshot = self._without_stacks([self._with_stack(s, threads) for s in found])
+        stack = threads.get(script.trainer, [])
+        if (
+            snapshot.phase in (Phase.RUNNING, Phase.TERMINATED, Phase.FAILED)
+            and not snapshot.frames
+        ):
+            snapshot.frames = stacks.own_frames(stack)
+            snapshot.activity = self._activity(script.trainer, stack)
+            snapshot.side_frames = script.side_frames(threads)
+            if _waits_for_no_rank(snapshot):
+                snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
+        snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
+        snapshot.quiet = self.seconds_quiet()
+        snapshot.seconds_at_rest, _, at_work = self.rest()
+        snapshot.at_work = at_work or snapshot.at_work
+        snapshot.step_time = self.step_time()
+        snapshot.threads = stacks.name_threads(threads)
+        snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
+        if troubles := log.troubles():
+            snapshot.facts["troubles"] = troubles
+        snapshot.helpers = stacks.helpers(threads, {s.thread for s in found if s.wait.firm})
+        if self._recorder.has_callbacks:
+            snapshot.helpers.append("a future's callback")
+        snapshot.made = "|".join(list(self._recorder.groups.made))
+        add_nearby_calls(snapshot, self._recorder.groups.all())
+        self._box.write(snapshot, self._finder.counted_to)
+        return snapshot
+
+    def _write_state_without_stacks(self) -> None:
+        self._box.write(self._without_stacks([]), self._finder.counted_to)
+
+    def _waiting_threads(
+        self, found: list[ObservedWait], threads: dict[int, list[Frame]]
+    ) -> set[int]:
+        """The threads that are blocked in a call of torch's."""
+        in_calls = {call.thread for call in self._recorder.open_calls()}
+        in_calls |= {seen.thread for seen in found if seen.wait.evidence == Evidence.BLOCKED}
+        return {thread for thread in in_calls if not _has_left_call(threads.get(thread, []))}
+
+    def _trail(self, snapshot: Snapshot) -> Trail | None:
+        with log.guard("find this rank's way through the script"):
+            return current_trail(self._recorder, snapshot, self._finder.threads.trainer)
+        return None
+
     def _clues(self, snapshot: Snapshot) -> dict[str, Any]:
         trainer = self._finder.threads.trainer
         return find_clues(snapshot, self._steps, self._signals, trainer)
 
     def _with_stack(self, observed: ObservedWait, threads: dict[int, list[Frame]]) -> Wait:
-        """Where the call was issued comes first, then where its thread is now."""
+        """The wait with its frames: where the call was issued, then where its thread is now."""
         wait, stack = observed.wait, threads.get(self._finder.threads.owner(observed.thread), [])
         stack = threads.get(observed.thread) or stack
         frames = stacks.own_frames(stack) or stacks.own_frames(
@@ -347,13 +356,13 @@ class Observer:
         return stacks.activity_of(stack) or unrecorded
 
     def _with_backends_reason(self, error: Error) -> Error:
-        """The script is told only that its communicator was aborted, and the backend knows why."""
+        """The error with the backend's own reason. The script is only told of an abort."""
         failure = self._finder.failure
         if failure is None or not error.echo or error.echo == "timeout":
             return error
         return dataclasses.replace(error, echo=failure[0].echo)
 
-    def _outline(self, waits: list[Wait]) -> Snapshot:
+    def _without_stacks(self, waits: list[Wait]) -> Snapshot:
         if self._broken is not None and self.status.error and self.status.error.echo:
             others = [
                 w for w in waits if w.group != self._broken.group or w.evidence == Evidence.BLOCKED
@@ -371,13 +380,16 @@ class Observer:
 
 
 def _waits_for_no_rank(snapshot: Snapshot) -> bool:
-    """Otherwise the socket on which the trainer sleeps is torch's own."""
+    """Whether the trainer is in no call of torch's, whose socket would be no obstacle."""
     in_call = any(w.evidence != Evidence.ISSUED and not w.in_background for w in snapshot.waits)
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
 
 
 def _has_nothing_to_do(thread: int, stack: list[Frame]) -> bool:
-    """For the trainer of a rank that has left. After safedist's own waits, more of it may run."""
+    """Whether the trainer of a rank that has left is gone or parked.
+
+    A wait inside safedist does not count, since more of the script may run after it.
+    """
     if not stack and thread != threading.main_thread().ident:
         return True
     return is_parked(thread, stack) and not any(f.file.startswith(PACKAGE_FOLDER) for f in stack)

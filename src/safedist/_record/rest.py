@@ -20,7 +20,7 @@ _STALE = 3.0
 
 
 class Rest(NamedTuple):
-    """The default is a rank that has not been measured."""
+    """For how long a rank has done nothing. The default is one that has not been measured."""
 
     seconds: float = 0.0
     seconds_without_writing: float = 0.0
@@ -50,7 +50,7 @@ class RestMeter:
     ) -> None:
         """`stage` changes when the script gets an error or ends. No rest carries over that.
 
-        The pids of `other_ranks` speak for themselves. Under Lightning they are rank 0's children.
+        `other_ranks` gives pids to leave out: under Lightning, the ranks are children of rank 0.
         """
         self._other_ranks = other_ranks
         self._script, self._stage, self._store_ports = script, stage, store_ports
@@ -60,7 +60,7 @@ class RestMeter:
         self._thread: threading.Thread | None = None
 
     def open(self) -> None:
-        """The thread is made early, since Python 3.12 makes none once the script has ended."""
+        """Start the thread. This is done early, as Python 3.12 starts none after the script."""
         self._thread = start_thread("rest", self._run)
 
     def start(self) -> None:
@@ -80,6 +80,7 @@ class RestMeter:
         return self._rest_in(self._stage()) or Rest()
 
     def _rest_in(self, stage: object) -> Rest | None:
+        """The latest reading, if it is fresh and was taken in this stage of the script."""
         taken_at, taken_in, rest = self._latest
         return rest if time.monotonic() - taken_at < _STALE and stage == taken_in else None
 
@@ -91,9 +92,10 @@ class RestMeter:
     def _run(self) -> None:
         with log.guard("tell whether this rank is at work"):
             while self._is_wanted.wait() and not self._is_closed:
-                self._follow()
+                self._measure()
 
-    def _follow(self) -> None:
+    def _measure(self) -> None:
+        """Take a reading each period, for as long as readings are wanted."""
         pid, script = os.getpid(), self._script()
         ranks, ports = self._other_ranks(), self._store_ports
         activity = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
@@ -116,11 +118,15 @@ class RestMeter:
         self._latest = 0.0, None, Rest()
 
     def busy_child(self) -> str:
-        """Names a child that is at work now. One look can miss a shell's next command."""
+        """The name of a child that is at work now, if any.
+
+        It looks twice, since one look can miss a shell's next command.
+        """
         followed: dict[int, Activity] = {}
         return self._busy_child(followed) or self._busy_child(followed)
 
     def _busy_child(self, followed: dict[int, Activity]) -> str:
+        """The name of a child that is at work. `followed` keeps the readings between calls."""
         own = _own_children()
         managers = [child.pid for child in own if _is_manager(child)]
         # A loader's workers keep their connections open, and poll for the next batch.
@@ -140,7 +146,10 @@ class RestMeter:
 
 
 def _own_children() -> list[Any]:
-    """active_children() would collect their exit codes, on a thread that is not the script's."""
+    """The children that multiprocessing has started.
+
+    active_children() would collect their exit codes, on a thread that is not the script's.
+    """
     return list(vars(multiprocessing.process)["_children"])
 
 
@@ -153,6 +162,6 @@ def _only_serves(child: Any) -> bool:
 
 
 def _may_spin(waiting: Collection[int]) -> set[int]:
-    """The backend's own threads, and those of the script's that wait for it."""
+    """The kernel's ids of the backend's threads, and of the script's that wait for it."""
     free = (t.ident or 0 for t in threads_of_script() if not t.name.startswith("Dummy-"))
     return set(procfs.threads_of(os.getpid())) - {native_id_of(t) for t in free if t not in waiting}

@@ -9,8 +9,7 @@ from unittest import mock
 from safedist._base.frames import Frame
 from safedist._base.log import log
 from safedist._findings.obstacles.probe import ObstacleFinder
-from safedist._record import extras as box_writer
-from safedist._record import observer
+from safedist._record import box_writer, observer, past_calls
 from safedist._record.calls import groups as recorded_groups
 from safedist._record.calls import native, recorder, steps, transfer_counts
 from safedist._record.waits import finder as waits
@@ -109,7 +108,7 @@ def standing_in():
 
     replacements = [
         *((module, "monotonic", _now) for module in (recorder, steps, native)),
-        *((module, "time", clock) for module in (observer, stillness, box_writer)),
+        *((module, "time", clock) for module in (observer, stillness, box_writer, past_calls)),
         (stillness, "_SUSPENDED", math.inf),  # a simulated rank's clock jumps
         (transfer_counts, "_MOST_CHANNELS", 6),  # so that short programs overflow the table
         (groups, "is_registered", lambda process_group: True),

@@ -14,12 +14,15 @@ from ..._system.torch_text.errors import echo_of
 from .groups import Group, OpenCall
 
 # Python computes much faster below 2**30, so digests stay there.
-PRIME = 2**25 - 39
-_INVERSE_OF_31 = pow(31, -1, PRIME)
+DIGEST_MODULUS = 2**25 - 39
+_INVERSE_OF_31 = pow(31, -1, DIGEST_MODULUS)
 
 
 def break_tie(box: BlackBox, latest: int, call: OpenCall, work: Any) -> None:
-    """`call` has just returned. `latest` is the index of the ring's latest entry."""
+    """Give two threads' calls that share a position their own, now that `call` has returned.
+
+    `latest` is the index of the ring's latest entry.
+    """
     group = call.group
     tie, group.tie = group.tie, None
     if tie is None or call not in tie:
@@ -46,7 +49,10 @@ def break_tie(box: BlackBox, latest: int, call: OpenCall, work: Any) -> None:
 
 
 def was_refused(call: OpenCall, error: BaseException) -> bool:
-    """For a call whose issue has raised. Where nothing tells, the group's counts prove nothing."""
+    """Whether torch has refused a call whose issue has raised.
+
+    Where torch may have taken it, the group is marked irregular, so that its counts prove nothing.
+    """
     group = call.group
     if call.site.meeting or echo_of(error):
         return False
@@ -59,7 +65,7 @@ def was_refused(call: OpenCall, error: BaseException) -> bool:
 
 
 def _is_about_arguments(error: BaseException) -> bool:
-    """A signal handler's error adds a frame to ours, and comes after torch has taken the call."""
+    """Whether torch's binding raised. A signal handler's error has one frame more."""
     trace = error.__traceback__
     return trace is not None and trace.tb_next is None and isinstance(error, Exception)
 
@@ -80,7 +86,7 @@ def uncount(call: OpenCall) -> None:
 
 def _uncount_collective(group: Group, call: OpenCall) -> None:
     group.checkpoints.pop(call.number & -call.number, None)
-    group.digest = (group.digest - call.site.checksum) * _INVERSE_OF_31 % PRIME
+    group.digest = (group.digest - call.site.checksum) * _INVERSE_OF_31 % DIGEST_MODULUS
     group.calls -= 1
     group.firsts = {name: at for name, at in group.firsts.items() if at[0] != call.number}
     group.tie = None

@@ -22,7 +22,10 @@ class HandledError:
         self._calls = self._index = 0
 
     def note(self, index: int) -> bool:
-        """Before the call with that index. Returns whether an exception is being handled."""
+        """Note the exception in hand before the call with that index.
+
+        Returns whether there is one, and its handler may still be cleaning up.
+        """
         _, error, trace = sys.exc_info()
         if not isinstance(error, Exception) or isinstance(error, (StopIteration, SafedistError)):
             return False
@@ -36,6 +39,6 @@ class HandledError:
         return self._calls <= _MOST_CALLS
 
     def during(self, index: int) -> Error | None:
-        """A backend's error does not count: it is only an echo."""
+        """The exception that was in hand during that call, unless it is a backend's echo."""
         is_fresh = index == self._index and self._calls <= _MOST_CALLS
         return self._error if is_fresh and self._error and not self._error.echo else None

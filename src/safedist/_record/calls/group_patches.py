@@ -1,4 +1,4 @@
-"""Hooks on the making and the destruction of groups, however the script imported them."""
+"""The patches on the making and the destruction of groups, however those were imported."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
     """
 
     def serves_job(caller: FrameType) -> bool:
-        """Libraries also call torch's private helpers, for worlds of their own."""
+        """Whether c10d calls for this job. Libraries use its helpers for their own worlds."""
         return recorder.active and groups.is_c10d(caller) and recorder.groups.has_torchs_world()
 
     def defaulting(original: AnyFunction) -> AnyFunction:
@@ -62,7 +62,7 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
             given = call.arguments
             # The first parameters are size, rank and members, under names that have changed.
             size, rank, members = list(given.values())[:3]
-            if not _is_jobs(recorder, size, rank, members, given["store"]):
+            if not _belongs_to_job(recorder, size, rank, members, given["store"]):
                 with recorder.unrecorded_wait(IN_UNRECORDED):
                     return original(*args, **kwargs)
             timeout = given["timeout"] = with_margin(given.get("timeout"))
@@ -86,7 +86,7 @@ def govern_groups(patches: Patches, recorder: Recorder, default: timedelta, marg
         return make_group
 
     def splitting_world(given: dict[str, Any], seconds: float) -> ContextManager[object]:
-        """With a bound device, a new group waits for the ranks outside it too."""
+        """Record the wait for the whole world that a new group has with a bound device."""
         world, options = recorder.groups.by_name.get(WORLD), given.get("backend_options")
         is_bound = dist.is_initialized() and getattr(groups.world(), "bound_device_id", None)
         if not is_bound or world is None or getattr(options, "lazy_init", False):
@@ -169,9 +169,10 @@ def around_destroy(
     after: Callable[[], None],
     last: Callable[[], None],
 ) -> None:
-    """For the world group. `after` may be called twice, and without `before`.
+    """Call these functions around the destruction of the world group.
 
-    `last` is called once torch has let go of the group and its store.
+    `after` may be called twice, and without `before`. `last` is called once torch has let go of the
+    group and its store.
     """
 
     def destroying(original: AnyFunction) -> AnyFunction:
@@ -203,7 +204,9 @@ def around_destroy(
     patches.wrap(c10d, "_update_default_pg", forgetting, "noticing destroy_process_group")
 
 
-def _is_jobs(recorder: Recorder, size: int, rank: int, members: Sequence[int], store: Any) -> bool:
+def _belongs_to_job(
+    recorder: Recorder, size: int, rank: int, members: Sequence[int], store: Any
+) -> bool:
     """Whether a group that is about to be made meets on the job's store, with the job's ranks."""
     if WORLD not in recorder.groups.by_name:
         return not members and not dist.is_initialized()
@@ -234,7 +237,7 @@ def _creating_group(
 
 @contextlib.contextmanager
 def _renumbering(recorder: Recorder, process_group: Any) -> Iterator[None]:
-    """Old torch starts a new group's counter late, at a random number."""
+    """Take a group's baseline anew, since old torch starts its counter late, at random."""
     group = recorder.groups.by_object.get(id(process_group))
     stopped_at = group and group.stop_counting()
     try:

@@ -28,7 +28,7 @@ _LOGGED_ON_DEVICE, _LOGGED_ON_HOST = 1024, 256
 class Group:
     """Owns one group's counts and latest calls. The script's threads write, the watchdog reads."""
 
-    # What every collective uses. With so many attributes, Python looks the rest up in a dict.
+    # Slots for what every collective uses. Python looks the many others up in a dict.
     __slots__ = (
         "__dict__",
         "__weakref__",
@@ -49,7 +49,7 @@ class Group:
     )
 
     def __init__(self, name: str, members: Sequence[int], timeout: float | None) -> None:
-        #: The same on every member.
+        #: The name is the same on every member.
         self.name = name
         self.members = list(members)
         self.timeout = timeout
@@ -58,6 +58,7 @@ class Group:
         #: In a group of several backends, gloo's calls pair up on their own, so they are kept as
         #: a group of their own. torch's count for the whole group is then of no use.
         self.cpu_part: Group | None = None
+        #: False for a group that is the `cpu_part` of another.
         self.is_whole = True
         #: Whether a call has completed when its wait returns.
         self.waits_on_host = True
@@ -66,8 +67,9 @@ class Group:
         self.on_transfers_issued: Callable[[list[OpenCall], Any], None] = lambda calls, work: None
         #: The latest calls that a device carries out; on the host, those that C++ has issued.
         self.log: deque[OpenCall] = deque(maxlen=_LOGGED_ON_HOST)
-        #: Whether torch's hooks report the calls from C++; the numbers that they gave the latest.
+        #: Whether torch's hooks report the calls from C++.
         self.has_hooks = False
+        #: The numbers that those hooks gave the latest calls.
         self.op_ids: deque[int] = deque(maxlen=8)
         self.native_in_progress: dict[int, OpenCall] = {}
         #: The sends and receives of a batch that is being put together, and the count before it.
@@ -81,6 +83,7 @@ class Group:
         self.is_closed = False
         #: The GPU on which the script has used it.
         self.gpu: int | None = None
+        #: The collectives that Python has issued, and the DDP steps that have begun.
         self.calls = self.steps = 0
         #: DDP steps that were followed by another with no gradients reduced in between.
         self.skipped = 0
@@ -91,9 +94,9 @@ class Group:
         self.step_began_at = 0.0
         #: The backward passes that have begun to reduce a DDP step's gradients.
         self.backward_passes = 0
-        #: The position of the first collective of the latest of them.
+        #: The position of the first collective of the latest such pass.
         self.backward_start = 0
-        #: Waits that have returned.
+        #: How many waits have returned.
         self.finished = 0
         #: The latest collective, or None if a DDP step came after it.
         self.last_call: Any = None
@@ -103,7 +106,7 @@ class Group:
         self.may_be_reordered = False
         #: Whether torch's counter can be compared with the other members'.
         self.comparable = False
-        #: Whether it gives each collective a position, and whether every member has the same ones.
+        #: Whether the counter gives each collective a position, and whether all members agree.
         #: In a group of several backends, that holds for the device's calls alone.
         self.is_counted = self.shares_positions = False
         #: Whether the members may rightly make different calls, as under DDP's join().
@@ -114,21 +117,23 @@ class Group:
         self.transfers: TransferCounts | None = TransferCounts()
         #: A digest of all signatures so far.
         self.digest = 0
-        #: Earlier ones, ever sparser with their age: a call's number, its position, and the digest.
+        #: Earlier digests, sparser with their age: a call's number, its position, and the digest.
         self.checkpoints: dict[int, tuple[int, int, int]] = {}
         #: The call at which each of the latest new signatures was first seen.
         self.firsts: dict[str, tuple[int, Frame | None]] = {}
         self.sites: dict[tuple[Any, ...], CallSite] = {}
         #: The hot path's cheaper way to those sites.
         self.routes = Routes()
+        #: By the number of a stack, how many calls it has made. Its sites share the list.
         self.tallies: defaultdict[int, list[int]] = defaultdict(lambda: [0])
         #: Whether a thread has ever gone on from a collective without waiting for it.
         self.has_gone_ahead = False
         self.construction: Construction | None = None
+        #: The part of torch's counter that is not this group's collectives.
         self.baseline = 0
-        #: Reads torch's counter from its object.
+        #: Reads torch's counter from torch's object for the group.
         self.count: Callable[[Any], int | None] = groups.sequence_number
-        #: The same at less cost, for as long as the group is `comparable`.
+        #: Reads that counter at less cost, for as long as the group is `comparable`.
         self.read_counter: Callable[[Any], Any] = groups.sequence_number
         self._packed = pack_ranks(members)
         # Weak, because old torch closes a group's connections only when the object dies.
@@ -143,7 +148,7 @@ class Group:
 
     @property
     def latest_counter(self) -> int:
-        """`counter`, as it was last read."""
+        """What `counter` has returned last. It reads nothing from torch."""
         return self._counter
 
     @property
@@ -154,7 +159,7 @@ class Group:
         return self.cpu_part if is_on_cpu and self.cpu_part else self
 
     def member(self, index: int) -> int | None:
-        """Its global rank. A script may pass one that does not exist, for torch to refuse."""
+        """A member's global rank. None for an index that torch is going to refuse."""
         return self.members[index] if 0 <= index < len(self.members) else None
 
     def attach(self, process_group: Any, on_death: Callable[[object], object]) -> None:
@@ -192,7 +197,7 @@ class Group:
 
     @contextlib.contextmanager
     def borrowed(self, keep: list[Any]) -> Iterator[Any]:
-        """torch's object, or None once it is destroyed.
+        """Yield torch's object for the group, or None once that is destroyed.
 
         A group that was destroyed meanwhile is put in `keep`: if the watchdog dropped the last
         reference, NCCL's teardown would run on its thread.
@@ -224,7 +229,7 @@ class Group:
         return self._counter
 
     def next_position(self) -> int:
-        """Only for a thread that is using the group."""
+        """The position of the next collective. Only for a thread that is using the group."""
         return (self.count(self._process_group()) or 0) - self.baseline + 1
 
     def note_constructor(self, number: int) -> None:
@@ -232,7 +237,7 @@ class Group:
         self.construction = Construction(number, self.calls, counter)
 
     def give_up_counting(self) -> None:
-        """torch's counter has taken in calls that only some members make."""
+        """Stop trusting torch's counter, which has taken in calls that only some members make."""
         self.comparable = self.is_counted = self.shares_positions = False
 
     def stop_counting(self) -> tuple[int, int]:
@@ -246,6 +251,7 @@ class Group:
         return before, self.calls + self.steps
 
     def resume_counting(self, stopped_at: tuple[int, int]) -> None:
+        """End the call that `stop_counting` began, and leave it out of the count."""
         self.baseline += (self.count(self._process_group()) or 0) - stopped_at[0]
         self._uncounted_calls -= 1
         # What another thread issued meanwhile has gone into the baseline too.
@@ -265,7 +271,10 @@ class Group:
     def add_site(
         self, key: tuple[Any, ...], op: str, frame: FrameType | None, **facts: Any
     ) -> CallSite:
-        """`key` begins with the number of the stack, and `frame` is the script's own in it."""
+        """Make a call site, and keep it under `key`, which begins with the number of its stack.
+
+        `frame` is the script's own frame in that stack.
+        """
         if max(len(self.sites), self.routes.size) >= _MOST_SITES:
             self.sites.clear()
             self.routes = Routes()
@@ -296,6 +305,7 @@ class Group:
         return not self.has_gone_ahead and getattr(self.last_call, "state", 0) != ISSUED
 
     def position(self, counter: int) -> Position:
+        """This rank's counts on the group, as a snapshot has them."""
         at = Position(self._packed, self.backend, self.calls, self.steps, self.timeout)
         at.skipped, at.irregular, at.construction = self.skipped, self.irregular, self.construction
         if (transfers := self.transfers) is not None:
@@ -322,9 +332,11 @@ class OpenCall:
 
     group: Group
     site: CallSite
-    #: Its place in the black box, among the group's calls, and among all of its collectives.
+    #: Its place among all of this rank's entries in the black box.
     index: int
+    #: Its place among the group's collectives from Python, or among the waits of its meeting.
     number: int
+    #: Its place among all of the group's collectives, those from C++ included. 0 if unknown.
     position: int
     #: Where in the ring a collective is written. 0 for any other call.
     slot: int
@@ -334,13 +346,15 @@ class OpenCall:
     since: float
     thread: int
     options: Any
-    #: Weak, because a Work keeps its tensors alive. Only the script's threads follow it.
+    #: A weak reference, as a Work keeps its tensors alive. Only the script's threads follow it.
     work: Any
     #: A timeout for this wait alone; 0 where torch enforces it and the script expects that.
     limit: float | None = None
+    #: What `Group.stop_counting` has returned for it, until counting is resumed.
     stopped_at: tuple[int, int] | None = None
     #: The tag and the ordinal of a send or recv.
     transfer = (0, 0)
+    #: When the script last polled it in vain, or 0.
     polled = 0.0
     has_future = False
 

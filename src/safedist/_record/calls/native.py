@@ -22,7 +22,7 @@ from .recorder import Recorder
 from .sites import CallSite, is_on_device, name_tensor, signature_for
 from .steps import Steps
 
-# gloo's record gives their sizes as the other members must have them.
+#: The collectives whose size in gloo's record is the one that the other members must have too.
 _SIZED_ON_GLOO = ("all_reduce", "all_gather", "broadcast")
 
 
@@ -68,7 +68,7 @@ def _note(
     outer: OpenCall | None,
     frame: FrameType | None,
 ) -> None:
-    """`outer` is the recorded call on this group inside which C++ has made this one."""
+    """Log a collective from C++. `outer` is this group's recorded call around it, if any."""
     method, tensor, root = hooks.read(arguments)
     if method is None or not group.is_counted or not (group.comparable or is_on_device(tensor)):
         return
@@ -112,7 +112,7 @@ def _describe(group: Group, key: tuple[Any, ...], tensor: Any, at: FrameType | N
 
 
 def from_entries(group: Group, entries: Sequence[tuple[int, Entry]], thread: int) -> list[OpenCall]:
-    """Where there are no hooks: the same calls from gloo's recorder, with their positions."""
+    """The calls from C++ as gloo's recorder lists them, for a torch that has no hooks."""
     calls = []
     for position, entry in entries:
         op, detail = entry.op, ""

@@ -1,4 +1,4 @@
-"""Seeing every eager collective, however the script imported it."""
+"""The patches on torch's methods that see every eager collective, however it was imported."""
 
 from __future__ import annotations
 
@@ -62,7 +62,10 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
     patches.wrap(group, "abort", partial(_aborting, recorder))
     patches.wrap(reducer, "prepare_for_forward", partial(_stepping, steps), "counting DDP's steps")
     patches.wrap(
-        reducer, "prepare_for_backward", partial(_arming, steps), "noticing a skipped backward"
+        reducer,
+        "prepare_for_backward",
+        partial(_expecting_backward, steps),
+        "noticing a skipped backward",
     )
     patches.wrap(*methods.BACKWARD, partial(_running_backward, steps))
 
@@ -72,11 +75,15 @@ def _is_own_function(value: object) -> bool:
 
 
 def _feature(name: str) -> str:
+    """What is lost if a method cannot be patched. Empty for one that some releases lack."""
     return f"watching {name}" if name in _IN_EVERY_RELEASE else ""
 
 
 def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunction) -> AnyFunction:
-    """This and `_waiting` run in every collective, so their usual path is spelled out."""
+    """The patch on a method that issues a collective.
+
+    This and `_waiting` run in every collective, so their usual path is spelled out.
+    """
     tensor_at, reduces, rooted = method.tensor_at + 1, method.reduces, method.rooted
     by_object, ring, begin = recorder.groups.by_object, recorder.ring, recorder.begin
     option_types, code_of = methods.OPTIONS, methods.code_of_reduction
@@ -148,6 +155,8 @@ def _issuing_collective(recorder: Recorder, method: Method, original: AnyFunctio
 def _issuing(
     recorder: Recorder, begin: AnyFunction, method: Any, original: AnyFunction
 ) -> AnyFunction:
+    """The patch on any other call that issues something. `begin` records the call."""
+
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
         is_fake = methods.is_fake(methods.read_transfer(args)[0])
         call = None if is_fake else begin(group, method, args, kwargs)
@@ -283,7 +292,7 @@ def _stepping(steps: Steps, original: AnyFunction) -> AnyFunction:
     return prepare_for_forward
 
 
-def _arming(steps: Steps, original: AnyFunction) -> AnyFunction:
+def _expecting_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
     def prepare_for_backward(self: Any, *args: Any) -> Any:
         steps.expect_backward()
         return original(self, *args)

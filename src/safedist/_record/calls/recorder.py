@@ -28,13 +28,13 @@ from ..._system.torch import methods
 from ..._system.torch.methods import Method
 from ..._system.torch_text.errors import echo_of
 from . import corrections, transfers
-from .corrections import PRIME
+from .corrections import DIGEST_MODULUS
 from .exceptions import HandledError
 from .groups import Group, OpenCall, no_work
 from .registry import GroupRegistry
 from .sites import CallSite, StackTable, is_on_device, name_tensor, signature_for
 
-_MOST_REMEMBERED = 4096
+_MOST_SET_ASIDE = 4096
 #: The state of a slot of the ring that holds no call.
 _EMPTY = 0
 # Python computes much faster below 2**30, so counts stay there.
@@ -73,13 +73,15 @@ class Recorder:
         self.gave_up_at: dict[int, float] = {}
         #: A call that has failed, which a poll has shown the script only as completed.
         self.polled_failure: OpenCall | None = None
+        #: By the id of their work, the calls whose threads have gone on without waiting.
         self._by_work: dict[int, OpenCall] = {}
-        self._promised_at = -SLOTS
-        #: What was its group's latest collective before the one that has begun last.
+        #: The index of the latest call whose future the script has taken.
+        self._future_taken_at = -SLOTS
+        #: The `last_call` that the latest collective has replaced, in case that is taken back.
         self._displaced: OpenCall | None = None
 
     def open_calls(self) -> list[OpenCall]:
-        """The calls in which a thread is, or which one polls."""
+        """The calls that a thread is inside, or that one polls."""
         inside = (c for c in list(self.current.values()) if c.state in (ISSUING, WAITING))
         return list({**self.long_calls, **{call.index: call for call in inside}}.values())
 
@@ -109,7 +111,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def unrecorded_wait(self, activity: str) -> Iterator[None]:
-        """This thread may wait for another process, and nothing says for which."""
+        """Note that this thread may wait for another process, with nothing to say for which."""
         thread, waits = get_ident(), self.unrecorded_waits
         call = self.current.get(thread)
         if thread in waits or (call is not None and call.state == ISSUING):
@@ -125,14 +127,17 @@ class Recorder:
             waits.pop(thread, None)
 
     def stack_of_call(self, frame: FrameType) -> int:
-        """For the next call, unless that takes the hot path."""
+        """The number of the next call's stack, off the hot path. Notes a handled error too."""
         self.handled.note(self.latest + 1)
         return self.stacks.number_of(frame)
 
     def describe(
         self, group: Group, method: Method, tensor: Any, options: Any, quick_key: tuple[Any, ...]
     ) -> CallSite | None:
-        """For a collective that the hot path has not found under its `quick_key`. None if fake."""
+        """The site of a collective that the hot path has not found under its `quick_key`.
+
+        None for a call with a fake tensor, which no backend takes.
+        """
         if methods.is_fake(tensor):
             return None
         wrapper = _getframe(1)
@@ -163,11 +168,11 @@ class Recorder:
     def begin(self, group: Group, site: CallSite, counted: int | None, options: Any) -> OpenCall:
         """Record a collective that is about to be issued. `counted` is torch's counter."""
         number = group.calls = group.calls + 1
-        digest = group.digest = (group.digest * 31 + site.checksum) % PRIME
+        digest = group.digest = (group.digest * 31 + site.checksum) % DIGEST_MODULUS
         is_counted = group.comparable or group.waits_on_host or site.is_on_device
         position = counted - group.baseline + 1 if is_counted and counted is not None else 0
         group.checkpoints[number & -number] = number, position, digest
-        # As `open`, since a call of that would cost every collective a twentieth more.
+        # The rest repeats `open`, since calling that would cost every collective a twentieth more.
         call = OpenCall()
         call.group = group
         call.site = site
@@ -217,10 +222,12 @@ class Recorder:
         return index
 
     def revise(self, index: int, state: int) -> None:
+        """Change the state of an entry of the ring, if the ring still has it."""
         if self.latest - index < SLOTS:
             self.ring[SLOT_STARTS[index % SLOTS]] = state
 
     def issued(self, call: OpenCall, work: Any, batch: list[OpenCall] | None = None) -> None:
+        """Record that the call which issues has returned `work`."""
         if type(work) is methods.FAKE_WORK:
             self._take_back(call)
             return
@@ -259,7 +266,7 @@ class Recorder:
         return call
 
     def poll(self, work: Any, completed: bool) -> None:
-        """A loop over is_completed() is a wait too."""
+        """Record a call of is_completed(), since a loop over that is a wait too."""
         call = self._call_of(work)
         if call is not None and completed and call.group.is_closed:
             self.long_calls.pop(call.index, None)
@@ -272,18 +279,20 @@ class Recorder:
             self.gave_up_at[get_ident()] = monotonic()
 
     def note_future(self, work: Any, by_torch: bool) -> None:
-        """The script has taken a future, whose callbacks could issue anything at any time."""
+        """Note that a work's future was taken. The script's callbacks may issue anything."""
         call = self._call_of(work)
         if call is not None and by_torch:
             call.is_chained = True
         elif call is not None:
-            call.has_future, self._promised_at = True, call.index
+            call.has_future, self._future_taken_at = True, call.index
 
     @property
     def has_callbacks(self) -> bool:
-        return self.latest - self._promised_at < SLOTS
+        """Whether the script has taken the future of a recent call."""
+        return self.latest - self._future_taken_at < SLOTS
 
     def finish(self, call: OpenCall) -> None:
+        """Record that the wait for a call has ended well."""
         call.group.finished += 1
         self.progress += 1
         if call.is_logged and call.is_transfer:
@@ -294,6 +303,7 @@ class Recorder:
         self.set_state(call, RETURNED)
 
     def fail_to_issue(self, call: OpenCall, error: BaseException) -> None:
+        """Record that issuing a call has raised. One that torch has refused is taken back."""
         with log.guard("record a collective"):
             if corrections.was_refused(call, error):
                 self._take_back(call)
@@ -301,7 +311,7 @@ class Recorder:
         self.fail(call, error)
 
     def _take_back(self, call: OpenCall) -> None:
-        """The backend never took it."""
+        """Erase a call that the backend never took."""
         group = call.group
         corrections.uncount(call)
         self.set_state(call, RAISED)
@@ -315,6 +325,7 @@ class Recorder:
             self._indices, self.latest = itertools.count(call.index), call.index - 1
 
     def fail(self, call: OpenCall, error: BaseException) -> None:
+        """Record that a call has raised, and report the error."""
         self.set_state(call, RAISED)
         try:
             if self.active:
@@ -339,15 +350,15 @@ class Recorder:
 
     def _set_aside(self, call: OpenCall) -> None:
         """Keep a call that nobody has waited on yet, now that its thread has gone on."""
-        if len(self._by_work) >= _MOST_REMEMBERED:
-            self._by_work = dict(list(self._by_work.items())[_MOST_REMEMBERED // 2 :])
+        if len(self._by_work) >= _MOST_SET_ASIDE:
+            self._by_work = dict(list(self._by_work.items())[_MOST_SET_ASIDE // 2 :])
         self._by_work[id(call.work())] = call
         call.group.has_gone_ahead |= bool(call.number)
 
     def open(
         self, group: Group, site: CallSite, number: int, transfer: tuple[int, int] = (0, 0)
     ) -> OpenCall:
-        """Record a call that has no position."""
+        """Record a call that has no position: a send, a recv or a wait for members."""
         call = OpenCall()
         call.group, call.site, call.transfer = group, site, transfer
         call.options, call.work, call.slot, call.count = None, no_work, 0, 0

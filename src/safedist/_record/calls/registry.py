@@ -39,7 +39,7 @@ class GroupRegistry:
         return next((group.gpu for group in self.all() if group.gpu is not None), None)
 
     def group_of(self, process_group: Any) -> Group | None:
-        """None for a group that is not known to be this job's.
+        """The record of torch's group. None for one that is not known to be this job's.
 
         torch's tables do not tell: a script may enter a second world there, with ranks of its own.
         """
@@ -61,6 +61,7 @@ class GroupRegistry:
         return group
 
     def note_call(self, name: str, members: Sequence[int]) -> None:
+        """Note a call of new_group, whether or not this rank is a member."""
         self.made.append(f"{unique_name(name, members)}={pack_ranks(members)[:60]}")
 
     def add(self, name: str, members: Sequence[int], timeout: float | None) -> Group:
@@ -89,5 +90,5 @@ class GroupRegistry:
 
 
 def unique_name(name: str, members: Sequence[int]) -> str:
-    """Disjoint groups can share torch's name."""
+    """torch's name with a checksum of the members, since disjoint groups can share a name."""
     return f"group {name[:12]}-{zlib.crc32(pack_ranks(members).encode()):08x}"

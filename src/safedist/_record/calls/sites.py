@@ -1,7 +1,7 @@
-"""What repeats from call to call at one line of the script, worked out once.
+"""Call sites and stacks: what repeats from call to call at one line of the script.
 
-The offsets tell stacks apart, unless two functions make a call at the same one. So the code of the
-script's own frame is compared too.
+Each is worked out once. A stack is known again by its frames' offsets in their code. Two functions
+may make a call at the same offset, so the code of the script's own frame is compared too.
 """
 
 from __future__ import annotations
@@ -46,7 +46,6 @@ class CallSite:
         "peer",
         "signature",
         "size",
-        "stack",
         "tally",
         "write",
     )
@@ -66,7 +65,7 @@ class CallSite:
         tally: list[int] | None = None,
     ) -> None:
         """`tally` holds the number of calls from that `stack`, for all of its sites together."""
-        self.stack, self.tally = stack, tally or [0]
+        self.tally = tally or [0]
         self.op, self.detail, self.peer, self.meeting = op, detail, peer, meeting
         self.signature, self.checksum = signature, zlib.crc32(signature.encode()) >> 8
         #: Whether a device may carry it out, in a group that also has a backend for the CPU.
@@ -131,7 +130,7 @@ class Routes:
         self.size = 0
 
     def find(self, key: Hashable) -> CallSite | None:
-        """Only for the patch on a group's method to call."""
+        """The site of the caller's stack, if known. Only the patch on a method may call this."""
         route = self._by_key.get(key)
         if route is None:
             return None
@@ -154,7 +153,7 @@ class Routes:
         return site if (first if depth == _SKIPPED else _getframe(depth)).f_code is code else None
 
     def add(self, key: Hashable, patch: FrameType, site: CallSite) -> None:
-        """`patch` is the frame that has called `find`."""
+        """Remember the site of a stack. `patch` is the frame that has called `find`."""
         frames = [patch]
         while frames[-1].f_back is not None:
             frames.append(frames[-1].f_back)
@@ -189,7 +188,7 @@ class StackTable:
         self._numbers: dict[StackLine, int] = {}
         #: The code is kept, so that its id in a key is never that of other code.
         self._by_key: dict[tuple[int, ...], _Known] = {}
-        #: By the innermost offset.
+        #: The stacks that `number_of_usual` has met last, by their innermost offset.
         self._latest: dict[int, tuple[_Known, ...]] = {}
         #: The stack of the backward pass under way. On a GPU, torch runs that on its own thread.
         self.backward = 0
@@ -198,7 +197,7 @@ class StackTable:
         return self._find(frame)[0]
 
     def number_of_usual(self, frame: FrameType) -> int:
-        """The same, at half the cost where the stack is one of the latest, as a step's is."""
+        """As `number_of`, at half the cost where the stack is one of the latest, as a step's is."""
         latest = self._latest.get(frame.f_lasti, ())
         for number, backward, places in latest:
             step: FrameType | None = frame

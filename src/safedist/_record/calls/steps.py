@@ -28,7 +28,7 @@ from .groups import Group, OpenCall
 from .recorder import Recorder
 from .sites import CallSite, is_on_device, signature_for
 
-#: A script that runs several backward passes for each step would pay for a search in every one.
+#: Searches for unused parameters. With several backward passes a step, each would cause one.
 _MOST_SEARCHES = 3
 
 
@@ -40,7 +40,7 @@ class _Model:
         self.wrapper: Callable[[], Any] = weakref.ref(wrapper) if wrapper else lambda: None
         self.group = group
         self.steps = 0
-        #: The collectives of its latest backward pass that had them all.
+        #: How many collectives its latest complete backward pass has issued.
         self.buckets = 1
 
 
@@ -51,6 +51,7 @@ class Steps:
         self._recorder = recorder
         self._models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
         self._model = _Model(None, None, None)
+        #: The thread that has begun the latest DDP step.
         self.thread = 0
         #: The group, the step and the time of the latest forward passes.
         self.forwards_ended: deque[tuple[str, int, float]] = deque(maxlen=64)
@@ -60,7 +61,7 @@ class Steps:
 
     @property
     def number(self) -> int:
-        """Without DDP, the count of backward passes."""
+        """The latest DDP model's count of steps, or without DDP the count of backward passes."""
         return self._model.steps or self.backward_passes
 
     @property
@@ -76,6 +77,7 @@ class Steps:
         return max((m.steps for m in self._models.values() if m.wrapper() is wrapper), default=0)
 
     def begin(self, reducer: Any, ddp_frame: FrameType) -> None:
+        """Record that a DDP model begins a forward pass."""
         recorder = self._recorder
         if not recorder.active:
             return
@@ -107,6 +109,7 @@ class Steps:
             log.trouble("record a DDP step", error)
 
     def expect_backward(self) -> None:
+        """Record that DDP's forward pass has ended, and that it awaits gradients."""
         group = self._model.group
         if group is not None and self._recorder.active:
             counter = self.counter_before_backward = group.counter_in_use()
@@ -116,7 +119,7 @@ class Steps:
             self._expects_backward = True
 
     def begin_backward(self, frame: FrameType) -> bool:
-        """Returns False for one that runs inside another, as checkpointing does."""
+        """Record a backward pass. False for one inside another, as checkpointing runs them."""
         recorder, group = self._recorder, self._model.group
         if self._is_in_backward or not recorder.active:
             return False
@@ -154,7 +157,7 @@ class Steps:
         stacks.backward, self._is_in_backward = 0, False
 
     def _note_unused(self, group: Group, stack: int) -> None:
-        """gloo may abort this rank in its next call, and then only the black box has the names."""
+        """Put the unused parameters in the black box: gloo may abort this rank's next call."""
         if self.wrapper is not None and (names := ddp.without_gradients(self.wrapper)):
             detail = shorten(" ".join(names), 500)
             site = CallSite(UNFINISHED_BACKWARD, group.name, None, detail, stack=stack)

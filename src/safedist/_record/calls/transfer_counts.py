@@ -36,7 +36,7 @@ class TransferCounts:
         return place
 
     def take_back(self, op: str, peer: int | None, tag: int) -> None:
-        """The backend has refused the call that was counted last."""
+        """Undo the latest `count`, since the backend has refused that call."""
         if peer is None:
             self._from_anyone -= 1
         else:

@@ -9,6 +9,7 @@ from .groups import Group, OpenCall
 
 
 def begin(call: OpenCall, is_on_device: bool) -> None:
+    """Log a send or recv on a device's group, and add it to the open batch, if any."""
     group = call.group
     calls, count_before = group.batch or (None, 0)
     # Old torch counts each of them as a collective, and 2.5 each batch.
@@ -31,13 +32,13 @@ def take_batch(group: Group | None) -> list[OpenCall]:
 
 
 def issued(call: OpenCall, work: Any, batch: list[OpenCall] | None) -> None:
-    """The call has returned. A batch returns once more, as a whole."""
+    """Hand a returned call's work to the group. A batch does so once, as a whole."""
     if work is not None and (batch is not None or call.batch is None):
         call.group.on_transfers_issued(batch or [call], work)
 
 
 def completed(call: OpenCall, work: Any) -> None:
-    """A send or recv on the host has ended well. Only `work` knows who answered one from anyone."""
+    """Count a send or recv that has ended well on the host. `work` knows who answered."""
     counts, peer = call.group.transfers, call.site.peer
     if peer is None and work is not None:
         peer = call.group.member(methods.source_of(work))
@@ -46,7 +47,7 @@ def completed(call: OpenCall, work: Any) -> None:
 
 
 def awaited(call: OpenCall) -> None:
-    """From here on, the group's collectives are ordered behind it."""
+    """Note that the script has waited on a transfer: later collectives are ordered behind it."""
     group = call.group
     if call.awaited_at is None:
         group.transfer_awaited_at = group.next_position() - 1

@@ -21,6 +21,7 @@ from .sites import is_on_device, name_tensor
 def begin(
     recorder: Recorder, process_group: Any, method: Method, args: Any, kwargs: Any
 ) -> OpenCall | None:
+    """Record such a call before it is issued. None if its group is not watched."""
     try:
         group = recorder.groups.group_of(process_group) if recorder.active else None
         if group is None:
@@ -52,7 +53,7 @@ def begin(
 
 @contextlib.contextmanager
 def launching(recorder: Recorder, calls: list[OpenCall]) -> Iterator[Callable[[Any], None]]:
-    """A batch goes to the backend, which may block. Pass its work to what is yielded."""
+    """Record that a batch goes to the backend, which may block. Yields a taker for its work."""
     for call in calls:
         recorder.set_state(call, ISSUING)
         recorder.long_calls[call.index] = call

@@ -35,7 +35,7 @@ set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
 )
 
 
-class Endings:
+class EndingSignals:
     """Owns the handlers, their files, and the thread `signals`, which halts the script."""
 
     def __init__(self, stem: str, stack_signal: int | None) -> None:
@@ -58,10 +58,11 @@ class Endings:
                     self._take(signal.Signals[name], f"{stem}.{suffix}")
 
     def owns(self, number: int) -> bool:
+        """Whether safedist's handler for this signal is still in place."""
         return number in self._handlers and get_handler(number) == self._handlers[number].address
 
     def received(self) -> signal.Signals | None:
-        """Whoever learns of a signal here finds the script halted."""
+        """The signal that has come, if any. The script is halted before it is returned."""
         if not self._received.value:
             return None
         halt.halt_script()
@@ -69,7 +70,10 @@ class Endings:
         return signal.Signals(self._received.value)
 
     def drop_calls_for_frozen_process(self) -> None:
-        """A process that is ending itself needs neither a dump nor a neighbour's kill."""
+        """Leave the handlers only their essential calls.
+
+        A process that is ending itself needs neither a dump nor a neighbour's kill.
+        """
         for number, handler in self._handlers.items():
             handler.set_calls(self._essential_calls[number])
 
@@ -99,6 +103,7 @@ class Endings:
             thread.join(1.0)
 
     def _take(self, number: int, path: str) -> None:
+        """Install the handlers for one signal. The file at `path` shows it to the neighbours."""
         file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._files.append(file)
         handler = NativeHandler([])
@@ -143,14 +148,14 @@ class Endings:
 
 
 class _MainThreadHandler(int):
-    """It stops the main thread before another line, and before the handler of SIGCHLD.
+    """Python's handler, which stops the main thread before another line or SIGCHLD's handler.
 
     It equals 0, so signal.getsignal and signal.signal give it to the script as SIG_DFL.
     """
 
-    _endings: Endings
+    _endings: EndingSignals
 
-    def __new__(cls, endings: Endings) -> _MainThreadHandler:
+    def __new__(cls, endings: EndingSignals) -> _MainThreadHandler:
         handler = super().__new__(cls, signal.SIG_DFL)
         handler._endings = endings
         return handler

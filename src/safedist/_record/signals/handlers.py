@@ -10,18 +10,17 @@ import signal
 import sys
 import time
 from multiprocessing.process import BaseProcess
-from typing import Any, Callable, NoReturn
+from typing import Any, NoReturn
 
 from ..._system.boxes.folder import STACK_SIGNAL
 from ..._system.proc import procfs
 from ..._system.python import frame_copies, native
-from ..._system.torch.patching import Patches
+from ..._system.torch.patching import AnyFunction, Patches
 from ..._system.torch_text.frames import is_starting_loader_worker
-from .endings import Endings, die_of, get_handler, set_handler
+from .endings import EndingSignals, die_of, get_handler, set_handler
 
+#: Seconds that a loader's worker has to write its stack.
 _WORKER_PATIENCE = 0.25
-
-_Function = Callable[..., Any]
 
 
 class Signals:
@@ -30,13 +29,13 @@ class Signals:
     def __init__(self) -> None:
         self._fault_file = -1
         self._workers_path = ""
-        self._endings: Endings | None = None
-        #: Those that write stacks to the fault file.
+        self._endings: EndingSignals | None = None
+        #: By signal, the addresses of the handlers that write stacks to the fault file.
         self._handlers: dict[int, int] = {}
         self._patches = Patches()
 
     def install(self, stem: str) -> None:
-        """Take only what nobody else has taken. Stacks go to `stem`.fault and .workers."""
+        """Take the signals that nobody else has. Stacks go to `stem`.fault and .workers."""
         self._fault_file = _open_log(f"{stem}.fault")
         self._workers_path = f"{stem}.workers"
         if STACK_SIGNAL is not None and _is_free(STACK_SIGNAL):
@@ -46,14 +45,19 @@ class Signals:
                 # No GIL holds the other threads still, so a neighbour's request is ignored.
                 set_handler(STACK_SIGNAL, native.address_of("getpid"))
             self._handlers[STACK_SIGNAL] = get_handler(STACK_SIGNAL)
-        self._endings = Endings(stem, STACK_SIGNAL if STACK_SIGNAL in self._handlers else None)
+        self._endings = EndingSignals(
+            stem, STACK_SIGNAL if STACK_SIGNAL in self._handlers else None
+        )
         if not faulthandler.is_enabled():
             faulthandler.enable(self._fault_file)
             self._handlers[signal.SIGSEGV] = get_handler(signal.SIGSEGV)
         self._patches.wrap(BaseProcess, "start", self._start_process)
 
     def stack_of_worker(self, pid: int) -> str:
-        """Only of one that sleeps: then its frames hold still, and it comes to no harm."""
+        """A loader worker's dump of its stack, or nothing.
+
+        Only a worker that sleeps is asked: then its frames hold still, and it comes to no harm.
+        """
         if STACK_SIGNAL is None or not procfs.sleeps_with_handler(pid, STACK_SIGNAL):
             return ""
         with contextlib.suppress(OSError), open(self._workers_path, errors="replace") as file:
@@ -67,22 +71,23 @@ class Signals:
         return ""
 
     def is_sigterm_the_scripts(self) -> bool:
-        """Whether the script has a handler for it. safedist's own equals SIG_DFL."""
+        """Whether the script has a handler for SIGTERM. safedist's own equals SIG_DFL."""
         return signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN, None)
 
     def catches_sigterm(self) -> bool:
+        """Whether safedist's handler for SIGTERM is in place."""
         return self._endings is not None and self._endings.owns(signal.SIGTERM)
 
     def got_sigterm(self) -> bool:
-        """Whether any of the `ENDINGS` has come."""
+        """Whether SIGTERM or SIGHUP has come."""
         return self.received() is not None
 
     def received(self) -> signal.Signals | None:
-        """Once it has returned a signal, no line of the script runs any more."""
+        """The ending signal that has come, if any. After that, no line of the script runs."""
         return self._endings.received() if self._endings else None
 
     def stop_dumping(self) -> None:
-        """faulthandler can crash on the frames of a thread that runs, such as a hook's."""
+        """Dump no stacks on SIGTERM: faulthandler can crash on a thread that runs a hook."""
         if self._endings:
             self._endings.drop_calls_for_frozen_process()
 
@@ -110,8 +115,11 @@ class Signals:
                 os.close(self._fault_file)
         self._fault_file = -1
 
-    def _start_process(self, original: _Function) -> _Function:
-        """A worker that is spawned, or comes from a fork server, inherits nothing from the rank."""
+    def _start_process(self, original: AnyFunction) -> AnyFunction:
+        """Have a loader's worker answer requests for its stack.
+
+        One that is spawned, or comes from a fork server, inherits no handler from the rank.
+        """
 
         def start(process: Any) -> Any:
             target = getattr(process, "_target", None)
@@ -122,15 +130,11 @@ class Signals:
         return start
 
 
-def _run_worker(path: str, target: _Function, *args: Any, **kwargs: Any) -> None:
-    _offer_stack(path)
-    target(*args, **kwargs)
-
-
-def _offer_stack(path: str) -> None:
+def _run_worker(path: str, target: AnyFunction, *args: Any, **kwargs: Any) -> None:
     if STACK_SIGNAL is not None and _is_free(STACK_SIGNAL):
         with contextlib.suppress(OSError):
             faulthandler.register(STACK_SIGNAL, _open_log(path), all_threads=False)
+    target(*args, **kwargs)
 
 
 def _open_log(path: str) -> int:
@@ -138,6 +142,7 @@ def _open_log(path: str) -> int:
 
 
 def _is_free(number: int) -> bool:
+    """Whether a signal has no handler. If so, faulthandler is made to forget it too."""
     if get_handler(number):
         return False
     # faulthandler may still believe that a handler which has since been replaced is in place.

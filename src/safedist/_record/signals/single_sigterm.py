@@ -29,7 +29,7 @@ class SingleSigterm:
         self._pass_on: list[Call] = []
 
     def watch(self) -> None:
-        """Note the signal from now on. Call this before any rank is ended."""
+        """Note from now on whether SIGTERM comes. Call this before any rank is ended."""
         if self._handler is not None or _takes_signal_info():
             return
         with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ class SingleSigterm:
             set_handler(signal.SIGTERM, self._handler.address)
 
     def send(self) -> None:
-        """Does nothing if the signal has come already."""
+        """Send SIGTERM to the main thread and ignore the next, unless one has come already."""
         if self._has_come.value:
             return
         if self._handler is not None:

@@ -14,11 +14,12 @@ from ..._system.torch_text.frames import is_backward, may_wait_for_collective
 from ..calls.groups import Group, OpenCall
 from ..calls.recorder import Recorder
 from ..calls.steps import Steps
+from .of_calls import QUIET, ObservedWait, needed_in, needs_of, timeout_of, wait_in
 from .on_device import DeviceWaits
 from .on_host import HostWaits
 from .progress import Records, source_for
 from .threads import ScriptThreads, Stillness, is_parked
-from .tracking import QUIET, ObservedWait, TrackedGroup, needed_in, needs_of, timeout_of, wait_in
+from .tracking import TrackedGroup
 
 #: A thread that has not polled a call for this long no longer waits for it.
 _POLLING_GAP = 5.0
@@ -44,12 +45,13 @@ class WaitFinder:
         return self._on_device.failure
 
     def add_group(self, group: Group, process_group: Any, now: float) -> None:
-        """Call this on the thread that has made the group."""
+        """Begin to track a group. Call this on the thread that has made it."""
         tracked = self._tracked.setdefault(group, TrackedGroup(group, now))
         tracked.source = source_for(group, process_group)
         group.on_transfers_issued = tracked.source.follow
 
     def look(self, in_teardown: bool) -> list[ObservedWait]:
+        """Bring the groups' counts up to date, and return this rank's waits."""
         now, latest = self._still.begin_look(), self._recorder.latest
         self.threads.look()
         self._update_groups(now)
@@ -84,7 +86,13 @@ class WaitFinder:
         """For how long the script has not moved, as of the latest look."""
         return self._still.age(self._still.spot(self.threads.trainer).since)
 
-    def in_call(self, call: OpenCall, now: float, holds_up_script: bool = True) -> ObservedWait:
+    def wait_that_raised(self, call: OpenCall, now: float) -> ObservedWait:
+        """The wait in a call in which the backend has just raised, between two looks."""
+        observed = self._wait_in(call, now, holds_up_script=True)
+        observed.wait.needs = needs_of(observed.wait, call.group, self._recorder.rank)
+        return observed
+
+    def _wait_in(self, call: OpenCall, now: float, holds_up_script: bool) -> ObservedWait:
         seconds = self._still.age(self._start_of(call), now)
         timeout = call.limit
         if timeout is None:
@@ -94,7 +102,6 @@ class WaitFinder:
         wait = wait_in(
             call, Evidence.BLOCKED if holds_up_script else Evidence.ISSUED, seconds, timeout or None
         )
-        wait.needs = needs_of(wait, call.group, self._recorder.rank)
         wait.needed = needed_in(wait, call.group, self._recorder.rank)
         wait.is_awaited = holds_up_script
         return ObservedWait(wait, call.thread, call.site.frame)
@@ -104,13 +111,16 @@ class WaitFinder:
         return needs_of(wait, group, self._recorder.rank) if group else []
 
     def _leave_count_open(self, group: str) -> None:
-        """torch counts a call at some moment before it returns, and may count it several times."""
+        """Drop the upper bound on a group's collectives, while one is being issued.
+
+        torch counts a call at some moment before it returns, and may count it several times.
+        """
         at = self.positions[group]
         if at.has_positions:
             at.issued[channels.COLLECTIVES] = Count(at.collectives.least)
 
     def _start_of(self, call: OpenCall) -> float:
-        """gloo starts a collective's clock when the ones queued before it are through."""
+        """When a call's timeout began. gloo starts it once the earlier collectives are through."""
         is_collective = call.number and not call.site.meeting
         if is_collective and call.group.waits_on_host and call.group in self._tracked:
             return max(call.since, self._tracked[call.group].finished_at)
@@ -127,6 +137,7 @@ class WaitFinder:
         self.positions = positions
 
     def _is_used_in_background(self, group: Group) -> bool:
+        """Whether the group's latest call is that of a busy thread other than the trainer."""
         calls = [call for call in list(self._recorder.current.values()) if call.group is group]
         latest = max(calls, key=lambda call: call.index, default=None)
         if latest is None or self.threads.owner(latest.thread) == self.threads.trainer:
@@ -135,6 +146,7 @@ class WaitFinder:
         return latest in self._recorder.open_calls() or not is_parked(latest.thread, ())
 
     def _open_calls(self, now: float) -> list[OpenCall]:
+        """The open calls on known groups. A call that nobody polls any more is dropped."""
         calls = []
         for call in self._recorder.open_calls():
             if call.polled and now - call.polled > _POLLING_GAP:
@@ -145,7 +157,7 @@ class WaitFinder:
 
     def _in_open_call(self, call: OpenCall) -> ObservedWait:
         holds_up_script = self.threads.holds_up_script(call.thread, call.is_transfer)
-        observed = self.in_call(call, self._still.now, holds_up_script)
+        observed = self._wait_in(call, self._still.now, holds_up_script)
         wait = observed.wait
         wait.firm = self._is_firm(call, wait.seconds)
         if wait.op == DDP_CONSTRUCTOR and call.thread == self.threads.trainer:

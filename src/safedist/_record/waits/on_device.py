@@ -9,18 +9,10 @@ from ..._system.torch import groups
 from ..._system.torch_text.frames import may_wait_for_collective
 from ..calls.groups import Group, OpenCall
 from ..calls.recorder import Recorder
+from .of_calls import QUIET, ObservedWait, timeout_of, wait_in
 from .progress import Records
 from .threads import ScriptThreads, Stillness
-from .tracking import (
-    QUIET,
-    ObservedWait,
-    Outstanding,
-    TrackedGroup,
-    find_outstanding,
-    is_queued,
-    timeout_of,
-    wait_in,
-)
+from .tracking import Outstanding, TrackedGroup, find_outstanding, is_queued
 
 
 class DeviceWaits:
@@ -37,7 +29,10 @@ class DeviceWaits:
         records: Records,
         in_teardown: bool,
     ) -> list[ObservedWait]:
-        """`inside` are the calls in which the host blocks. It is added whether they are queued."""
+        """The waits for calls on the device that no call of the host's covers.
+
+        `inside` has the calls in which the host blocks. Their waits learn whether they are queued.
+        """
         outstanding = [o for t in on_device for o in self._outstanding(t, records, in_teardown)]
         self.failure = next(filter(None, map(self._failure_of, on_device)), None)
         for call, observed in inside.items():
@@ -86,7 +81,7 @@ class DeviceWaits:
 
 
 def _timeout(call: OpenCall, seconds: float) -> float | None:
-    """Some releases ignore a call's own timeout, so it only ever allows more."""
+    """The group's timeout, or the call's own if that is longer: some releases ignore it."""
     timeout = timeout_of(call.group, seconds)
     return timeout and max(timeout, groups.timeout_of_call(call.options) or 0.0)
 

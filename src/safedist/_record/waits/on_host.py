@@ -12,13 +12,14 @@ from ..calls import native
 from ..calls.groups import Group, OpenCall
 from ..calls.recorder import Recorder
 from ..calls.steps import Steps
+from .of_calls import QUIET, ObservedWait, timeout_of, wait_in
 from .progress import Gloo, Records
 from .threads import ScriptThreads, Stillness
-from .tracking import QUIET, ObservedWait, TrackedGroup, timeout_of, wait_in
+from .tracking import TrackedGroup
 
 
 class HostWaits:
-    """Such a rank may wait for a collective that C++ has issued. Under the observer's lock.
+    """Infers waits for collectives that C++ has issued. Used only under the observer's lock.
 
     Throughout, `file` is where the trainer stands still, and empty while it moves.
     """
@@ -54,7 +55,7 @@ class HostWaits:
         return call is not None and call.has_future and bool(file) and activity == IN_FUTURE
 
     def _is_asleep_in_ddp(self, tracked: TrackedGroup, file: str) -> bool:
-        """In DDP, a thread that uses no CPU waits for the step's collectives and nothing else."""
+        """Whether the trainer sleeps in DDP, and so waits for the step's collectives alone."""
         group, steps = tracked.group, self._steps
         is_in_step = group is steps.group and (is_ddp(file) or is_backward(file))
         has_issued = tracked.counter > (steps.counter_before_backward or group.step_start)
@@ -62,7 +63,7 @@ class HostWaits:
         return is_in_step and has_issued and is_on_cpu and self._still.main_has_slept()
 
     def _is_in_torchs_check(self, tracked: TrackedGroup, file: str) -> bool:
-        """In DETAIL mode, DDP's next collective blocks in a check before torch counts it."""
+        """Whether DDP may be blocked in DETAIL mode's check, before torch counts the call."""
         if not self._checks_before_issuing or tracked.group is not self._steps.group:
             return False
         has_issued_none = self._steps.counter_before_backward == tracked.counter
@@ -72,7 +73,7 @@ class HostWaits:
 def _latest_collective(
     tracked: TrackedGroup, file: str, seconds: float
 ) -> tuple[Wait, OpenCall | None, Frame | None]:
-    """A wait for it, the call from Python that may belong to it, and its line if that is known."""
+    """A wait for the group's latest collective, with its call from Python and line if known."""
     group, call = tracked.group, tracked.group.last_call
     wait = Wait(
         f"{group.name}/{tracked.counts}", group.name, UNNAMED, Evidence.ISSUED, seconds, None
@@ -115,7 +116,10 @@ def _name_native_collective(
 
 
 def _oldest_unfinished(wait: Wait, tracked: TrackedGroup, thread: int, records: Records) -> int:
-    """Its position, or 0. Where torch has no hooks, this also fills the group's log."""
+    """The position of the oldest unfinished collective in the wait's span, or 0.
+
+    Where torch has no hooks, this also fills the group's log.
+    """
     group, source = tracked.group, tracked.source
     unfinished = source.progress(group, tracked.counter, records).collective
     if unfinished is None or unfinished.position < wait.span.least:

@@ -14,12 +14,11 @@ from ..._system.torch.nccl_backend import NcclLog
 from ..._system.torch.traits import Traits
 from ..calls.groups import Group, OpenCall
 
-#: Its watchdog notes completions once a second, so a younger call may be through.
+#: The watchdog of the newer NCCL backend notes completions once a second,
+#: so a younger call may be through.
 _LAG = 1.1
-#: The list takes milliseconds to read, so the counters must first stand for this long.
+#: A recorder's list takes milliseconds to read, so the counters must first stand for this long.
 _STANDING = 0.6
-
-__all__ = ["Progress", "ProgressSource", "Records", "Unfinished", "source_for"]
 
 
 class Unfinished(NamedTuple):
@@ -34,14 +33,14 @@ class Unfinished(NamedTuple):
 
 @dataclass
 class Progress:
-    """Of the calls that it does not mention, nothing is known."""
+    """What a backend knows of a group's calls. Of any that it omits, nothing is known."""
 
     #: The collectives up to this position have completed.
     completed: int = 0
     collective: Unfinished | None = None
     #: The sends and receives that are known not to have completed, oldest first.
     transfers: list[OpenCall] = field(default_factory=list)
-    #: Whether all its other sends and receives have.
+    #: Whether all of the group's other sends and receives have completed.
     knows_transfers: bool = False
 
 
@@ -65,7 +64,7 @@ class Records:
 
 
 class ProgressSource:
-    """What one group's backend says of its calls. This one cannot tell.
+    """What one group's backend says of its calls. This base class knows nothing.
 
     It is made on a thread of the script's. Only `follow` runs there, and only it may use CUDA.
     """
@@ -79,24 +78,11 @@ class ProgressSource:
         return None
 
     def follow(self, calls: list[OpenCall], work: Any) -> None:
-        """Sends and receives have been issued as one `work`."""
-
-
-class Nccl(ProgressSource):
-    """NCCL with no record of what has completed."""
-
-    def __init__(self, traits: Traits) -> None:
-        self._traits = traits
-        self._log = NcclLog(cuda.nccl_library())
-
-    def error(self, process_group: Any) -> Error | None:
-        if not self._traits.notes_errors:
-            return None  # with blocking waits the script gets the error itself
-        return nccl_backend.error_of(process_group, self._log)
+        """Note that these sends and receives have been issued as one `work`."""
 
 
 class Gloo(ProgressSource):
-    """The recorder's list takes tens of milliseconds to read: ask only for a rank that waits."""
+    """gloo's flight recorder. Its list takes tens of milliseconds: ask only if the rank waits."""
 
     def __init__(self, process_group: Any) -> None:
         self._name = groups.name_of(process_group)
@@ -115,7 +101,10 @@ class Gloo(ProgressSource):
         return Progress(oldest - 1, Unfinished(oldest)) if oldest else Progress()
 
     def _read(self, issued: int, with_stacks: bool) -> list[tuple[int, Entry]]:
-        """Positions are counted back from the latest, as far as no send or recv came between."""
+        """The group's latest collectives, with their positions.
+
+        Positions are counted back from the latest, as far as no send or recv came between.
+        """
         found: list[tuple[int, Entry]] = []
         for entry in reversed(flight_recorder.entries(flight_recorder.GLOO, False, with_stacks)):
             if entry.group == self._name and not entry.is_transfer:
@@ -126,18 +115,34 @@ class Gloo(ProgressSource):
         return found[: max(unfinished, default=0) + LONGEST // 2][::-1]
 
 
+class Nccl(ProgressSource):
+    """NCCL with no record of what has completed."""
+
+    def __init__(self, traits: Traits) -> None:
+        self._traits = traits
+        self._log = NcclLog(cuda.nccl_library())
+
+    def error(self, process_group: Any) -> Error | None:
+        if not self._traits.notes_errors:
+            return None  # with blocking waits the script gets the error itself
+        return nccl_backend.error_of(process_group, self._log)
+
+
 class ClassicNccl(Nccl):
-    """Sends and receives write their own numbers into those fields, so futures follow them."""
+    """The counters of torch's classic NCCL backend.
+
+    Sends and receives write their own numbers into them, so those are followed by futures.
+    """
 
     def __init__(self, traits: Traits, process_group: Any) -> None:
         super().__init__(traits)
         self._key = nccl_backend.key_in_recorder(process_group)
         self._is_timed = nccl_backend.times_collectives()
         self._transfer_works = 0
-        #: Those that have not been seen to complete, with the number of their work and its future.
+        #: The transfers not yet seen to complete, with the number of their work and its future.
         self._pending: dict[int, tuple[int, OpenCall, Any]] = {}
         self._knows_transfers = True
-        #: The number of the latest of them to complete, and the last position that it overlapped.
+        #: The number of the latest transfer to complete, and the last position that it overlapped.
         self._last_transfer = self._overlapped = 0
         #: Collectives up to this position have completed, or were only captured into a graph.
         self._settled = 0
@@ -212,7 +217,10 @@ class ClassicNccl(Nccl):
 
 
 class Nccl2(Nccl):
-    """Its counters are not filed under a name, so a group finds its own by its latest calls."""
+    """The recorder of the newer NCCL backend.
+
+    Its counters are not filed under a name, so a group finds its own by its latest calls.
+    """
 
     def __init__(self, traits: Traits, process_group: Any, has_other_backends: bool) -> None:
         super().__init__(traits)
@@ -265,6 +273,7 @@ class Nccl2(Nccl):
 
 
 def source_for(group: Group, process_group: Any) -> ProgressSource:
+    """The best source that this group's backend offers."""
     traits = group.traits
     if traits.recorder == flight_recorder.GLOO and traits.records_completions:
         return Gloo(process_group)

@@ -16,7 +16,7 @@ from ..._system.torch_text.frames import batches_yielded, is_backward
 #: File, line and function.
 Line = Tuple[str, int, str]
 
-_OF_TORCH = {
+_PHASES_OF_TORCH = {
     frames.DATA: pace.DATA,
     frames.FORWARD: pace.FORWARD,
     frames.BACKWARD: pace.BACKWARD,
@@ -33,12 +33,14 @@ _NAME_OF_PAUSE = re.compile(
 
 
 class Sample(NamedTuple):
+    """One moment of the trainer, as the search for stragglers counts it."""
+
     phase: str
-    #: The script's innermost.
+    #: The innermost line of the script's.
     line: Line | None = None
     #: Whether the rank waits for others: its host, or as far as is known its GPU.
     is_waiting: bool = False
-    #: Beside a GPU: whether the host cannot be waiting for that.
+    #: On a rank with a GPU: whether the host cannot be waiting for the GPU.
     is_hosts_own: bool = False
     #: A forward pass that is no part of DDP's step, or a loader whose batches are not trained on.
     may_be_evaluation: bool = False
@@ -47,15 +49,19 @@ class Sample(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """What a thread's stack shows at one moment."""
+
     phase: str
     line: Line | None
-    #: That of the innermost frame, whoever's it is.
+    #: The file of the innermost frame, even if that is not the script's.
     file: str
     #: In a DataLoader: how many batches it has given so far.
     batches: int | None
 
 
 class _Function(NamedTuple):
+    """What a function's file and name say about it."""
+
     phase: str
     #: Whether it may run in the middle of any other phase.
     interrupts: bool
@@ -66,9 +72,10 @@ class _Function(NamedTuple):
 
 
 def read_stack(thread: int, training: Container[tuple[str, str]] = ()) -> Reading | None:
-    """`training` has the file and the name of the functions that lead to a backward pass.
+    """Read a thread's phase and line. None if the thread is gone.
 
-    It holds on to no frame, and does nothing meanwhile that would let the thread run.
+    `training` has the file and the name of the functions that lead to a backward pass. This holds
+    on to no frame, and does nothing meanwhile that would let the thread run.
     """
     frames = stacks.current_frames()
     frames.pop(get_ident(), None)  # or the frames would be part of a cycle
@@ -100,7 +107,10 @@ def read_stack(thread: int, training: Container[tuple[str, str]] = ()) -> Readin
 
 
 def _outer_phase(outer: str, inner: str) -> str:
-    """A DataLoader's transform may be a module, and Lightning trains inside the optimizer."""
+    """The phase that counts where one runs inside another: mostly the outer one.
+
+    A DataLoader's transform may be a module, but Lightning trains inside the optimizer.
+    """
     return inner if inner and outer in (pace.OPTIMIZER, pace.OTHER) else outer
 
 
@@ -111,7 +121,9 @@ def _describe(file: str, name: str) -> _Function:
         return _Function(pace.GC, True, False, interest)
     of_torch = frames.phase_of(file, name)
     if of_torch or not interest:
-        return _Function(_OF_TORCH.get(of_torch, ""), of_torch == frames.COMPILING, False, interest)
+        return _Function(
+            _PHASES_OF_TORCH.get(of_torch, ""), of_torch == frames.COMPILING, False, interest
+        )
     if _NAME_OF_PAUSE.fullmatch(name):
         return _Function(pace.PAUSE, False, True, interest)
     return _Function(pace.OTHER if name == "closure" else "", False, False, interest)

@@ -18,16 +18,18 @@ from ..calls.recorder import Recorder
 from ..calls.steps import Steps
 from .stack_reading import read_stack
 
+#: A gap of this many seconds between two looks means that the process was suspended.
 _SUSPENDED = 3.0
+#: A thread that has used no CPU for this many seconds is asleep.
 _ASLEEP = 0.15
 
 #: A thread that stands in one of these waits for Python's own locks, queues or children.
 _WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchronize.py")
-#: Their managing threads wait for results from children, which are measured themselves.
+#: A pool's managing threads wait for results from children, which are measured themselves.
 _POOLS = ("/concurrent/futures/process.py", "/multiprocessing/pool.py")
 _WAITS_OF_POOLS = ("/selectors.py", "/multiprocessing/connection.py")
 
-_MOST_SHOWN = 3
+_MOST_SIDE_FRAMES = 3
 
 
 class Spot(NamedTuple):
@@ -52,6 +54,7 @@ class Stillness:
         self.in_calls: set[int] = set()
 
     def begin_look(self) -> float:
+        """Note the time, any suspension and the main thread's CPU time. Returns the time."""
         now = time.monotonic()
         if now - self.now > _SUSPENDED:
             self._pauses = [*self._pauses[-15:], (self.now, now)]
@@ -61,6 +64,7 @@ class Stillness:
         return now
 
     def sample(self, threads: Collection[int], latest_call: int) -> None:
+        """Find which of these threads, and the main one, stand where they stood before."""
         for ident, (code, offset) in stacks.spots({self.main, *threads}).items():
             place = (id(code), offset, latest_call)
             before, since = self._seen.get(ident, (None, self.now))
@@ -70,44 +74,21 @@ class Stillness:
                 self._seen[ident] = (place, self.now)
 
     def spot(self, thread: int) -> Spot:
-        """With no file for a thread that moves."""
+        """Where a thread stands still. The file is empty for one that moves."""
         return self.unmoved.get(thread, Spot("", self.now))
 
     def spot_outside_calls(self, thread: int) -> Spot:
-        """Also with no file for a thread whose standing still a recorded call explains."""
+        """As `spot`, but the file is also empty for a thread that is in a recorded call."""
         return Spot("", self.now) if thread in self.in_calls else self.spot(thread)
 
     def age(self, since: float, now: float = 0.0) -> float:
-        """The time for which this process was suspended does not count against the others."""
+        """The seconds since then, less those for which this process was suspended."""
         paused = sum(end - max(start, since) for start, end in self._pauses if end > since)
         return (now or self.now) - since - paused
 
     def main_has_slept(self) -> bool:
         """Whether the main thread has used no CPU for a while, and is not asking for any."""
         return self.now - self._main_cpu[1] >= _ASLEEP and procfs.main_thread_is_asleep()
-
-
-def may_wait_for_gpu(thread: int) -> bool:
-    """CUDA mostly spins while it waits, which is work. But it can be told to sleep."""
-    reading = read_stack(thread)
-    if reading is None or reading.file.endswith(_WAITS_OF_PYTHON):
-        return False
-    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
-    if call is not None and call.name == "poll" and (polled := call.only_polled()):
-        return not descriptors.target_of(os.getpid(), polled[0]).startswith(("socket:", "pipe:"))
-    if call is not None and (call.is_sleep or call.name not in ("futex", "poll", "select")):
-        return False
-    # An executor's idle thread waits on a queue of C's, with no frame but Python's own.
-    return reading.line is not None or is_torchs(reading.file)
-
-
-def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
-    """Whether only another thread or a child can give it something to do."""
-    outside = [frame for frame in stack if not frame.file.endswith(_WAITS_OF_POOLS)]
-    if outside and outside[-1].file.endswith(_POOLS):
-        return True
-    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
-    return call is not None and (call.needs_own_process or call.name == "wait4")
 
 
 class ScriptThreads:
@@ -121,12 +102,13 @@ class ScriptThreads:
         self.trainer = still.main
 
     def look(self) -> None:
+        """List the script's threads anew, and choose the trainer among them."""
         recorder, main = self._recorder, self._still.main
         # A thread that is only starting has no ident yet.
         if (listed := all_threads()) != self._listed or 0 in self._threads:
             self._listed = listed
             self._threads = {t.ident or 0: t for t in listed if is_started_by_script(t)}
-        latest = {t: c.index for t, c in list(recorder.current.items()) if t in self._threads}
+        latest = self._latest_calls()
         if self._steps.thread in self._threads:
             self.trainer = self._steps.thread
         elif not latest or latest.get(main, -SLOTS) > recorder.latest - SLOTS:
@@ -139,7 +121,7 @@ class ScriptThreads:
         return thread if thread in self._threads else self.trainer
 
     def holds_up_script(self, ident: int, is_transfer: bool) -> bool:
-        """A daemon thread may wait for ever while the script goes on and finishes."""
+        """Whether the script needs this thread's call to end. A daemon may wait for ever."""
         thread = self._threads.get(ident)
         if thread is not None and not thread.daemon:
             return True
@@ -172,11 +154,11 @@ class ScriptThreads:
         awaits = any(frame.function in ("join", "result", "_shutdown") for frame in stack[-3:])
         if not awaits or stack[-1].file != threading.__file__:
             return self.trainer
-        latest = {t: c.index for t, c in list(self._recorder.current.items()) if t in self._threads}
+        latest = self._latest_calls()
         return max(latest, key=latest.__getitem__, default=self.trainer)
 
     def does_the_work(self, thread: int) -> bool:
-        """Whether it is the trainer, or the main thread has only set up the groups for it."""
+        """Whether a thread is the trainer, or the main thread has only set up groups for it."""
         latest = self._recorder.current.get(self._still.main)
         has_only_set_up = self.trainer == self._still.main and bool(latest and latest.site.meeting)
         return thread == self.trainer or (has_only_set_up and self._outlives_trainer(thread))
@@ -184,21 +166,25 @@ class ScriptThreads:
     def name_of(self, thread: int) -> str:
         return self._threads[thread].name
 
-    def _outlives_trainer(self, thread: int) -> bool:
-        return thread in self._threads and not self._threads[thread].daemon
-
-    def lines(self, threads: Mapping[int, Sequence[Frame]]) -> dict[str, Frame]:
+    def side_frames(self, threads: Mapping[int, Sequence[Frame]]) -> dict[str, Frame]:
         """Where the other threads are that run the script's own code, those that call first."""
         found: dict[str, Frame] = {}
         callers = self._recorder.current
         for ident, thread in sorted(self._threads.items(), key=lambda t: t[0] not in callers):
             own = [frame for frame in threads.get(ident, ()) if stacks.is_script(frame.file)]
-            if own and ident != self.trainer and len(found) < _MOST_SHOWN:
+            if own and ident != self.trainer and len(found) < _MOST_SIDE_FRAMES:
                 found[redact(thread.name)] = own[-1]
         return found
 
+    def _latest_calls(self) -> dict[int, int]:
+        """For each of the script's threads that has made a call, the index of its latest."""
+        return {t: c.index for t, c in list(self._recorder.current.items()) if t in self._threads}
+
+    def _outlives_trainer(self, thread: int) -> bool:
+        return thread in self._threads and not self._threads[thread].daemon
+
     def _has_issued_collectives(self, thread: int) -> bool:
-        """Whether it was the last to do so on some group."""
+        """Whether a thread runs DDP's steps, or has issued some group's latest collective."""
         calls = (group.last_call for group in self._recorder.groups.all())
         return thread == self._steps.thread or any(call and call.thread == thread for call in calls)
 
@@ -206,6 +192,30 @@ class ScriptThreads:
         return ident == self._still.main and waits_for_thread(stack[-1].file)
 
     def _is_joined(self, thread: threading.Thread) -> bool:
+        """Whether the main thread stands in this thread's `join`."""
         if self._still.spot(self._still.main).file != threading.__file__:
             return False
         return stacks.runs_method_of(stacks.frame_of(self._still.main), thread)
+
+
+def may_wait_for_gpu(thread: int) -> bool:
+    """Whether a thread may be asleep in CUDA. Mostly CUDA spins instead, which counts as work."""
+    reading = read_stack(thread)
+    if reading is None or reading.file.endswith(_WAITS_OF_PYTHON):
+        return False
+    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
+    if call is not None and call.name == "poll" and (polled := call.only_polled()):
+        return not descriptors.target_of(os.getpid(), polled[0]).startswith(("socket:", "pipe:"))
+    if call is not None and (call.is_sleep or call.name not in ("futex", "poll", "select")):
+        return False
+    # An executor's idle thread waits on a queue of C's, with no frame but Python's own.
+    return reading.line is not None or is_torchs(reading.file)
+
+
+def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
+    """Whether only another thread or a child can give this thread something to do."""
+    outside = [frame for frame in stack if not frame.file.endswith(_WAITS_OF_POOLS)]
+    if outside and outside[-1].file.endswith(_POOLS):
+        return True
+    call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
+    return call is not None and (call.needs_own_process or call.name == "wait4")

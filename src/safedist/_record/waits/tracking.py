@@ -1,4 +1,4 @@
-"""What the watchdog's looks have seen of one group's calls, and the waits that follow."""
+"""What the watchdog's looks have seen of one group's calls, and which are outstanding."""
 
 from __future__ import annotations
 
@@ -7,31 +7,21 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
-from ..._base.frames import Frame
-from ..._core import channels
 from ..._core.history import parse_signature
 from ..._core.snapshot import (
     DDP_BACKWARD,
-    POINT_TO_POINT,
     UNNAMED,
-    Evidence,
-    Wait,
     needs_everyone_in,
 )
-from ..._core.state import Count, Need
-from ..._core.waits.demands import root_of
 from ..._system.boxes.blackbox import RAISED
-from ..._system.torch_text import gloo_broadcast
 from ..calls.groups import Group, OpenCall
 from ..calls.sites import CallSite
 from .progress import Progress, ProgressSource, Unfinished
 
 #: A look comes this much after a call that only the counter shows, at most.
 _LOOK_PERIOD = 1.0
+#: The rooted collectives in which the root receives. In the others it sends.
 _TAKES_AT_ROOT = ("reduce", "gather")
-
-#: Stacks are sampled only after this long without progress, so a busy rank is never disturbed.
-QUIET = 0.4
 
 
 @dataclass
@@ -40,7 +30,7 @@ class Outstanding:
 
     call: OpenCall
     since: float
-    #: None where it has been issued, and nothing more is known.
+    #: None where the call has been issued, and nothing more is known.
     unfinished: Unfinished | None
 
 
@@ -60,12 +50,39 @@ class IssueTimes:
         return self._seen[min(bisect.bisect_left(self._seen, (position,)), len(self._seen) - 1)][1]
 
 
+class TrackedGroup:
+    """Owns a group's progress source, and when its counts last moved. Under the observer's lock."""
+
+    def __init__(self, group: Group, now: float) -> None:
+        self.group = group
+        self.source = ProgressSource()
+        #: torch's counter, the calls from Python and DDP's steps, as of the latest look.
+        self.counts = (0, 0, 0)
+        self.issued_at, self.finished_at = now, 0.0
+        self.issue_times = IssueTimes()
+        self._finished = group.finished
+
+    @property
+    def counter(self) -> int:
+        return self.counts[0]
+
+    def update(self, counter: int, now: float) -> None:
+        group = self.group
+        if (counts := (counter, group.calls, group.steps)) != self.counts:
+            self.counts, self.issued_at = counts, now
+        if group.finished != self._finished:
+            self._finished, self.finished_at = group.finished, now
+
+
 def find_outstanding(
     group: Group, rank: int, issued: int, progress: Progress, times: IssueTimes, in_teardown: bool
 ) -> list[Outstanding]:
     """The oldest calls that are known to be unfinished, or else the latest that could be."""
     calls = [call for call in list(group.log) if call.state != RAISED]
-    found = [Outstanding(call, call.since, Unfinished(0)) for call in _oldest(progress.transfers)]
+    found = [
+        Outstanding(call, call.since, Unfinished(0))
+        for call in _oldest_of_each_peer(progress.transfers)
+    ]
     oldest = None
     if (known := progress.collective) is not None:
         # A destroy that blocks stops torch's record, so only the latest is sure to be unfinished.
@@ -106,13 +123,14 @@ def is_queued(call: OpenCall, others: Iterable[Outstanding]) -> bool:
     return False
 
 
-def _oldest(transfers: Sequence[OpenCall]) -> list[OpenCall]:
-    """One for each peer and direction."""
+def _oldest_of_each_peer(transfers: Sequence[OpenCall]) -> list[OpenCall]:
+    """The oldest of these transfers for each peer and direction."""
     by_channel = {(call.site.op, call.site.peer): call for call in reversed(transfers)}
     return sorted(by_channel.values(), key=lambda call: call.index)
 
 
 def _call_at(group: Group, calls: Sequence[OpenCall], position: int, times: IssueTimes) -> OpenCall:
+    """The logged call at a position, or else an estimate of it."""
     found = next((call for call in reversed(calls) if call.position == position), None)
     if found is not None:
         return found
@@ -126,6 +144,7 @@ def _call_at(group: Group, calls: Sequence[OpenCall], position: int, times: Issu
 def _latest_to_need_others(
     group: Group, calls: Sequence[OpenCall], rank: int, issued: int, times: IssueTimes
 ) -> OpenCall | None:
+    """The latest collective that cannot end on this `rank` without other members."""
     collectives = [call for call in calls if not call.is_transfer]
     last = next((call for call in reversed(list(group.log)) if not call.is_transfer), None)
     if group.is_counted and issued > (max(last.position, last.last_position) if last else 0):
@@ -137,97 +156,6 @@ def _latest_to_need_others(
 
 
 def _only_gives(call: OpenCall, rank: int) -> bool:
+    """Whether this `rank` only sends in a rooted collective, and so may finish it alone."""
     root = parse_signature(call.site.signature).root
     return root is not None and (int(root) == rank) != (call.site.op in _TAKES_AT_ROOT)
-
-
-@dataclass
-class ObservedWait:
-    """A wait, with what is needed to find its lines later."""
-
-    wait: Wait
-    thread: int
-    issued_from: Frame | None
-    #: Whether it blocks before torch has counted its collective.
-    is_uncounted: bool = False
-
-
-class TrackedGroup:
-    """Owns a group's progress source, and when its counts last moved. Under the observer's lock."""
-
-    def __init__(self, group: Group, now: float) -> None:
-        self.group = group
-        self.source = ProgressSource()
-        #: torch's counter, the calls from Python and DDP's steps, as of the latest look.
-        self.counts = (0, 0, 0)
-        self.issued_at, self.finished_at = now, 0.0
-        self.issue_times = IssueTimes()
-        self._finished = group.finished
-
-    @property
-    def counter(self) -> int:
-        return self.counts[0]
-
-    def update(self, counter: int, now: float) -> None:
-        group = self.group
-        if (counts := (counter, group.calls, group.steps)) != self.counts:
-            self.counts, self.issued_at = counts, now
-        if group.finished != self._finished:
-            self._finished, self.finished_at = group.finished, now
-
-
-def timeout_of(group: Group, seconds: float) -> float | None:
-    """Of a wait of that age. Only for an old one is torch asked whether it has been changed."""
-    timeout = group.timeout_now() if seconds >= QUIET else group.timeout
-    return timeout and timeout + group.extension[0]
-
-
-def wait_in(call: OpenCall, evidence: Evidence, seconds: float, timeout: float | None) -> Wait:
-    site, group = call.site, call.group
-    return Wait(
-        key=f"{group.name}/{site.meeting or site.op}/{call.number or call.index or call.position}",
-        group=group.name,
-        op=site.op,
-        evidence=evidence,
-        seconds=seconds,
-        timeout=timeout,
-        number=call.number,
-        detail=site.detail,
-        peer=site.peer,
-        meeting=site.meeting,
-        signature=site.signature,
-        span=Count.exactly(call.position) if group.shares_positions and call.position else Count(),
-        tag=call.transfer[0],
-        ordinal=call.transfer[1],
-    )
-
-
-def needs_of(wait: Wait, group: Group, rank: int) -> list[Need]:
-    """What the peers must have issued before a wait of this `rank` can end."""
-    if wait.meeting:
-        return [Need(channels.of_meeting(wait.meeting), wait.number)]
-    if wait.op in POINT_TO_POINT:
-        counts = group.transfers
-        return counts.needs(rank, wait.op, wait.peer, wait.tag, wait.ordinal) if counts else []
-    needs = []
-    if wait.span.most and not group.skewed:
-        needs.append(Need(channels.COLLECTIVES, wait.span.most))
-    if group.compares_calls and wait.number:
-        needs.append(Need(channels.CALLS, wait.number))
-    elif group.compares_calls and wait.op == DDP_BACKWARD and _is_past_backward(wait, group):
-        # A peer that has begun the same pass may have stopped in the middle of it.
-        needs.append(Need(channels.BACKWARD_PASSES, group.backward_passes, suffices=False))
-    return needs
-
-
-def needed_in(wait: Wait, group: Group, rank: int) -> list[int]:
-    """The members without which a rooted collective cannot end on this `rank`, if that is known."""
-    if wait.op != "broadcast" or group.backend != "gloo":
-        return []
-    root = root_of(wait)
-    return [] if root is None else gloo_broadcast.needed_by(rank, root, group.members)
-
-
-def _is_past_backward(wait: Wait, group: Group) -> bool:
-    """Whether the wait is for the latest backward pass. A host may have run several steps ahead."""
-    return wait.span.most is None or wait.span.most >= group.backward_start
