@@ -25,15 +25,17 @@ from ..._record.waits.threads import may_wait_for_gpu
 from ..._system.proc import procfs
 from ..._system.proc.activity import Activity
 from ..._system.torch import cuda
-from ..obstacles.probe_stack import signs_of
+from ..obstacles.probe_stack import hints_in_stack
 
-#: Between two looks at the count of calls. Those at /proc cost far more, and are rarer.
+#: Seconds between two looks at the count of calls. Looks at /proc cost far more, and are rarer.
 _PERIOD = 1.0
 #: A look that comes this late shows that the process was suspended.
 _SUSPENDED = 3.0
 
 
-class _Look(NamedTuple):
+class _IdleLook(NamedTuple):
+    """One look at a rank whose count of `calls` stands still."""
+
     calls: int
     at: float
     #: When the rank was last seen to work, and when it last did more than a wait can explain.
@@ -66,7 +68,7 @@ class Idleness:
         self._store_ports, self._may_end_job = store_ports, stall_timeout is not None
         shortest = min(window, stall_timeout or window)
         self._period = min(max(shortest / 8, _PERIOD), IDLE_PERIOD)
-        self._latest: _Look | None = None
+        self._latest: _IdleLook | None = None
         self._stopped = threading.Event()
 
     def start(self) -> None:
@@ -76,15 +78,17 @@ class Idleness:
         self._stopped.set()
 
     def seconds(self) -> float:
+        """For how long the rank has done no work. 0 while it waits for other ranks."""
         look = self._current()
         return round(look.at - look.worked_at, 1) if look and not self._is_waiting() else 0.0
 
     def seconds_quiet(self) -> float:
-        """As `Snapshot.quiet`."""
+        """For how long the rank has done no more than a wait can explain."""
         look = self._current()
         return round(look.at - look.others_worked_at, 1) if look else 0.0
 
-    def _current(self) -> _Look | None:
+    def _current(self) -> _IdleLook | None:
+        """The latest look, unless it is old or the rank has made a call since."""
         look = self._latest
         is_current = look is not None and look.calls == self._calls() and not _is_old(look)
         return look if is_current else None
@@ -101,7 +105,7 @@ class Idleness:
         self._latest = None
 
     def _follow(self, calls: int) -> None:
-        """Until the rank makes a call."""
+        """Watch the rank's processes and stacks until it makes a call."""
         whole = Activity(os.getpid(), own_native_ids, self._store_ports)
         beside = Activity(
             os.getpid(), own_native_ids, self._store_ports, self._threads_that_may_spin
@@ -118,13 +122,16 @@ class Idleness:
             if not self._may_end_job or beside.has_worked() or has_moved:
                 others_worked_at = now
             seen |= lines
-            self._latest = _Look(calls, now, worked_at, others_worked_at)
+            self._latest = _IdleLook(calls, now, worked_at, others_worked_at)
             if self._stopped.wait(self._period):
                 break
         self._latest = None
 
     def _threads_that_may_spin(self) -> set[int]:
-        """While a rank waits, CUDA spins on the trainer, and NCCL on threads of its own."""
+        """The native ids of the threads whose use of the CPU is no work.
+
+        While a rank waits, CUDA spins on the trainer, and NCCL on threads of its own.
+        """
         if all(group.backend == "gloo" for group in self._recorder.groups.all()):
             return set()
         # A trainer that moves has gone on from its collective.
@@ -136,12 +143,13 @@ class Idleness:
         return {self._trainer(), *list(self._recorder.current)}
 
     def _has_excuse(self) -> bool:
+        """Whether the rank is stopped in a debugger, or its GPU may be at work."""
         threads = [thread.ident or 0 for thread in threads_of_script()]
-        obstacles = (signs_of(thread).obstacle for thread in threads)
+        obstacles = (hints_in_stack(thread).obstacle for thread in threads)
         if any(obstacle and obstacle.kind == DEBUGGER for obstacle in obstacles):
             return True
         return cuda.is_in_use() and (any(map(may_wait_for_gpu, threads)) or self._is_gpu_busy())
 
 
-def _is_old(look: _Look) -> bool:
+def _is_old(look: _IdleLook) -> bool:
     return time.monotonic() - look.at > IDLE_PERIOD + _SUSPENDED

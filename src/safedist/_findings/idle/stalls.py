@@ -1,4 +1,4 @@
-"""Ranks that are idle: those that others wait for, or all of them."""
+"""The rules on idle ranks: when to announce them, and when the stall timeout has passed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..._core.snapshot import UNRECORDED_WAITS, WORLD, Evidence, Phase, Presence
 from ..._core.waits.graph import Graph, WaitSet
 
 #: To be named, a rank is idle for this many of the job's usual steps.
-_STEPS = 5
+_IDLE_STEPS = 5
 #: In a younger wait, the idle rank may have gone back to work since its latest look.
 OUTLASTS_A_LOOK = IDLE_PERIOD + SETTLED
 
@@ -28,11 +28,11 @@ class Stall:
 
 
 def idle_notice_after(usual_step: float) -> float:
-    return max(IDLE_NOTICE, _STEPS * usual_step)
+    return max(IDLE_NOTICE, _IDLE_STEPS * usual_step)
 
 
 def all_idle_notice_after(usual_step: float, timeout: float | None) -> float:
-    return max(notice_after(timeout), _STEPS * usual_step)
+    return max(notice_after(timeout), _IDLE_STEPS * usual_step)
 
 
 def is_long_idle(snapshot: Snapshot) -> bool:
@@ -40,6 +40,7 @@ def is_long_idle(snapshot: Snapshot) -> bool:
 
 
 def stall_to_announce(graph: Graph) -> Stall | None:
+    """The ranks that have been idle for long enough to deserve a notice."""
     if (stall := _awaited(graph, OUTLASTS_A_LOOK)) is not None:
         if not all(snapshot.idle for snapshot in stall.ranks):
             return None  # the idle ones may be polling for the result of one that works
@@ -54,7 +55,10 @@ def stall_to_announce(graph: Graph) -> Stall | None:
 
 
 def expired_stall(graph: Graph) -> Stall | None:
-    """An idle rank may be polling for the result of another, so none may be at work."""
+    """The stall that has outlasted the stall timeout.
+
+    No rank may be at work, since an idle one may be polling for the result of another.
+    """
     limit = max((snapshot.stall_timeout or 0.0 for snapshot in graph.ranks.values()), default=0.0)
     if not limit or any(map(_may_work_alone, graph.ranks.values())):
         return None
@@ -73,7 +77,7 @@ def expired_stall(graph: Graph) -> Stall | None:
 
 
 def _may_work_alone(snapshot: Snapshot) -> bool:
-    """Nothing more is heard of a rank that has destroyed its group, until its script ends."""
+    """Whether the rank has destroyed its group. Nothing is then heard until its script ends."""
     return snapshot.phase == Phase.LEFT and snapshot.presence != Presence.DEAD
 
 
@@ -82,6 +86,7 @@ def _timeout_of(snapshot: Snapshot) -> float | None:
 
 
 def _holding_up(graph: Graph, seconds: float) -> list[WaitSet]:
+    """The wait sets in which some script has been held up for at least `seconds`."""
     return [
         wait_set
         for wait_set in graph.wait_sets
@@ -97,12 +102,14 @@ def _holds_up_script(wait: Wait) -> bool:
 
 
 def _awaited(graph: Graph, seconds: float) -> Stall | None:
+    """The ranks at the end of the waits that have lasted `seconds`, whether idle or not."""
     wait_sets = _holding_up(graph, seconds)
     roots = [graph.ranks[rank] for rank in sorted(graph.roots(wait_sets))]
     return Stall(roots, wait_sets) if roots else None
 
 
 def _whole_job(graph: Graph) -> Stall | None:
+    """All ranks that are left, if every one of them is idle."""
     running = [snapshot for snapshot in graph.ranks.values() if not snapshot.gone]
     is_idle = bool(running) and all(s.presence == Presence.LIVE and s.idle for s in running)
     is_idle = is_idle and not any(map(_may_work_alone, graph.ranks.values()))

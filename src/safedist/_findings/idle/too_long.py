@@ -1,4 +1,4 @@
-"""What is said of idle ranks: as a notice, and once the stall timeout has passed."""
+"""The findings of the stall timeout, and the notices on idle ranks that come before it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..._base.timing import SETTLED
 from ..._core.snapshot import Announcement, Snapshot
 from ..._core.waits.graph import Graph
 from .. import kinds
-from ..finding import Finding, Words, numbers
+from ..finding import Finding, Words, it_or_them, numbers
 from ..hangs.stuck import Stuck, advice_on_stuck
 from ..mistake import advice_on
 from ..obstacles.holdups import Holdup, advice_on_holdup
@@ -25,7 +25,7 @@ _IF_MEANT = "If such a pause is meant, raise stall_timeout or SAFEDIST_STALL_TIM
 
 @dataclass(frozen=True)
 class IdleTooLong(Stuck):
-    """The timeout has not come, but they have been idle for the stall timeout."""
+    """Others wait for `ranks`, which have been idle for the stall timeout."""
 
     def words(self) -> Words:
         waiters = self.waits.keys() - self.culprits
@@ -57,11 +57,11 @@ class NoProgress(Finding):
 
 def waited_for(ranks: Sequence[Snapshot], waiters: Collection[int]) -> str:
     """The summary of the notice on a wait for idle ranks."""
-    them = "it" if len(ranks) == 1 else "them"
-    return f"{_idle_for(ranks)}, and {name_ranks(waiters, 'waits', 'wait')} for {them}"
+    return f"{_idle_for(ranks)}, and {name_ranks(waiters, 'waits', 'wait')} for {it_or_them(ranks)}"
 
 
 def whole_job(stall: Stall, graph: Graph) -> Announcement:
+    """The notice on a job in which every rank is idle."""
     limit = stall.ranks[0].stall_timeout
     outlook = "without a stall timeout, nothing ends that"
     if limit is not None:
@@ -76,7 +76,7 @@ def whole_job(stall: Stall, graph: Graph) -> Announcement:
 
 
 def idle_ranks(ranks: Sequence[Snapshot]) -> str:
-    """Empty if none is."""
+    """A sentence on the idle ones among `ranks`, for `safedist status`. Empty if none is idle."""
     idle = [snapshot for snapshot in ranks if snapshot.idle >= SETTLED]
     if not idle:
         return ""

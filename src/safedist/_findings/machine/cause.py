@@ -24,7 +24,7 @@ from . import known_errors
 from .describe_signs import RELIEF, describe_sign
 from .known_errors import EITHER, KnownError, find_known_error, known_error
 
-#: A link that went down this long before the waits began still counts.
+#: A link that went down this many seconds before the waits began still counts.
 _LINK_SLACK = 120.0
 #: No machine can make a rank wait for one of these.
 _OWN_OBSTACLES = (obstacle.PROMPT, obstacle.DEBUGGER, obstacle.FORKED_LOCK)
@@ -83,9 +83,8 @@ def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
     cause, seen = _from_errors(finding, culprits, ranks), _signs_of_job(ranks)
     # A failed kernel looks like the script's fault on several hosts, unless a GPU says otherwise.
     is_kernel = cause.error is not None and cause.error.name == "kernel-failed"
-    if (cause.name in (causes.UNKNOWN, causes.MACHINE) or is_kernel) and not _is_held_up_on_host(
-        finding
-    ):
+    may_be_machine = is_kernel or cause.name in (causes.UNKNOWN, causes.MACHINE)
+    if may_be_machine and not _is_held_up_on_host(finding):
         hosts = {snapshot.host for snapshot in cause.raised_by or culprits}
         near = [entry for entry in seen if entry.host in hosts or not hosts]
         if faults := list(_faults(finding, cause.error, near, ranks)):
@@ -98,7 +97,7 @@ def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
 
 
 def slowing_signs(slow: Collection[int], ranks: Mapping[int, Snapshot]) -> list[HostSign]:
-    """Those of the hosts and the GPUs of the `slow` ranks. Any rank of a host may have seen one."""
+    """What may slow the hosts and GPUs of the `slow` ranks. Any rank of a host may have seen it."""
     places = {(ranks[rank].host, ranks[rank].gpu) for rank in slow if rank in ranks}
     return [
         seen
@@ -114,6 +113,7 @@ def slowing_signs(slow: Collection[int], ranks: Mapping[int, Snapshot]) -> list[
 def _from_errors(
     finding: Finding, culprits: Sequence[Snapshot], ranks: Mapping[int, Snapshot]
 ) -> Cause:
+    """The cause as the finding and the ranks' exceptions show it, without the signs of hosts."""
     usual = _usual_cause(finding)
     if usual != causes.UNKNOWN and finding.kind != kinds.RANK_CRASHED:
         return Cause(usual)
@@ -148,21 +148,22 @@ def _usual_cause(finding: Finding) -> str:
 
 
 def _is_held_up_on_host(finding: Finding) -> bool:
-    """By a file, a socket, a lock or a child, for which a faulty GPU is no reason."""
+    """Whether a rank is stuck on a file, socket, lock or child, which no faulty GPU explains."""
     if not isinstance(finding, Stuck):
         return False
     return bool(finding.loader or (finding.holdup and finding.holdup.is_lasting))
 
 
 def _known_error_of(error: Error) -> KnownError | None:
-    """The exceptions that led to it count too. Lines of source, which are indented, do not."""
+    """The entry for `error` or for an exception that led to it. Lines of source do not count."""
+    # Lines of source are indented.
     messages = [line for line in error.traceback.splitlines() if not line.startswith(" ")]
     own, chained = map(find_known_error, (error.headline, "\n".join(messages)))
     return own if own and own.cause == causes.CODE else chained or own
 
 
 def _signs_of_job(ranks: Mapping[int, Snapshot]) -> list[HostSign]:
-    """Each once, and none of a GPU that another job on the same host has."""
+    """All ranks' signs, each once, without those of GPUs that belong to other jobs."""
     gpus: dict[str, set[str]] = defaultdict(set)
     found: dict[tuple[object, ...], HostSign] = {}
     for snapshot in ranks.values():
@@ -210,7 +211,7 @@ def _was_killed_for_memory(error: KnownError | None, culprits: Sequence[Snapshot
 
 
 def with_cause(report: Report, cause: Cause) -> Report:
-    """For a report on a finding."""
+    """Add the cause to the report on a finding, with the advice that follows from it."""
     hosts = cause.faulty_hosts or _hosts_of_culprits(report)
     why = _why(cause)
     if cause.name == causes.MACHINE:
@@ -234,7 +235,7 @@ def with_cause(report: Report, cause: Cause) -> Report:
 
 
 def blaming(report: Report, cause: str, hosts: Sequence[str] = ()) -> Report:
-    """For a report that rests on no finding."""
+    """Add the cause to a report that rests on no finding."""
     names = sorted(set(hosts)) or _hosts_of_culprits(report)
     words = IN_WORDS[cause] + (f" {_list(names)}" if cause == causes.MACHINE and names else "")
     return replace(report, cause=cause, cause_summary=words, culprit_hosts=names)
@@ -261,7 +262,7 @@ def with_exclusion(report: Report, scheduler: str) -> Report:
 
 
 def with_earlier_culprits(report: Report, times: Mapping[str, int]) -> Report:
-    """`times` says in how many earlier attempts each host was a culprit."""
+    """Warn of hosts that were culprits before. `times` says in how many attempts each was."""
     again = [
         f"{host} was also the culprit in {plural(times[host], 'earlier attempt')} of this job"
         for host in report.culprit_hosts
@@ -283,6 +284,7 @@ def _hosts_of_culprits(report: Report) -> list[str]:
 
 
 def _why(cause: Cause) -> str:
+    """The deciding signs, or else what the error means. Empty if there is neither."""
     if cause.deciding:
         several = len({seen.host for seen in cause.deciding}) > 1
         return "; ".join(
@@ -297,7 +299,7 @@ def _why(cause: Cause) -> str:
 
 
 def _advice(cause: Cause, why: str) -> str:
-    """Empty where the finding's own advice stands."""
+    """The advice that follows from the cause. Empty where the finding's own stands."""
     error = cause.error
     if cause.name == causes.MACHINE:
         return _advice_on_machine(cause)
@@ -314,7 +316,7 @@ def _advice(cause: Cause, why: str) -> str:
 
 
 def _advice_on_machine(cause: Cause) -> str:
-    """`with_exclusion` completes it. It ends in a comma where excluding may not help."""
+    """Advice for `with_exclusion` to complete. It ends in a comma if excluding may not help."""
     hosts, error = _list(cause.faulty_hosts), cause.error
     if error is not None and error.part == known_errors.DISK:
         error = known_error("disk-full") if cause.deciding else error

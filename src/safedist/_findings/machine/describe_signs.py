@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._base.text import plural
 from ..._core.evidence import signs
-from ..._core.evidence.signs import Grower, Sign
+from ..._core.evidence.signs import Sign
 
 _XIDS = {
     13: "an exception in a kernel",
@@ -25,6 +25,7 @@ _GROWERS = {
     signs.LOADER_WORKERS: "rank {}'s loader workers grow",
     signs.CHILDREN: "rank {}'s child processes grow",
 }
+#: What to do about each resource that runs out.
 RELIEF = {
     signs.MEMORY: "Look for what is kept from step to step, or ask for more memory.",
     signs.DISK: "Free some space, or keep fewer checkpoints.",
@@ -34,11 +35,11 @@ RELIEF = {
 
 
 def describe_sign(sign: Sign) -> str:
-    """A clause that does not name the host."""
+    """What the sign shows, as a clause that does not name the host."""
     if sign.kind in signs.RESOURCES:
         trend = f", and {_growth(sign)}" if sign.per_second else ""
         return describe_use(sign) + trend
-    gpu, port, count = name_gpu(sign), f"InfiniBand port {sign.subject}", sign.value
+    gpu, port, count = _name_gpu(sign), f"InfiniBand port {sign.subject}", sign.value
     meaning = f" ({_XIDS[count]})" if count in _XIDS else ""
     by_nccl = f"NCCL's own monitor gets no answer from rank {sign.subject} at {sign.detail}"
     return {
@@ -66,7 +67,7 @@ def describe_use(sign: Sign) -> str:
     return f"{what} is at {_amount(sign, sign.value)} of {_amount(sign, sign.limit)}"
 
 
-def name_gpu(sign: Sign) -> str:
+def _name_gpu(sign: Sign) -> str:
     return f"GPU {sign.subject}" + (f" [{sign.detail}]" if sign.detail else "")
 
 
@@ -83,7 +84,7 @@ def shortage(host: str, sign: Sign) -> str:
 
 
 def _growth(sign: Sign) -> str:
-    grower: Grower | None = sign.grower
+    grower = sign.grower
     who = _GROWERS.get(grower.part, "rank {} grows").format(grower.rank) if grower else "use grows"
     per_minute = 60 * (grower or sign).per_second
     if sign.kind == signs.FILES and per_minute < 1:

@@ -14,18 +14,59 @@ from ..._core.evidence import signs
 from ..._core.evidence.signs import Sign
 from ..._system.proc import procfs
 
-#: Hardware slowdown, heat, and the power brake. The power cap, 0x4, is normal under load.
+#: NVML's reasons for throttling: hardware slowdown, heat,
+#: and the power brake. The power cap, 0x4, is normal under load.
 _SLOWED_DOWN = 0x8 | 0x20 | 0x40 | 0x80
-#: A broken GPU can report without end.
+#: Events that are read at a time. A broken GPU can report without end.
 _MOST_EVENTS = 64
 
 _DOWNED = "link_downed"
 #: port_xmit_wait and port_xmit_discards are left out, since congestion raises them.
 _COUNTERS = (_DOWNED, "link_error_recovery", "symbol_error", "port_rcv_errors")
 
-#: Most jobs with a limit reach it now and then.
+#: The share of periods in which the CPU limit must bite. Most jobs reach theirs now and then.
 _MOSTLY = 0.5
 _FEWEST_PERIODS = 20
+
+
+class Devices:
+    """Owns the three readers below, and lets one thread at a time at each. Any call may hang."""
+
+    def __init__(self) -> None:
+        self._gpus: Gpus | None = None
+        self._ports: Ports | None = None
+        self._cpu: CpuThrottling | None = None
+        self._gpu_lock, self._port_lock = threading.Lock(), threading.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._cpu is None and not (self._gpus and self._gpus.count)
+
+    def follow_gpus(self) -> None:
+        """Begin to listen for Xids. NVML keeps none from before this."""
+        with self._gpu_lock:
+            self._gpus = self._gpus or Gpus()
+
+    def follow_host(self) -> None:
+        self._ports, self._cpu = Ports(), CpuThrottling()
+
+    def host_signs(self) -> list[Sign]:
+        with self._port_lock:
+            found = self._ports.signs(CLOCK.now()) if self._ports else []
+        return found + (self._cpu.signs() if self._cpu else [])
+
+    def gpu_signs(self) -> list[Sign]:
+        with self._gpu_lock:
+            return self._gpus.signs() if self._gpus else []
+
+    def is_gpu_busy(self, name: str) -> bool:
+        with self._gpu_lock:
+            return self._gpus is not None and self._gpus.is_busy(name)
+
+    def close(self) -> None:
+        with self._gpu_lock:
+            if self._gpus is not None:
+                self._gpus.close()
 
 
 class _Gpu(NamedTuple):
@@ -121,7 +162,7 @@ class Gpus:
             yield Sign(signs.GPU_THROTTLED, gpu.number, detail=gpu.uuid)
 
     def _ecc_errors(self, handle: Any) -> int:
-        """Since the driver was loaded; 0 for a GPU without ECC. It raises if the GPU is lost."""
+        """The count since the driver was loaded, or 0 without ECC. Raises if the GPU is lost."""
         nvml = self._nvml
         kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
         try:
@@ -132,7 +173,7 @@ class Gpus:
             return 0
 
     def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """None where this GPU or this driver has no answer."""
+        """Call NVML. None where this GPU or this driver has no answer."""
         with contextlib.suppress(self._nvml.NVMLError):
             return function(*arguments)
         return None
@@ -170,7 +211,7 @@ class Ports:
 
 
 def _is_active(folder: str) -> bool:
-    """The file reads as "4: ACTIVE"."""
+    """Whether the port is up. Its state then reads as "4: ACTIVE"."""
     return "ACTIVE" in procfs.read(f"{folder}/state")
 
 
@@ -179,13 +220,16 @@ def _counter(folder: str, name: str) -> int | None:
 
 
 def _name(folder: str) -> str:
-    """As NCCL_IB_HCA has it: "mlx5_0:1"."""
+    """The name of the port, as NCCL_IB_HCA has it: "mlx5_0:1"."""
     path = PurePosixPath(folder)
     return f"{path.parent.parent.name}:{path.name}"
 
 
 class CpuThrottling:
-    """Owns the counts from when it was made. Any thread may call it."""
+    """Tells how often the CPU limit has held the job back since this was made.
+
+    Any thread may call it.
+    """
 
     def __init__(self, root: str = "") -> None:
         files = (f"{folder}/cpu.stat" for folder in procfs.cgroup_folders("cpu", root))
@@ -200,43 +244,3 @@ class CpuThrottling:
             if periods >= _FEWEST_PERIODS and throttled >= _MOSTLY * periods:
                 return [Sign(signs.CPU_THROTTLED, value=100 * throttled // periods)]
         return []
-
-
-class Devices:
-    """Owns the probes, and lets one thread at a time at each. Every call may hang."""
-
-    def __init__(self) -> None:
-        self._gpus: Gpus | None = None
-        self._ports: Ports | None = None
-        self._cpu: CpuThrottling | None = None
-        self._gpu_lock, self._port_lock = threading.Lock(), threading.Lock()
-
-    @property
-    def is_empty(self) -> bool:
-        return self._cpu is None and not (self._gpus and self._gpus.count)
-
-    def follow_gpus(self) -> None:
-        """NVML keeps no Xid from before this."""
-        with self._gpu_lock:
-            self._gpus = self._gpus or Gpus()
-
-    def follow_host(self) -> None:
-        self._ports, self._cpu = Ports(), CpuThrottling()
-
-    def host_signs(self) -> list[Sign]:
-        with self._port_lock:
-            found = self._ports.signs(CLOCK.now()) if self._ports else []
-        return found + (self._cpu.signs() if self._cpu else [])
-
-    def gpu_signs(self) -> list[Sign]:
-        with self._gpu_lock:
-            return self._gpus.signs() if self._gpus else []
-
-    def is_gpu_busy(self, name: str) -> bool:
-        with self._gpu_lock:
-            return self._gpus is not None and self._gpus.is_busy(name)
-
-    def close(self) -> None:
-        with self._gpu_lock:
-            if self._gpus is not None:
-                self._gpus.close()

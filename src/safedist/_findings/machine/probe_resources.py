@@ -20,9 +20,11 @@ with contextlib.suppress(ImportError):  # without it, no job is watched
 
 SHARED_MEMORY = "/dev/shm"
 
-#: Shares of the limit. Weighing processes takes a while, so it is done only a few times.
-_FIRST_AT, _STEP, _ENOUGH_GROWTH = 0.7, 0.05, 0.03
-
+#: Weighing processes takes a while, so it is done only at these shares of the limit.
+_FIRST_AT, _STEP = 0.7, 0.05
+#: The growth, as a share of the limit, from which it can be told who grows.
+_ENOUGH_GROWTH = 0.03
+#: Seconds for which a shortage is kept after the resource was last nearly full.
 _REMEMBERED_FOR = 120.0
 
 
@@ -41,7 +43,7 @@ class Gauge(NamedTuple):
 
 
 def memory_gauges(root: str = "") -> list[Gauge]:
-    """The host's, and the tightest cgroup's. Neither counts the page cache, which gives way."""
+    """The memory of the host and of the tightest cgroup, without the page cache, which yields."""
 
     def of_host() -> tuple[int, int]:
         info = procfs.read_table(f"{root}/proc/meminfo")
@@ -68,7 +70,7 @@ def shared_memory_gauge() -> Gauge:
 
 
 def disk_gauges(folders: Iterable[str]) -> list[Gauge]:
-    """One for each file system that has one of `folders`, or will. A dead mount makes it hang."""
+    """A gauge for each file system that has one of `folders`, or will. A dead mount hangs it."""
     by_device: dict[int, str] = {}
     for folder in map(os.path.abspath, folders):
         while not os.path.exists(folder):
@@ -92,54 +94,9 @@ def _memory_limit(folder: str) -> int:
 
 
 def _space(folder: str) -> tuple[int, int]:
-    """The blocks that only root may use count as in use."""
+    """The bytes in use and in all. Blocks that only root may use count as in use."""
     status = os.statvfs(folder)
     return (status.f_blocks - status.f_bavail) * status.f_frsize, status.f_blocks * status.f_frsize
-
-
-class Growers:
-    """Owns the earlier sizes of the job's processes. Only the thread that samples calls it."""
-
-    def __init__(self, pids: Callable[[], Mapping[int, int]]) -> None:
-        """`pids` gives those of this host's ranks."""
-        self._pids = pids
-        self._earlier: list[tuple[int, Counter[tuple[int, str]]]] = []
-
-    def note(self, reading: Sign) -> None:
-        last = self._earlier[-1][0] if self._earlier else 0
-        if reading.value >= max(_FIRST_AT * reading.limit, last + _STEP * reading.limit):
-            self._earlier.append((reading.value, self._sizes()))
-
-    def find(self, reading: Sign) -> Grower | None:
-        """None if the job's own processes do not account for it."""
-        for used, before in reversed(self._earlier):
-            growth = reading.value - used
-            if growth >= _ENOUGH_GROWTH * reading.limit:
-                grown = self._sizes() - before
-                if sum(grown.values()) < growth / 2:
-                    return None
-                (((rank, part), amount),) = grown.most_common(1)
-                return Grower(rank, part, reading.per_second * min(amount / growth, 1.0))
-        return None
-
-    def _sizes(self) -> Counter[tuple[int, str]]:
-        pids = self._pids()
-        sizes: Counter[tuple[int, str]] = Counter()
-        families = procfs.trees(pids.values())
-        for rank, pid in pids.items():
-            sizes[rank, signs.RANK_ITSELF] = _size(pid)
-            for child in families[pid][1:]:
-                is_loader = procfs.read(f"/proc/{child}/comm").strip() == WORKER_NAME
-                sizes[rank, signs.LOADER_WORKERS if is_loader else signs.CHILDREN] += _size(child)
-        return sizes
-
-
-def _size(pid: int) -> int:
-    """A forked worker that copies its parent's pages grows in Pss, and not in Rss."""
-    sizes = procfs.read_table(f"/proc/{pid}/smaps_rollup")
-    if "Pss_Anon" in sizes:
-        return (sizes["Pss_Anon"] + sizes.get("Pss_Shmem", 0)) << 10
-    return sizes.get("Pss", 0) << 10
 
 
 class Forecast:
@@ -169,3 +126,49 @@ class Forecast:
                 sign.grower = growers.find(sign) if is_memory else None
                 self._shortages[gauge], self._short_at[gauge] = sign, now
         self.signs = list(self._shortages.values())
+
+
+class Growers:
+    """Finds which of the job's processes grows. Only the thread that samples calls it."""
+
+    def __init__(self, pids: Callable[[], Mapping[int, int]]) -> None:
+        """`pids` gives the pid of each rank on this host."""
+        self._pids = pids
+        self._earlier: list[tuple[int, Counter[tuple[int, str]]]] = []
+
+    def note(self, reading: Sign) -> None:
+        """Weigh the job's processes, if use has grown by a step since the last time."""
+        last = self._earlier[-1][0] if self._earlier else 0
+        if reading.value >= max(_FIRST_AT * reading.limit, last + _STEP * reading.limit):
+            self._earlier.append((reading.value, self._sizes()))
+
+    def find(self, reading: Sign) -> Grower | None:
+        """The part of the job that has grown most. None if the job does not account for it."""
+        for used, before in reversed(self._earlier):
+            growth = reading.value - used
+            if growth >= _ENOUGH_GROWTH * reading.limit:
+                grown = self._sizes() - before
+                if sum(grown.values()) < growth / 2:
+                    return None
+                (((rank, part), amount),) = grown.most_common(1)
+                return Grower(rank, part, reading.per_second * min(amount / growth, 1.0))
+        return None
+
+    def _sizes(self) -> Counter[tuple[int, str]]:
+        pids = self._pids()
+        sizes: Counter[tuple[int, str]] = Counter()
+        families = procfs.trees(pids.values())
+        for rank, pid in pids.items():
+            sizes[rank, signs.RANK_ITSELF] = _size(pid)
+            for child in families[pid][1:]:
+                is_loader = procfs.read(f"/proc/{child}/comm").strip() == WORKER_NAME
+                sizes[rank, signs.LOADER_WORKERS if is_loader else signs.CHILDREN] += _size(child)
+        return sizes
+
+
+def _size(pid: int) -> int:
+    """The bytes of a process, as Pss: a worker that copies its parent's pages keeps its Rss."""
+    sizes = procfs.read_table(f"/proc/{pid}/smaps_rollup")
+    if "Pss_Anon" in sizes:
+        return (sizes["Pss_Anon"] + sizes.get("Pss_Shmem", 0)) << 10
+    return sizes.get("Pss", 0) << 10

@@ -1,4 +1,4 @@
-"""Telling a leak from a cache that levels off, a spike, or a job that is merely large. Pure."""
+"""Telling a leak from a cache that levels off, a spike, or a job that is merely large."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class Trend:
 
 
 def _steady_rate(times: Sequence[float], used: Sequence[int], limit: int) -> float:
-    """Compares the lowest points of four quarters, which no spike can move."""
+    """The growth in a second, if it is steady and will soon reach `limit`. Otherwise 0.
+
+    It compares the lowest points of four quarters, which no spike can move.
+    """
     quarter, left = len(used) // 4, limit - used[-1]
     floors = [min(used[start : start + quarter]) for start in range(0, len(used), quarter)]
     rises = [later - earlier for earlier, later in zip(floors, floors[1:])]

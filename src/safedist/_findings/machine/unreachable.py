@@ -15,7 +15,7 @@ from ..hangs.undecided import Unexplained
 
 @dataclass(frozen=True)
 class Unreachable(Fault):
-    """NCCL has heard nothing from them for a minute, which no rank that only waits does."""
+    """NCCL has heard nothing from `ranks` for a minute. A rank that only waits still answers."""
 
     kind = kinds.RANK_DIED
 
@@ -28,7 +28,7 @@ class Unreachable(Fault):
 
 
 def name_unreachable(finding: Finding | None, case: Case) -> Finding | None:
-    """It only replaces a finding that names nobody."""
+    """Replace a finding that names nobody, if NCCL has given up some ranks for dead."""
     if not isinstance(finding, Unexplained):
         return finding
     seen = (sign for snapshot in case.ranks.values() for sign in snapshot.signs)

@@ -1,4 +1,4 @@
-"""The report on weights that have drifted apart. Pure."""
+"""The report on weights that have drifted apart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ def drift_report(
     has_ddp: bool,
     line: str,
 ) -> Report:
-    """`sides` are the ranks with equal weights, largest first; the first few have `digests`."""
+    """`sides` are the sets of ranks with equal weights, largest first.
+
+    The first few sides have `digests`, by parameter. On the `bypassing` ranks, DDP's forward has
+    not run since the weights last agreed.
+    """
     names = list(dict.fromkeys(name for variant in digests for name in variant))
     rows = []
     for name in names:

@@ -11,9 +11,12 @@ from ..._core.evidence import obstacle as obstacles
 from ..._core.evidence.obstacle import Obstacle, Process
 from ..._core.snapshot import Evidence, Presence, Snapshot, Wait
 from ..._core.waits.graph import Graph
+from ..finding import it_or_them
 
 _MOST_HOLDERS = 3
-#: A rank that has been in a read for less than this was only caught in passing.
+#: Any script is in such calls now and then, so they count only if they last.
+_MAY_PASS = (obstacles.FILE, obstacles.SOCKET)
+#: A rank that has been in one for fewer seconds than this was only caught in passing.
 _NOTEWORTHY = 1.0
 _DOING = {
     obstacles.PROMPT: "waiting for input on stdin",
@@ -45,7 +48,7 @@ _TO_TRY = {
 
 @dataclass(frozen=True)
 class Holder:
-    """A process that holds a lock. `rank` is the one that it is, or else is a child of."""
+    """A process that holds a lock. It is `rank` itself, a child of `rank`, or of no rank."""
 
     process: Process
     rank: int | None
@@ -61,11 +64,12 @@ class Holdup:
     holders: Sequence[Holder]
     #: Whether this explains the wait. If not, the rank may only have been caught in passing.
     is_lasting: bool
-    #: Whether something is seen to go on that more time could let finish.
+    #: Whether more time may help, as for a compiler or a child that is at work.
     may_be_slow: bool
 
     @property
     def holding_ranks(self) -> list[int]:
+        """The other ranks that themselves hold the lock."""
         ranks = (h.rank for h in self.holders if h.is_rank_itself)
         return [rank for rank in ranks if rank is not None and rank != self.rank]
 
@@ -85,6 +89,7 @@ def holdups_of(late: Sequence[Snapshot], graph: Graph, waits: Mapping[int, Wait]
 
 
 def lock_cycle(holdups: Sequence[Holdup], graph: Graph) -> LockCycle | None:
+    """The first lock whose holder waits, directly or not, for a rank that waits for the lock."""
     for holdup in holdups:
         holders = {
             rank: wait
@@ -122,7 +127,7 @@ def _holdup(snapshot: Snapshot, obstacle: Obstacle, graph: Graph, waited: float)
     neighbours = [s for s in graph.ranks.values() if s.host == snapshot.host]
     holders = [_holder(process, neighbours) for process in obstacle.holders or ()]
     kind = obstacle.kind
-    is_lasting = kind not in (obstacles.FILE, obstacles.SOCKET) or obstacle.seconds >= waited / 3
+    is_lasting = kind not in _MAY_PASS or obstacle.seconds >= waited / 3
     may_be_slow = (
         not is_lasting
         or kind in (obstacles.COMPILER, obstacles.BUILD)
@@ -147,7 +152,7 @@ def name_activity(snapshot: Snapshot) -> str:
     if obstacle and obstacle.child:
         doing = "" if snapshot.activity else f"waiting for child {_name(obstacle.child)}"
     elif obstacle:
-        may_pass = obstacle.kind in (obstacles.FILE, obstacles.SOCKET)
+        may_pass = obstacle.kind in _MAY_PASS
         doing = "" if may_pass and obstacle.seconds < _NOTEWORTHY else _doing(obstacle)
     return ", ".join(filter(None, (snapshot.activity, doing)))
 
@@ -162,7 +167,7 @@ def advice_on_holdup(holdup: Holdup) -> str:
     doing = _doing(obstacle) + (f", on the {obstacle.mount}" if obstacle.mount else "")
     if not holdup.is_lasting:
         return f"{who} was last seen {doing}."
-    if obstacle.kind in (obstacles.FILE, obstacles.SOCKET) and obstacle.seconds >= _NOTEWORTHY:
+    if obstacle.kind in _MAY_PASS and obstacle.seconds >= _NOTEWORTHY:
         lasted = format_duration(obstacle.seconds)
         fact = f"{who} is {doing}, and that one call has not returned for at least {lasted}."
     else:
@@ -171,11 +176,10 @@ def advice_on_holdup(holdup: Holdup) -> str:
 
 
 def summary_of_cycle(cycle: LockCycle) -> str:
-    them = "it" if len(cycle.waiters) == 1 else "them"
     return (
         f"{name_ranks(cycle.waiters, 'waits', 'wait')} for the lock on "
         f"{cycle.holdup.obstacle.target}, which {name_ranks(cycle.holders, 'holds', 'hold')} "
-        f"while waiting for {them}"
+        f"while waiting for {it_or_them(cycle.waiters)}"
     )
 
 
@@ -188,7 +192,7 @@ def advice_on_cycle(cycle: LockCycle) -> str:
 
 
 def _doing(obstacle: Obstacle) -> str:
-    """Empty for a kind that a later version has written."""
+    """What a process with this obstacle is doing. Empty for a kind that has no words here."""
     is_socket = obstacle.kind == obstacles.SOCKET
     text = _ON_SOCKET.get(obstacle.action, "") if is_socket else _DOING.get(obstacle.kind, "")
     return text.format(target=obstacle.target, action=obstacle.action)

@@ -19,11 +19,11 @@ from ..._system.proc.syscalls import Syscall, syscall_of, wakeups
 from ..._system.python import sources, stacks
 from ..._system.torch_text.frames import loader_workers
 from . import probe_kernel
-from .probe_stack import Signs, signs_of
+from .probe_stack import StackHints, hints_in_stack
 
-#: For a glance, and for a search through other processes. The judge does not wait much longer.
+#: Seconds for a glance, and for a search of other processes. The judge does not wait much longer.
 _GLANCE, _SEARCH = 0.25, 0.6
-#: A signal wakes a thread, which then goes back into the same call.
+#: So many wakeups do not end a call: a signal wakes a thread, which goes back into the same one.
 _WAKEUPS_BY_SIGNALS = 2
 
 
@@ -48,37 +48,39 @@ class ObstacleFinder:
         self._has_woken = False
 
     def glance(self, trainer: int) -> Obstacle | None:
-        """Cheap enough for every snapshot: it looks at no other process but an awaited child."""
+        """The trainer's obstacle, cheaply enough for every snapshot.
+
+        It looks at no other process but an awaited child.
+        """
         self._trainer = trainer
         return _in_time(
-            lambda: self._glance(signs_of(trainer), _call_of(trainer), trainer), _GLANCE
+            lambda: self._glance(hints_in_stack(trainer), _call_of(trainer), trainer), _GLANCE
         )
 
     def search(self, seen: Obstacle | None) -> Obstacle | None:
         """For a failed job: add to a glance who holds a lock, and what the children wait for."""
         return _in_time(lambda: self._search(self._trainer, seen), _SEARCH) or seen
 
-    def _glance(self, signs: Signs, call: Syscall | None, trainer: int) -> Obstacle | None:
+    def _glance(self, hints: StackHints, call: Syscall | None, trainer: int) -> Obstacle | None:
         seconds = self._seconds_in(call, trainer)
         in_call = probe_kernel.obstacle_in(call) if call else None
         if in_call is not None:
             in_call.seconds = seconds
         # A compiler or a polled lock on a dead mount is held up by the mount.
-        if signs.obstacle and not (in_call and in_call.kind == FILE and seconds > 1):
-            return signs.obstacle
-        pid = signs.child or (call.integer(0) if call and call.name == "wait4" else 0)
+        if hints.obstacle and not (in_call and in_call.kind == FILE and seconds > 1):
+            return hints.obstacle
+        pid = hints.child or (call.integer(0) if call and call.name == "wait4" else 0)
         if in_call is None and pid > 0 and (child := procfs.process(pid)):
             return Obstacle(CHILD, child=child)
         return in_call
 
     def _seconds_in(self, call: Syscall | None, trainer: int) -> float:
+        """For how long the trainer has been seen to sleep in this one call."""
         if call is None:
             self._sleep = None
             return 0.0
-        now, before = (
-            _Sleep(call, wakeups(call.pid, native_id_of(trainer)), time.monotonic()),
-            self._sleep,
-        )
+        now = _Sleep(call, wakeups(call.pid, native_id_of(trainer)), time.monotonic())
+        before = self._sleep
         is_same_call = before is not None and before.call == call
         self._has_woken = before is not None and now.wakeups > before.wakeups + _WAKEUPS_BY_SIGNALS
         if before and is_same_call and not self._has_woken:
@@ -102,26 +104,26 @@ class ObstacleFinder:
         return _with_holders(seen, os.path.join(os.path.realpath(folder), name), kind, deadline)
 
     def _find_unseen(self, trainer: int, call: Syscall | None, deadline: float) -> Obstacle | None:
-        """The waits that a glance cannot explain."""
-        signs = signs_of(trainer)
+        """Look for the waits that a glance cannot explain."""
+        hints = hints_in_stack(trainer)
         if workers := loader_workers(stacks.frame_of(trainer)):
             found = probe_kernel.obstacle_of_workers(workers, deadline)
             return None if found and self._is_wait_for_event(found) else found
-        if signs.waits_for_pool:
+        if hints.waits_for_pool:
             started = list(vars(multiprocessing.process)["_children"])
             return probe_kernel.locked_fork_among([child.pid for child in started])
         if call and (pid := probe_kernel.child_awaited_in(call)):
             return probe_kernel.obstacle_below(pid, deadline)
         # The script's own loop around a lock: it sleeps and wakes in a function that takes one.
-        if call and call.is_sleep and self._has_woken and signs.lock_kind:
-            paths = probe_kernel.open_and_held_by_others(signs.lock_kind)
+        if call and call.is_sleep and self._has_woken and hints.lock_kind:
+            paths = probe_kernel.open_and_held_by_others(hints.lock_kind)
             if len(paths) == 1:
                 lock = Obstacle(FILE_LOCK, paths.pop())
-                return _with_holders(lock, lock.target, signs.lock_kind, deadline)
+                return _with_holders(lock, lock.target, hints.lock_kind, deadline)
         return None
 
     def _is_wait_for_event(self, found: Obstacle) -> bool:
-        """To the kernel, an Event or a Queue looks like a lock, but no fork has locked it."""
+        """Whether a worker's supposed forked lock is an Event or a Queue, which look the same."""
         if found.kind != FORKED_LOCK or found.child is None:
             return False
         stack = stacks.parse_dump(f"Thread 0x0\n{self._stack_of_worker(found.child.pid)}")[0]
@@ -133,6 +135,7 @@ def _with_holders(lock: Obstacle, path: str, kind: str, deadline: float) -> Obst
 
 
 def _in_time(find: Callable[[], Obstacle | None], seconds: float) -> Obstacle | None:
+    """Run `find` on a background thread. None if it finds nothing within `seconds`."""
     found: list[Obstacle] = []
 
     def task() -> None:

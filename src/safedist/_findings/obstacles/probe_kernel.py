@@ -1,8 +1,4 @@
-"""From the system call in which a thread or a child sleeps to the thing that it waits for.
-
-/proc/locks names the process that took a lock, which may since have left it to a forked child.
-So it only says where to look first: a holder is a process whose descriptor shows the lock.
-"""
+"""What a thread or a child waits for, from its system call, and who holds a file lock."""
 
 from __future__ import annotations
 
@@ -34,9 +30,10 @@ from ..._system.proc.descriptors import link, targets_of
 from ..._system.proc.procfs import numbers_in, process, read
 from ..._system.proc.syscalls import Syscall, syscall_of
 
-#: The two kinds of lock ignore each other. A lock on a part of a file need not be in the way.
+#: The kinds of lock, as patterns for /proc/PID/fdinfo. The two ignore each other. Only a record
+#: lock on the whole file counts, since one on a part need not be in the way.
 FLOCK, RECORD_LOCK = r"lock:.* FLOCK ", r"lock:.* (POSIX|OFDLCK) .* 0 EOF"
-#: For a file that is a lock by being there: its maker keeps it open.
+#: The kind for a file that is a lock by being there: its maker keeps it open.
 OPEN = ""
 
 _ON_DESCRIPTOR = {"read": READING, "write": WRITING, "connect": CONNECTING, "accept": ACCEPTING}
@@ -50,8 +47,77 @@ _WATCH = 0.15
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
+def obstacle_in(call: Syscall) -> Obstacle | None:
+    if lock_kind(call):
+        path = descriptors.target_of(call.pid, call.integer(0))
+        return Obstacle(FILE_LOCK, path) if path else None
+    if call.name in _ON_PATH:
+        return _file(call.pid, _path_in(call), _ON_PATH[call.name])
+    if (used := _descriptor_in(call)) is None:
+        return None
+    number, action = used
+    target = descriptors.target_of(call.pid, number)
+    if action == READING and _is_keyboard(number, target):
+        return Obstacle(PROMPT)
+    if target.startswith("socket:"):
+        socket = descriptors.tcp_socket(call.pid, target, action)
+        return Obstacle(SOCKET, *socket) if socket else None
+    return _file(call.pid, target, action)
+
+
+def lock_kind(call: Syscall) -> str:
+    """The kind of file lock that the call waits for. Empty if it waits for none."""
+    if call.name == "fcntl" and call.integer(1) in _WAITS_FOR_LOCK:
+        return RECORD_LOCK
+    return FLOCK if call.name == "flock" else ""
+
+
+def _pipe_read_in(call: Syscall) -> str:
+    number, action = _descriptor_in(call) or (-1, "")
+    target = descriptors.target_of(call.pid, number) if action == READING else ""
+    return target if target.startswith("pipe:") else ""
+
+
+def _descriptor_in(call: Syscall) -> tuple[int, str] | None:
+    """The one descriptor that the call waits on, and what it does with it."""
+    if call.name in _ON_DESCRIPTOR:
+        return call.integer(0), _ON_DESCRIPTOR[call.name]
+    # A socket with a timeout waits in poll, and readline in a select that can only hold stdin.
+    if call.name == "poll" and (polled := call.only_polled()):
+        return polled[0], READING if polled[1] & select.POLLIN else WRITING
+    if call.name == "select" and call.integer(0) == 1 and call.arguments[1]:
+        return 0, READING
+    return None
+
+
+def _is_keyboard(number: int, target: str) -> bool:
+    """Whether that is the terminal or the rank's stdin. Any other stdin is part of a pipeline."""
+    if target == "/dev/tty":
+        return True
+    is_stream = target.startswith(("pipe:", "socket:", *_TERMINALS))
+    return number == 0 and is_stream and target == descriptors.target_of(os.getpid(), 0)
+
+
+def _path_in(call: Syscall) -> str:
+    has_folder = call.name in ("openat", "statat")
+    folder, name = call.integer(0) if has_folder else _CURRENT_FOLDER, call.text(int(has_folder))
+    start = descriptors.link(call.pid, "cwd" if folder == _CURRENT_FOLDER else f"fd/{folder}")
+    return os.path.join(start, name) if name else ""
+
+
+def _file(pid: int, path: str, action: str) -> Obstacle | None:
+    is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
+    if not path.startswith("/") or is_device:
+        return None
+    return Obstacle(FILE, path, action, mounts.network_mount(pid, path))
+
+
 def holders_of(path: str, kind: str, waiter: int, deadline: float) -> list[Process] | None:
-    """None if the search did not end in time."""
+    """The processes that hold a lock of that `kind`. None if that cannot be told in time.
+
+    /proc/locks names the process that took a lock, which may since have left it to a forked child.
+    So it only says where to look first: a holder is a process whose descriptor shows the lock.
+    """
     if path.endswith(" (deleted)"):
         return None  # several files can have that name
     for pids in (_takers(), numbers_in("/proc")):
@@ -77,17 +143,19 @@ def open_and_held_by_others(kind: str) -> set[str]:
 
 
 def _takers() -> list[int]:
+    """The processes that /proc/locks names as having taken a lock."""
     rows = (line.split() for line in read("/proc/locks").splitlines() if "->" not in line)
     return sorted({int(row[4]) for row in rows if row[4].isdigit()})
 
 
 def _with_same_paths(pids: Iterable[int]) -> Iterable[int]:
-    """In another container, the same path is another file."""
+    """The `pids` in this mount namespace. In another, the same path is another file."""
     own = link(os.getpid(), "ns/mnt")
     return (pid for pid in pids if link(pid, "ns/mnt") == own)
 
 
 def _held_by(pid: int, kind: str, paths: set[str]) -> set[str]:
+    """Those of `paths` on which the process holds a lock of that `kind`."""
     return {
         path
         for number, path in targets_of(pid).items()
@@ -95,75 +163,11 @@ def _held_by(pid: int, kind: str, paths: set[str]) -> set[str]:
     }
 
 
-def obstacle_in(call: Syscall) -> Obstacle | None:
-    if lock_kind(call):
-        path = descriptors.target_of(call.pid, call.integer(0))
-        return Obstacle(FILE_LOCK, path) if path else None
-    if call.name in _ON_PATH:
-        return _file(call.pid, _path_in(call), _ON_PATH[call.name])
-    if (used := _descriptor_in(call)) is None:
-        return None
-    number, action = used
-    target = descriptors.target_of(call.pid, number)
-    if action == READING and _is_keyboard(number, target):
-        return Obstacle(PROMPT)
-    if target.startswith("socket:"):
-        socket = descriptors.tcp_socket(call.pid, target, action)
-        return Obstacle(SOCKET, *socket) if socket else None
-    return _file(call.pid, target, action)
-
-
-def lock_kind(call: Syscall) -> str:
-    """Empty unless the call waits for a file lock."""
-    if call.name == "fcntl" and call.integer(1) in _WAITS_FOR_LOCK:
-        return RECORD_LOCK
-    return FLOCK if call.name == "flock" else ""
-
-
-def pipe_read_in(call: Syscall) -> str:
-    number, action = _descriptor_in(call) or (-1, "")
-    target = descriptors.target_of(call.pid, number) if action == READING else ""
-    return target if target.startswith("pipe:") else ""
-
-
-def _descriptor_in(call: Syscall) -> tuple[int, str] | None:
-    if call.name in _ON_DESCRIPTOR:
-        return call.integer(0), _ON_DESCRIPTOR[call.name]
-    # A socket with a timeout waits in poll, and readline in a select that can only hold stdin.
-    if call.name == "poll" and (polled := call.only_polled()):
-        return polled[0], READING if polled[1] & select.POLLIN else WRITING
-    if call.name == "select" and call.integer(0) == 1 and call.arguments[1]:
-        return 0, READING
-    return None
-
-
-def _is_keyboard(number: int, target: str) -> bool:
-    """A child's stdin counts only if it is the rank's: otherwise it is part of a pipeline."""
-    if target == "/dev/tty":
-        return True
-    is_stream = target.startswith(("pipe:", "socket:", *_TERMINALS))
-    return number == 0 and is_stream and target == descriptors.target_of(os.getpid(), 0)
-
-
-def _path_in(call: Syscall) -> str:
-    has_folder = call.name in ("openat", "statat")
-    folder, name = call.integer(0) if has_folder else _CURRENT_FOLDER, call.text(int(has_folder))
-    start = descriptors.link(call.pid, "cwd" if folder == _CURRENT_FOLDER else f"fd/{folder}")
-    return os.path.join(start, name) if name else ""
-
-
-def _file(pid: int, path: str, action: str) -> Obstacle | None:
-    is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
-    if not path.startswith("/") or is_device:
-        return None
-    return Obstacle(FILE, path, action, mounts.network_mount(pid, path))
-
-
 def child_awaited_in(call: Syscall) -> int:
     """The child for whose end or output the call waits, or 0."""
     if call.name == "wait4" and call.integer(0) > 0:
         return call.integer(0)
-    pipe = pipe_read_in(call)
+    pipe = _pipe_read_in(call)
     if call.name != "wait4" and not pipe:
         return 0
     below = filter(None, map(procfs.process, procfs.trees([call.pid])[call.pid]))
@@ -174,7 +178,7 @@ def child_awaited_in(call: Syscall) -> int:
 
 
 def obstacle_below(pid: int, deadline: float) -> Obstacle | None:
-    """For a rank that waits for this one child. A shell stands for the programs that it runs."""
+    """What holds up the one child that a rank waits for. A shell stands for what it runs."""
     tree = procfs.trees([pid])[pid]
     idle = _idle_among(tree)
     if len(idle) == len(tree) and (obstacle := _first_obstacle(idle, deadline)):
@@ -195,6 +199,7 @@ def locked_fork_among(pids: list[int]) -> Obstacle | None:
 
 
 def _idle_among(pids: list[int]) -> list[int]:
+    """The `pids` that do nothing while they are watched."""
     before = {pid: syscalls.work_done(pid) for pid in pids}
     time.sleep(_WATCH)
     return [pid for pid in pids if syscalls.work_done(pid) == before[pid]]

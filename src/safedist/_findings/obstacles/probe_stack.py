@@ -18,8 +18,11 @@ _POOL_WAITS = (("/multiprocessing/pool.py", "wait"), ("/concurrent/futures/_base
 
 
 @dataclass
-class Signs:
-    """All that is kept of the frames: whoever holds one last frees its tensors."""
+class StackHints:
+    """What a thread's stack says of its wait.
+
+    It keeps no frame, since whoever holds a frame last frees its tensors.
+    """
 
     obstacle: Obstacle | None = None
     #: The child process for which the thread waits.
@@ -30,20 +33,20 @@ class Signs:
     lock_kind: str = ""
 
 
-def signs_of(thread: int) -> Signs:
-    innermost, signs = frame_of(thread), Signs()
+def hints_in_stack(thread: int) -> StackHints:
+    innermost, hints = frame_of(thread), StackHints()
     if innermost is None:
-        return signs
-    # The innermost sign counts: a compiler may wait for a lock, or be stopped in a debugger.
+        return hints
+    # The innermost obstacle counts: a compiler may wait for a lock, or be stopped in a debugger.
     for frame, _ in traceback.walk_stack(innermost):
         if obstacle := _obstacle_in(frame):
-            signs.obstacle = obstacle
-            return signs
-        signs.child = signs.child or _child_in(frame)
-        signs.waits_for_pool |= _is_one_of(frame, _POOL_WAITS)
+            hints.obstacle = obstacle
+            return hints
+        hints.child = hints.child or _child_in(frame)
+        hints.waits_for_pool |= _is_one_of(frame, _POOL_WAITS)
     names = innermost.f_code.co_names
-    signs.lock_kind = FLOCK if "flock" in names else RECORD_LOCK if "lockf" in names else ""
-    return signs
+    hints.lock_kind = FLOCK if "flock" in names else RECORD_LOCK if "lockf" in names else ""
+    return hints
 
 
 def _obstacle_in(frame: FrameType) -> Obstacle | None:
@@ -60,7 +63,10 @@ def _obstacle_in(frame: FrameType) -> Obstacle | None:
 
 
 def _polled_lock(frame: FrameType) -> str:
-    """The filelock package tries, closes the file and sleeps, so /proc shows nothing of it."""
+    """The path that the filelock package waits for, if `frame` is its loop.
+
+    That loop tries, closes the file and sleeps, so /proc shows nothing of it.
+    """
     code = frame.f_code
     if code.co_name not in ("acquire", "_poll_until_acquired"):
         return ""
@@ -69,7 +75,10 @@ def _polled_lock(frame: FrameType) -> str:
 
 
 def _child_in(frame: FrameType) -> int:
-    """With a time limit, or with its output captured, a child is not waited for in waitpid."""
+    """The pid of the child that `frame` waits for, or 0.
+
+    With a time limit, or with its output captured, a child is not waited for in waitpid.
+    """
     file, function = frame.f_code.co_filename, frame.f_code.co_name
     is_waiting = (file == subprocess.__file__ and function in ("wait", "communicate")) or (
         function == "wait" and "/multiprocessing/popen_" in file
@@ -78,7 +87,7 @@ def _child_in(frame: FrameType) -> int:
 
 
 def _in_full(path: str) -> str:
-    """Unlike abspath, it does not raise once the current folder has been removed."""
+    """As abspath, but it does not raise once the current folder has been removed."""
     return os.path.join(link(os.getpid(), "cwd"), path)
 
 

@@ -14,7 +14,7 @@ from ..._core.evidence.pace import RankPace, Spent
 #: A smaller share of the time is noise.
 _NOISE = 0.03
 _MOST_LINES = 2
-#: These are enough to know where the usual rank spends its time.
+#: So many ranks are enough to know where the usual rank spends its time.
 _MOST_RANKS = 64
 
 PHASE_NAMES = {
@@ -40,12 +40,12 @@ _WHERE = {
 
 @dataclass(frozen=True)
 class Excess:
-    """Shares of the time, beyond those of the other side."""
+    """The share of the time that one side spends beyond the other, and where."""
 
     total: float
     #: The part of it in which the host cannot have been waiting for its GPU.
     of_host: float
-    #: Empty if it is spread over several.
+    #: The phase that has most of it. Empty if it is spread over several.
     phase: str
     lines: Sequence[Frame]
     #: Whether the GPU was ever seen with no collective left, while the host was there.
@@ -69,7 +69,7 @@ def excess_by_phase(
 
 
 def _work(ranks: Sequence[RankPace]) -> list[Spent]:
-    """Leaves out waits and pauses."""
+    """Where these ranks spend their time on average, without waits and pauses."""
     spent = average([[*rank.phases, *rank.lines] for rank in ranks[:_MOST_RANKS]])
     return [part for part in spent if part.phase not in (pace.WAITING, pace.PAUSE)]
 
@@ -88,6 +88,7 @@ def average(profiles: Sequence[Iterable[Spent]], scale: float = 1.0) -> list[Spe
 
 
 def difference(more: Sequence[Spent], less: Sequence[Spent]) -> Excess:
+    """Where `more` spends time that `less` does not."""
     usual = {(spent.phase, spent.frame): spent for spent in less}
     extra = []
     for spent in more:
@@ -96,6 +97,7 @@ def difference(more: Sequence[Spent], less: Sequence[Spent]) -> Excess:
         if total >= _NOISE:
             extra.append(Spent(spent.phase, spent.frame, total, spent.own, min(host, total)))
     extra.sort(key=lambda spent: -spent.total)
+    # Each phase has two sums, of its lines and of its whole, and the larger one counts.
     # Within a phase, a wait for the GPU on one side can cancel work at another line on the other.
     by_phase: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     of_host: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])

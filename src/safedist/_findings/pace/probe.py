@@ -33,41 +33,14 @@ _SAMPLES_IN_WINDOW = 360
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.02, 2.0
 _BARRIERS = ("barrier", "monitored_barrier", TIMED_BARRIER, MAIN_FIRST, END_OF_MAIN_FIRST)
 _BLOCKED = Sample(pace.WAITING, is_waiting=True)
+#: Seconds between two looks at which groups use a GPU.
 _FOLLOW_PERIOD = 5.0
-
-_frame_at = lru_cache(maxsize=256)(stacks.frame_at)
 #: Fewer steps than this differ too much by chance.
 _STEPS_IN_STRETCH = 10
+#: A group or a peer counts only after so many calls.
 _FEWEST_CALLS = 6
 
-
-class GpuGlance:
-    """Owns which recorders there are to ask. It makes no CUDA call."""
-
-    def __init__(self) -> None:
-        self.sight = ON_HOST
-        self._recorders: set[str] = set()
-        self._is_timed = nccl_backend.times_collectives()
-
-    def follow(self, groups: Sequence[Group]) -> None:
-        traits = [group.traits for group in groups if not group.waits_on_host]
-        self._recorders = {trait.recorder for trait in traits if trait.records_completions}
-        if not traits or not cuda.is_in_use():
-            self.sight = ON_HOST
-        elif not self._recorders or not self._rows():
-            self.sight = GPU_UNSEEN
-        else:
-            is_timed = self._is_timed and self._recorders == {flight_recorder.CLASSIC}
-            self.sight = GPU_TIMED if is_timed else GPU_COUNTED
-
-    def may_be_waiting(self) -> bool:
-        """torch notes a completion late, so only False is certain."""
-        if self.sight == GPU_TIMED:
-            return any(row.started > row.completed for row in self._rows())
-        return self.sight == GPU_UNSEEN or any(r.enqueued != r.completed for r in self._rows())
-
-    def _rows(self) -> list[flight_recorder.Counters]:
-        return [row for name in self._recorders for row in flight_recorder.counters(name).values()]
+_frame_at = lru_cache(maxsize=256)(stacks.frame_at)
 
 
 class Sampler:
@@ -110,7 +83,7 @@ class Sampler:
         while recorder.active:
             # A trainer that stands still needs ever fewer looks.
             period = min(max((before - unchanged_since) / 8, self._period), _LONGEST_PERIOD)
-            # A fixed one could fall into step with the script's.
+            # A fixed pause could fall into step with the script's.
             pause = period * (0.5 + self._chance.random())
             due = monotonic() + pause
             if self._running.acquire(timeout=pause) or not recorder.active:
@@ -131,6 +104,7 @@ class Sampler:
                 self.gpu.follow(recorder.groups.all())
 
     def _sample(self, lateness: float) -> Sample | None:
+        """What the trainer is doing. `lateness` is by how much this thread has overslept."""
         trainer, has_gpu = self._trainer(), self.gpu.sight != pace.ON_HOST
         was_collecting = self._was_collecting(lateness)
         if not was_collecting and self._is_in_call(trainer):
@@ -153,12 +127,16 @@ class Sampler:
         return Sample(phase, reading.line, False, False, may_be_evaluation, is_on_process)
 
     def _is_outside_training(self) -> bool:
-        """DDP begins no step for an evaluation, but none under no_sync() either."""
+        """Whether a forward pass is an evaluation.
+
+        DDP begins no step for an evaluation, but none under no_sync() either.
+        """
         steps = self._steps
         is_outside_step = steps.group is not None and steps.counter_before_backward is not None
         return is_outside_step and ddp.is_evaluating(steps.wrapper, in_step=False)
 
     def _training_functions(self) -> set[tuple[str, str]]:
+        """The file and name of each function that has been seen to lead to `backward`."""
         lines = self._recorder.box.stack_lines
         for line in lines[self._stack_lines_read :]:
             self._stack_lines_read += 1
@@ -179,9 +157,10 @@ class Sampler:
         return batches - first >= max(first, 2)
 
     def _was_collecting(self, lateness: float) -> bool:
-        """The collector holds the GIL, so this thread wakes late, and right after it.
+        """Whether a full garbage collection has just held up the trainer.
 
-        A callback would be exact, but would swallow the exception of a signal's handler.
+        The collector holds the GIL, so this thread wakes late, and right after it. A callback would
+        be exact, but would swallow the exception of a signal's handler.
         """
         before, self._full_collections = self._full_collections, gc.get_stats()[-1]["collections"]
         return self._full_collections != before and lateness > 1.5 * sys.getswitchinterval()
@@ -197,31 +176,51 @@ class Sampler:
         return bool(long_calls) and trainer in [c.thread for c in list(long_calls.values())]
 
     def _barriers(self) -> int:
+        """How many barriers the script has called."""
         sites = (site for g in self._recorder.groups.all() for site in list(g.sites.values()))
         return sum({id(s.tally): s.tally[0] for s in sites if s.op in _BARRIERS}.values())
 
 
-def _is_blocked_in_torch(trainer: int, reading: Reading) -> bool:
-    """DDP waits in C++, at the end of backward, and only then is its thread asleep."""
-    return may_wait_for_collective(reading.file) and procfs.is_asleep(
-        os.getpid(), native_id_of(trainer)
-    )
+class GpuGlance:
+    """Tells from torch's flight recorders whether the GPU waits. It makes no CUDA call."""
 
+    def __init__(self) -> None:
+        self.sight = ON_HOST
+        self._recorders: set[str] = set()
+        self._is_timed = nccl_backend.times_collectives()
 
-def _is_hosts_own(trainer: int, lateness: float) -> bool:
-    """CUDA waits without the GIL, by spinning or in a futex or poll."""
-    call = syscalls.syscall_of(os.getpid(), native_id_of(trainer))
-    if call is not None:
-        return call.is_sleep or call.name not in ("futex", "poll", "select")
-    return 1 <= lateness / sys.getswitchinterval() < 1.5  # Python had to be made to give way
+    def follow(self, groups: Sequence[Group]) -> None:
+        """Set `sight`: how much this rank can know of its waits, with these groups."""
+        traits = [group.traits for group in groups if not group.waits_on_host]
+        self._recorders = {trait.recorder for trait in traits if trait.records_completions}
+        if not traits or not cuda.is_in_use():
+            self.sight = ON_HOST
+        elif not self._recorders or not self._rows():
+            self.sight = GPU_UNSEEN
+        else:
+            is_timed = self._is_timed and self._recorders == {flight_recorder.CLASSIC}
+            self.sight = GPU_TIMED if is_timed else GPU_COUNTED
+
+    def may_be_waiting(self) -> bool:
+        """Whether the GPU may be in a collective. torch notes ends late: only False is certain."""
+        if self.sight == GPU_TIMED:
+            return any(row.started > row.completed for row in self._rows())
+        return self.sight == GPU_UNSEEN or any(r.enqueued != r.completed for r in self._rows())
+
+    def _rows(self) -> list[flight_recorder.Counters]:
+        return [row for name in self._recorders for row in flight_recorder.counters(name).values()]
 
 
 class OwnPace:
-    """Owns which slices have gone into a stretch. It runs on the exchange's thread."""
+    """Sums up this rank's timeline, to compare it with other ranks and with its own past.
+
+    It runs on the exchange's thread.
+    """
 
     def __init__(self, sampler: Sampler, recorder: Recorder, status: Snapshot) -> None:
         self._gpu, self.timeline = sampler.gpu, sampler.timeline
         self._recorder, self._status = recorder, status
+        #: How many slices have gone into stretches.
         self._in_stretches = 0
 
     def summary(self) -> RankPace:
@@ -245,7 +244,7 @@ class OwnPace:
         )
 
     def next_stretch(self) -> Stretch | None:
-        """The slices since the last one, once they hold enough steps."""
+        """The slices since the last stretch, once they hold enough steps."""
         count, slices = self.timeline.count, self.timeline.slices()
         fresh = slices[max(len(slices) - count + self._in_stretches, 0) :]
         steps = sum(part.steps for part in fresh)
@@ -254,6 +253,24 @@ class OwnPace:
         self._in_stretches = count
         seconds = sum(part.seconds for part in fresh)
         return Stretch(seconds / steps, self.timeline.is_training, *spent_in(fresh, _frame_at))
+
+
+def _is_blocked_in_torch(trainer: int, reading: Reading) -> bool:
+    """Whether DDP waits in C++. It does at the end of backward, and only then is it asleep."""
+    return may_wait_for_collective(reading.file) and procfs.is_asleep(
+        os.getpid(), native_id_of(trainer)
+    )
+
+
+def _is_hosts_own(trainer: int, lateness: float) -> bool:
+    """Whether the trainer is surely not waiting for its GPU.
+
+    CUDA waits without the GIL, by spinning or in a futex or poll.
+    """
+    call = syscalls.syscall_of(os.getpid(), native_id_of(trainer))
+    if call is not None:
+        return call.is_sleep or call.name not in ("futex", "poll", "select")
+    return 1 <= lateness / sys.getswitchinterval() < 1.5  # Python had to be made to give way
 
 
 def _uses_of(group: Group) -> int:

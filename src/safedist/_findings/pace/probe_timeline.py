@@ -1,4 +1,4 @@
-"""Samples, summed up by step and by slice of time. Pure: it is given the time."""
+"""Samples of the stack, summed up by step and by slice of time. The caller gives the time."""
 
 from __future__ import annotations
 
@@ -13,22 +13,25 @@ from ..._core.evidence import pace
 from ..._core.evidence.pace import BLOCKS, Share, Span, Spent, StepTime
 from ..._record.waits.stack_reading import Line, Sample
 
+#: The seconds that each kind of sample stands for.
 Times = DefaultDict[Sample, float]
 
-#: In slices. A small or a rare loss takes more than one window to tell from chance.
+#: The lengths of spans, in slices. A small or rare loss takes several windows to tell from chance.
 _SPANS = (6, 9, 12, 18, 30, 48)
 _MOST_LINES = 10
-
 _SLICES_KEPT = 8 * BLOCKS
 _WARM_UP_STEPS = 2
 #: A long step that comes no oftener than once in this many is taken for a checkpoint.
 _RARE = 16
-#: No checkpoint and no evaluation consists of these alone.
+#: No checkpoint and no evaluation consists of these phases alone.
 _OF_TRAINING = (pace.DATA, pace.GC, pace.BACKWARD, pace.OPTIMIZER)
 
 
 class _Sums:
-    """Of some time in each run of steps that the samples could tell apart."""
+    """The sums that give the mean and the variance of one kind of time, per step.
+
+    One term is a run of steps that the samples could not tell apart.
+    """
 
     def __init__(self) -> None:
         self.seconds = self.squared = self.by_steps = 0.0
@@ -40,7 +43,7 @@ class _Sums:
 
 
 class Slice:
-    """The steps that have ended in it."""
+    """The sums of the steps that have ended in one slice of time."""
 
     def __init__(self) -> None:
         self.times: Times = defaultdict(float)
@@ -62,61 +65,6 @@ class Slice:
         self.host.add(host, steps)
         self.steps += steps
         self.steps_squared += steps * steps
-
-
-def spans_of(slices: Sequence[Slice], has_gpu: bool) -> list[Span]:
-    return [_span(slices[-length:], has_gpu) for length in _SPANS if length <= len(slices)]
-
-
-def spent_in(
-    slices: Sequence[Slice], frame_at: Callable[[str, int, str], Frame]
-) -> tuple[list[Spent], list[Spent]]:
-    """By phase, and at the lines that take longest."""
-    whole = sum(part.seconds for part in slices)
-    sums: dict[tuple[str, Line | None], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-    for part in slices:
-        for sample, seconds in part.times.items():
-            for key in {(sample.phase, None), (sample.phase, sample.line)}:
-                sums[key][0] += seconds
-                sums[key][1] += 0.0 if sample.is_waiting else seconds
-                sums[key][2] += seconds if sample.is_hosts_own else 0.0
-    phases: list[Spent] = []
-    lines: list[Spent] = []
-    for (phase, line), parts in sorted(sums.items(), key=lambda item: -item[1][0]):
-        shares = (round(seconds / whole, 4) for seconds in parts)
-        if line is None:
-            phases.append(Spent(phase, None, *shares))
-        elif phase != pace.PAUSE and len(lines) < _MOST_LINES:
-            lines.append(Spent(phase, frame_at(*line), *shares))
-    return phases, lines
-
-
-def _span(slices: Sequence[Slice], has_gpu: bool) -> Span:
-    seconds = sum(part.seconds for part in slices)
-    waiting = sum(part.waiting for part in slices) / (seconds or 1.0)
-    host = _share(slices, [part.host for part in slices]) if has_gpu else None
-    own = _share(slices, [part.own for part in slices])
-    on_process = sum(part.on_process for part in slices) / (seconds or 1.0)
-    steps = sum(part.steps for part in slices)
-    return Span(round(seconds, 2), steps, round(waiting, 4), own, host, round(on_process, 4))
-
-
-def _share(slices: Sequence[Slice], sums: Sequence[_Sums]) -> Share:
-    whole, total = sum(part.seconds for part in slices), sum(part.seconds for part in sums)
-    if not whole:
-        return Share(0.0, 0.0, [None] * BLOCKS)
-    per_step = total / sum(part.steps for part in slices)
-    scatter = (
-        sum(part.squared for part in sums)
-        - 2 * per_step * sum(part.by_steps for part in sums)
-        + per_step**2 * sum(part.steps_squared for part in slices)
-    )
-    blocks: list[float | None] = []
-    for block in range(BLOCKS):
-        chosen = slice(block * len(slices) // BLOCKS, (block + 1) * len(slices) // BLOCKS)
-        seconds = sum(part.seconds for part in slices[chosen])
-        blocks.append(round(sum(s.seconds for s in sums[chosen]) / seconds, 3) if seconds else None)
-    return Share(round(total / whole, 4), round(max(scatter, 0.0) / whole**2, 8), blocks)
 
 
 class Timeline:
@@ -156,23 +104,23 @@ class Timeline:
                 self._open, self.count = Slice(), self.count + 1
 
     def slices(self) -> list[Slice]:
-        """The complete ones, which no longer change."""
+        """The complete slices, which no longer change."""
         with self._lock:
             return list(self._complete)
 
     def usual_step(self) -> float:
-        """In seconds, or 0 before the first has ended."""
+        """The median seconds of a step, or 0 before the first has ended."""
         with self._lock:
             return median(self._step_seconds) if self._step_seconds else 0.0
 
     def step_time(self) -> StepTime | None:
-        """Over the latest window in which steps were made."""
+        """The average step, over the latest window in which steps were made."""
         with self._lock:
             latest = [s for s in (*self._complete, self._open) if s.steps][-BLOCKS:]
             return _step_time(latest, self.is_training) if latest else None
 
     def _count_other_steps(self, step: int, is_training: bool) -> None:
-        """From the first backward pass on, a step is no longer a call."""
+        """Start afresh: from the first backward pass on, a step is no longer a call."""
         self._complete = deque([Slice()] * min(self.count, _SLICES_KEPT), maxlen=_SLICES_KEPT)
         self._open, self._step, self.is_training = Slice(), step, is_training
         self._latest_long = -math.inf, 0
@@ -190,7 +138,7 @@ class Timeline:
         self._step, self._of_step = step, defaultdict(float)
 
     def _is_pause(self, times: Times, step: int) -> bool:
-        """For the checkpoints and evaluations that the stack does not give away."""
+        """Whether the step was warm-up, a checkpoint or an evaluation, which a stack may hide."""
         if len(self._step_seconds) < _WARM_UP_STEPS:
             return True
         busy = {s: seconds for s, seconds in times.items() if not s.is_waiting or s.is_hosts_own}
@@ -209,6 +157,33 @@ class Timeline:
         return is_meant or is_named or step - before > _RARE
 
 
+def spans_of(slices: Sequence[Slice], has_gpu: bool) -> list[Span]:
+    return [_span(slices[-length:], has_gpu) for length in _SPANS if length <= len(slices)]
+
+
+def spent_in(
+    slices: Sequence[Slice], frame_at: Callable[[str, int, str], Frame]
+) -> tuple[list[Spent], list[Spent]]:
+    """The shares of the time by phase, and at the lines that take longest."""
+    whole = sum(part.seconds for part in slices)
+    sums: dict[tuple[str, Line | None], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    for part in slices:
+        for sample, seconds in part.times.items():
+            for key in {(sample.phase, None), (sample.phase, sample.line)}:
+                sums[key][0] += seconds
+                sums[key][1] += 0.0 if sample.is_waiting else seconds
+                sums[key][2] += seconds if sample.is_hosts_own else 0.0
+    phases: list[Spent] = []
+    lines: list[Spent] = []
+    for (phase, line), parts in sorted(sums.items(), key=lambda item: -item[1][0]):
+        shares = (round(seconds / whole, 4) for seconds in parts)
+        if line is None:
+            phases.append(Spent(phase, None, *shares))
+        elif phase != pace.PAUSE and len(lines) < _MOST_LINES:
+            lines.append(Spent(phase, frame_at(*line), *shares))
+    return phases, lines
+
+
 def _as_pause(times: Times) -> Times:
     paused: Times = defaultdict(float)
     for sample, seconds in times.items():
@@ -224,3 +199,32 @@ def _step_time(slices: Sequence[Slice], is_training: bool) -> StepTime:
             split[sample.phase] += seconds / steps
     rounded = {phase: round(seconds, 6) for phase, seconds in split.items()}
     return StepTime(round(sum(split.values()), 6), rounded, is_training)
+
+
+def _span(slices: Sequence[Slice], has_gpu: bool) -> Span:
+    seconds = sum(part.seconds for part in slices)
+    waiting = sum(part.waiting for part in slices) / (seconds or 1.0)
+    host = _share(slices, [part.host for part in slices]) if has_gpu else None
+    own = _share(slices, [part.own for part in slices])
+    on_process = sum(part.on_process for part in slices) / (seconds or 1.0)
+    steps = sum(part.steps for part in slices)
+    return Span(round(seconds, 2), steps, round(waiting, 4), own, host, round(on_process, 4))
+
+
+def _share(slices: Sequence[Slice], sums: Sequence[_Sums]) -> Share:
+    """The part of the time of `slices` that `sums` hold, one for each slice."""
+    whole, total = sum(part.seconds for part in slices), sum(part.seconds for part in sums)
+    if not whole:
+        return Share(0.0, 0.0, [None] * BLOCKS)
+    per_step = total / sum(part.steps for part in slices)
+    scatter = (
+        sum(part.squared for part in sums)
+        - 2 * per_step * sum(part.by_steps for part in sums)
+        + per_step**2 * sum(part.steps_squared for part in slices)
+    )
+    blocks: list[float | None] = []
+    for block in range(BLOCKS):
+        chosen = slice(block * len(slices) // BLOCKS, (block + 1) * len(slices) // BLOCKS)
+        seconds = sum(part.seconds for part in slices[chosen])
+        blocks.append(round(sum(s.seconds for s in sums[chosen]) / seconds, 3) if seconds else None)
+    return Share(round(total / whole, 4), round(max(scatter, 0.0) / whole**2, 8), blocks)

@@ -34,7 +34,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Slowdown:
-    """The seconds of a step, then and now."""
+    """The seconds of a step, before and now, and where the extra time goes."""
 
     before: float
     now: float
@@ -57,7 +57,7 @@ class Past:
         if self._latest and self._latest[-1].is_training != stretch.is_training:
             self._latest.clear()
             self._best = []
-        # One that is mostly pause says little of the steps.
+        # A stretch that is mostly pause says little of the steps.
         if stretch.without_pauses > stretch.step_seconds / 2:
             self._latest.append(stretch)
         is_full = len(self._latest) == BLOCKS
@@ -65,7 +65,7 @@ class Past:
             self._best = list(self._latest)
 
     def slowdown(self) -> Slowdown | None:
-        """Even the quickest of the latest stretches is much slower than any of the best run."""
+        """A slowdown, if every one of the latest stretches is much slower than the best run."""
         latest, best = list(self._latest), self._best
         if not best or min(s.without_pauses for s in latest) < _MUCH_SLOWER * _slowest(best):
             return None
@@ -79,6 +79,7 @@ def _slowest(run: Sequence[Stretch]) -> float:
 
 
 def _profile(run: Sequence[Stretch], scale: float) -> list[Spent]:
+    """Where the time of `run` went, without its pauses."""
     spent = average([[*stretch.phases, *stretch.lines] for stretch in run], scale)
     return [part for part in spent if part.phase != pace.PAUSE]
 

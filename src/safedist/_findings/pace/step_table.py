@@ -13,7 +13,7 @@ _MOST_ROWS = 16
 
 
 def step_table(ranks: Sequence[Snapshot], first: Collection[int]) -> list[str]:
-    """Of a large job, it shows the `first` ranks, and those that wait least and most."""
+    """The rows. Of a large job they show the `first` ranks, and those that wait least and most."""
     timed = {s.rank: s.step_time for s in ranks if s.step_time and s.step_time.seconds}
     if not timed:
         return []

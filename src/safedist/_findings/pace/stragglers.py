@@ -22,6 +22,7 @@ from ..machine.describe_signs import describe_sign
 from ..report import paragraph
 from .excess import Excess, excess_by_phase, excess_of, lines_of_excess, name_excess
 
+#: A smaller share of the job's time is not worth a notice.
 LEAST_COST = 0.10
 #: What is slow: the host, the GPU, or one of the two.
 HOST, GPU, HOST_OR_GPU = "host", "gpu", "unknown"
@@ -30,17 +31,78 @@ _ODDS = 2000
 #: Ranks that are this close to the slowest are named with it, or not yet at all.
 _ALIKE = 0.7
 
-_Measure = Callable[[Span], "Share | None"]
 _MOST_HOSTS = _MOST_SIGNS = 3
-_TO_TELL = (
-    "With TORCH_NCCL_ENABLE_TIMING=1, torch's classic NCCL backend records when a GPU comes to "
-    "each collective, and a slow GPU is named."
+BLIND_TO_GPUS = (
+    "A slow GPU cannot be told from the ones that wait for it. With TORCH_NCCL_ENABLE_TIMING=1, "
+    "torch's classic NCCL backend records when a GPU comes to each collective, and a slow GPU is "
+    "named."
 )
-BLIND_TO_GPUS = f"A slow GPU cannot be told from the ones that wait for it. {_TO_TELL}"
+
+#: Picks the share of a span by which ranks are compared.
+_Measure = Callable[[Span], "Share | None"]
 
 
-def peer_sets(ranks: Sequence[RankPace]) -> list[list[RankPace]]:
-    """Peers make collectives together, and have the same place in their pipelines, if any."""
+@dataclass(frozen=True)
+class Stragglers:
+    """Ranks that are slow, and what they spend the time on."""
+
+    ranks: Sequence[RankPace]
+    #: The share of the job's time, over the last `seconds`.
+    cost: float
+    seconds: float
+    #: True if their GPUs may have had work meanwhile, so that the cost may be less.
+    is_upper_bound: bool
+    #: HOST, GPU or HOST_OR_GPU.
+    part: str
+    excess: Excess
+    #: The hosts that have several ranks, all of them slow.
+    hosts: Sequence[str]
+    #: Where the ranks lose their time in different phases: each set of ranks, and its excess.
+    apart: Sequence[tuple[list[int], Excess]] = ()
+
+
+@dataclass(frozen=True)
+class _Slow:
+    """The slow ranks of one span, and the peers that they were compared with."""
+
+    ranks: Sequence[RankPace]
+    others: Sequence[RankPace]
+    cost: float
+    seconds: float
+
+
+def find_stragglers(ranks: Sequence[RankPace], comparisons: int = 1) -> Stragglers | None:
+    """The stragglers that cost the job most, if any.
+
+    `comparisons` counts how often the job has been looked at, each a chance to be fooled.
+    """
+    errors = -NormalDist().inv_cdf(1 / (_ODDS * comparisons * max(len(ranks), 1)))
+    found = (_among(peers, ranks, errors) for peers in _peer_sets(ranks))
+    return max(filter(None, found), key=lambda slow: slow.cost, default=None)
+
+
+def largest_excess(ranks: Sequence[RankPace]) -> float:
+    """By how much the slowest rank stands out in the latest window, even if only by chance."""
+    sets = ([r.spans[0] for r in peers if r.spans] for peers in _peer_sets(ranks))
+    columns = (
+        [share.value for share in map(measure, spans) if share]
+        for spans in sets
+        for measure in (_own, _host)
+    )
+    return max((max(values) - _floor(values) for values in columns if values), default=0.0)
+
+
+def largest_pause(ranks: Sequence[RankPace]) -> float:
+    """In the latest window: by how much more a rank has paused than the one that has least."""
+    shares = [rank.spans[0].paused for rank in ranks if rank.spans]
+    return max(shares) - min(shares) if shares else 0.0
+
+
+def _peer_sets(ranks: Sequence[RankPace]) -> list[list[RankPace]]:
+    """The sets of ranks that can be compared.
+
+    Peers make collectives together, and have the same place in their pipelines, if any.
+    """
     together = _components(ranks, ((r.rank, group) for r in ranks for group in r.groups))
     pipeline = _components(ranks, ((r.rank, peer) for r in ranks for peer in r.peers))
     stages: dict[Hashable, int] = defaultdict(int)
@@ -68,57 +130,8 @@ def _components(
     return {rank.rank: root(rank.rank) for rank in ranks}
 
 
-@dataclass(frozen=True)
-class Stragglers:
-    """Ranks that are slow, and what they spend the time on."""
-
-    ranks: Sequence[RankPace]
-    #: The share of the job's time, over the last `seconds`.
-    cost: float
-    seconds: float
-    #: True if their GPUs may have had work meanwhile, so that the cost may be less.
-    is_upper_bound: bool
-    part: str
-    excess: Excess
-    #: The hosts that have several ranks, all of them slow.
-    hosts: Sequence[str]
-    #: Where the ranks lose their time in different phases: each set of ranks, and its excess.
-    apart: Sequence[tuple[list[int], Excess]] = ()
-
-
-@dataclass(frozen=True)
-class _Slow:
-    ranks: Sequence[RankPace]
-    others: Sequence[RankPace]
-    cost: float
-    seconds: float
-
-
-def find_stragglers(ranks: Sequence[RankPace], comparisons: int = 1) -> Stragglers | None:
-    """`comparisons` counts how often the job has been looked at, each a chance to be fooled."""
-    errors = -NormalDist().inv_cdf(1 / (_ODDS * comparisons * max(len(ranks), 1)))
-    found = (_among(peers, ranks, errors) for peers in peer_sets(ranks))
-    return max(filter(None, found), key=lambda slow: slow.cost, default=None)
-
-
-def largest_excess(ranks: Sequence[RankPace]) -> float:
-    """In the latest window, whether or not it is more than chance."""
-    sets = ([r.spans[0] for r in peers if r.spans] for peers in peer_sets(ranks))
-    columns = (
-        [share.value for share in map(measure, spans) if share]
-        for spans in sets
-        for measure in (_own, _host)
-    )
-    return max((max(values) - _floor(values) for values in columns if values), default=0.0)
-
-
-def largest_pause(ranks: Sequence[RankPace]) -> float:
-    """In the latest window: by how much more a rank has paused than the one that has least."""
-    shares = [rank.spans[0].paused for rank in ranks if rank.spans]
-    return max(shares) - min(shares) if shares else 0.0
-
-
 def _among(peers: Sequence[RankPace], job: Sequence[RankPace], errors: float) -> Stragglers | None:
+    """The stragglers among `peers`. To count, an excess must be `errors` standard errors."""
     sight = peers[0].sight
     for slow in _slow_in_any_span(peers, _own, errors):
         excess, cost = excess_of(slow.ranks, slow.others), slow.cost
@@ -129,12 +142,12 @@ def _among(peers: Sequence[RankPace], job: Sequence[RankPace], errors: float) ->
             part = _slow_part(sight, cost, excess)
             # The samples just after a completion are lost to the first measure.
             most = excess.of_host if part == HOST and sight == pace.GPU_COUNTED else 0.0
-            return _describe(slow, job, max(cost, most), False, part, excess)
+            return _as_stragglers(slow, job, max(cost, most), False, part, excess)
     for slow in _slow_in_any_span(peers, _host, errors):
         excess = excess_of(slow.ranks, slow.others)
         # A host that never lets its GPU run dry costs nothing.
         if sight == pace.GPU_UNSEEN or (sight == pace.GPU_COUNTED and excess.has_starved_gpu):
-            return _describe(slow, job, slow.cost, True, HOST, excess)
+            return _as_stragglers(slow, job, slow.cost, True, HOST, excess)
     return None
 
 
@@ -160,7 +173,7 @@ def _slow_in_any_span(
 
 
 def _without_followers(slow: Sequence[RankPace], number: int, cost: float) -> list[RankPace]:
-    """A rank that loses its time on a queue or a lock may only wait for a slow one beside it."""
+    """Leave out ranks that lose their time on a queue or a lock, beside one that is slow."""
     at_work = {rank.rank for rank in slow if rank.spans[number].on_process < cost / 2}
     hosts = {rank.host for rank in slow if rank.rank in at_work}
     return [rank for rank in slow if rank.rank in at_work or rank.host not in hosts]
@@ -169,6 +182,7 @@ def _without_followers(slow: Sequence[RankPace], number: int, cost: float) -> li
 def _slow_in(
     peers: Sequence[RankPace], number: int, shares: Sequence[Share], errors: float
 ) -> _Slow | None:
+    """The peers whose `shares` of the span with that `number` stand out beyond chance."""
     values = [share.value for share in shares]
     floor, top = _floor(values), max(values)
     if top - floor < LEAST_COST:
@@ -207,12 +221,12 @@ def _slow_in(
 
 
 def _floor(values: Sequence[float]) -> float:
-    """Most ranks may be slow. But of many, one that is quick makes no stragglers of the rest."""
+    """The lower quartile: most ranks may be slow, but one quick rank makes no stragglers."""
     return sorted(values)[(len(values) - 1) // 4]
 
 
 def _extra_waiting(slow: _Slow, number: int) -> float:
-    """Work costs the job only as much as the others wait longer."""
+    """By how much longer the others wait. Work costs the job no more than that."""
     least = min(rank.spans[number].waiting for rank in slow.ranks)
     return fmean(rank.spans[number].waiting for rank in slow.others) - least
 
@@ -224,7 +238,7 @@ def _slow_part(sight: str, cost: float, excess: Excess) -> str:
     return GPU if sight == pace.GPU_TIMED and excess.total < cost / 2 else HOST_OR_GPU
 
 
-def _describe(
+def _as_stragglers(
     slow: _Slow,
     job: Sequence[RankPace],
     cost: float,
@@ -279,6 +293,7 @@ def straggler_summary(found: Stragglers) -> str:
 
 
 def with_machines(said: Announcement, ranks: Mapping[int, Snapshot]) -> Announcement:
+    """Add to a notice on slow ranks what is amiss on their hosts and GPUs."""
     signs = slowing_signs(unpack_ranks(said.slow_ranks), ranks)[:_MOST_SIGNS]
     clauses = " ".join(f"On {host}, {describe_sign(sign)}." for host, sign in signs)
     return replace(said, text="\n".join([said.text, *paragraph("Machine", clauses)]))

@@ -1,4 +1,4 @@
-"""What one rank has found out about its host, and the problems that checks name."""
+"""What a rank says of itself at the roll call, and the problems that checks find in that."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _SHM_WHEN_FULL = 8 * _MIB
 class Problem:
     """Something that a check has found, why it matters, and how to fix it."""
 
+    #: One of `CHECKS`.
     check: str
     #: Whether the job cannot work. Otherwise it is only a suspect.
     certain: bool
@@ -58,14 +59,14 @@ class Setup:
     versions: Dict[str, str] = field(default_factory=dict)
     #: The GPUs that it sees, as CUDA_VISIBLE_DEVICES names them; empty unless it uses NCCL.
     gpus: List[str] = field(default_factory=list)
-    #: The index that the script has chosen, and whether it did so through device_id=.
+    #: The index in `gpus` that the script has chosen, and whether it did so through device_id=.
     chosen_gpu: Optional[int] = None
     gpu_is_fixed: bool = False
     #: Ranks of one host with the same view mean the same GPU by a name.
     gpu_view: str = ""
     #: Bytes in /dev/shm, free and in all; None where it is unknown or NCCL is kept from it.
     shm: Optional[List[int]] = None
-    #: The same for ranks that can reach each other over loopback.
+    #: A name that ranks share if they can reach each other over loopback.
     network: str = ""
     #: Set if it would give the other ranks a loopback address: a problem only across hosts.
     loopback: Optional[Problem] = None
@@ -106,7 +107,7 @@ def pick_gpu(local_rank: int, gpus: int, current: int | None, crowded: bool) -> 
 
 
 def short_of_shared_memory(shm: list[int] | None, gpus: int, least: int = 0) -> Problem | None:
-    """`gpus` are those of this host that NCCL connects."""
+    """A problem if /dev/shm is too small for the `gpus` of this host that NCCL connects."""
     needed = max(_SHM_PER_GPU * gpus * (gpus > 1), _SHM_WHEN_FULL, least)
     if shm is None or shm[0] >= needed:
         return None

@@ -1,10 +1,11 @@
-"""The problems of a whole job, from each rank's setup. Pure."""
+"""The problems of a whole job, from each rank's setup, and the report that refuses it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Callable, Hashable, Iterator, Mapping, Sequence, Tuple
+from itertools import islice
+from typing import Callable, Hashable, Iterator, Sequence, Tuple
 
 from ..._base.durations import format_duration
 from ..._base.ranks import minority, name_ranks, pack_ranks, unpack_ranks
@@ -14,12 +15,15 @@ from ..machine.cause import blaming
 from ..report import Report
 from .checkin import CheckIn, Problem, Setup, pick_gpu, short_of_shared_memory
 
-_MOST_PROBLEMS = 12
+_MOST_PROBLEMS, _MOST_VARIANTS = 12, 4
 _Ranks = Sequence[Tuple[CheckIn, Setup]]
 
 
 def find_problems(check_ins: Sequence[CheckIn], crowded: bool) -> list[Problem]:
-    """The certain ones come first. Ranks that have the same problem share one entry."""
+    """The job's problems, the certain ones first. Ranks with the same problem share one entry.
+
+    `crowded` is as for `pick_gpu`.
+    """
     ranks = [(c, c.setup) for c in sorted(check_ins, key=lambda c: c.rank) if c.setup is not None]
     hosts: dict[str, list[tuple[CheckIn, Setup]]] = defaultdict(list)
     for check_in, setup in ranks:
@@ -59,6 +63,7 @@ def refusal(problems: Sequence[Problem], line: str) -> Report | None:
 
 
 def _loopback(ranks: _Ranks) -> list[tuple[CheckIn, Problem]]:
+    """The ranks that would advertise a loopback address, in a job of several networks."""
     if len({setup.network for _, setup in ranks if setup.network}) < 2:
         return []
     found = [(c, setup.network, setup.loopback) for c, setup in ranks if setup.loopback]
@@ -68,6 +73,7 @@ def _loopback(ranks: _Ranks) -> list[tuple[CheckIn, Problem]]:
 
 
 def _on_host(ranks: _Ranks, crowded: bool) -> Iterator[tuple[CheckIn, Problem]]:
+    """The problems of the ranks of one host: a GPU that several use, and too little /dev/shm."""
     users: dict[tuple[str, str], list[tuple[CheckIn, Setup]]] = defaultdict(list)
     for position, (check_in, setup) in enumerate(ranks):
         if setup.gpus:
@@ -139,16 +145,12 @@ def _differ(
     fix: str,
     certain: bool = False,
 ) -> Iterator[Problem]:
+    """A problem, if `value_of` differs between ranks. An empty value is unknown, and is skipped."""
     variants: dict[str, list[int]] = defaultdict(list)
     for check_in, setup in ranks:
         if value := value_of(setup):
             variants[value].append(check_in.rank)
     if len(variants) > 1:
-        found = f"{what} differs: {_name_variants(variants)}"
+        shown = (f"{value} on {name_ranks(having)}" for value, having in variants.items())
+        found = f"{what} differs: {', '.join(islice(shown, _MOST_VARIANTS))}"
         yield Problem("settings", certain, found, why, fix, pack_ranks(minority(variants.values())))
-
-
-def _name_variants(variants: Mapping[str, list[int]]) -> str:
-    return ", ".join(
-        f"{value} on {name_ranks(ranks)}" for value, ranks in list(variants.items())[:4]
-    )

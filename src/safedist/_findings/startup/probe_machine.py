@@ -27,7 +27,7 @@ class Health:
 
 
 class HealthCheck:
-    """Owns the probes, from before the trials until after them. Both of its calls may hang."""
+    """Follows the devices during doctor's trials. Making it and `finish` may both hang."""
 
     def __init__(self, report_root: str, gpus_in_use: list[str]) -> None:
         """`gpus_in_use` are named as in CUDA_VISIBLE_DEVICES."""

@@ -1,4 +1,4 @@
-"""This host's interfaces, those that do not exist, and addresses that others cannot reach."""
+"""Checks of the network: this host's interfaces, those that variables name, and the master."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _RESOLVER_PATIENCE = 2.0
 _NO_DEVICE = "The backend cannot open a connection without it."
 
 
-class _Entry(ctypes.Structure):
+class _IfAddrs(ctypes.Structure):
     """The start of C's `struct ifaddrs`."""
 
     _fields_ = (
@@ -35,14 +35,14 @@ class _Entry(ctypes.Structure):
 
 
 def list_interfaces() -> Interfaces | None:
-    """Through getifaddrs, which is what both backends ask. None where that cannot be read."""
+    """The interfaces as getifaddrs gives them, which both backends ask. None if it fails."""
     libc, head = ctypes.CDLL(None), ctypes.c_void_p()
     if not sys.platform.startswith("linux") or libc.getifaddrs(ctypes.byref(head)) != 0:
         return None
     found: Interfaces = {}
     pointer = head.value
     while pointer:
-        entry = _Entry.from_address(pointer)
+        entry = _IfAddrs.from_address(pointer)
         family = entry.address and ctypes.c_ushort.from_address(entry.address).value
         if family in _LAYOUTS:
             offset, size = _LAYOUTS[family]
@@ -64,20 +64,23 @@ def outward_interfaces(interfaces: Interfaces) -> list[str]:
     return [name for name, addresses in interfaces.items() if not any(map(is_loopback, addresses))]
 
 
-def describe(interfaces: Interfaces) -> str:
+def _describe(interfaces: Interfaces) -> str:
     return ", ".join(f"{name} ({found[0]})" for name, found in list(interfaces.items())[:8])
 
 
 def named_for_gloo(environ: Mapping[str, str]) -> list[str]:
-    """torch takes the value as it is, ignores a single character, and allows a last comma."""
+    """The interfaces in GLOO_SOCKET_IFNAME.
+
+    torch takes the value as it is, ignores a single character, and allows a last comma.
+    """
     value = environ.get("GLOO_SOCKET_IFNAME", "")
     return (value[:-1] if value.endswith(",") else value).split(",") if len(value) > 1 else []
 
 
 def chosen_by_nccl(value: str, interfaces: Interfaces) -> list[str] | None:
-    """A list of prefixes; "=" before it asks for whole names, and "^" for all the others.
+    """The interfaces that this NCCL_SOCKET_IFNAME picks, or None if NCCL ignores it.
 
-    None if NCCL ignores the value.
+    The value is a list of prefixes. "=" before it asks for whole names, and "^" for all the others.
     """
     if len(value) <= 1:
         return None
@@ -107,7 +110,7 @@ def route_to(address: str, interfaces: Interfaces) -> str:
 def missing_interfaces(
     environ: Mapping[str, str], backends: Collection[str], interfaces: Interfaces
 ) -> Iterator[Problem]:
-    has = f"this host has {describe(interfaces)}"
+    has = f"this host has {_describe(interfaces)}"
     name = "GLOO_SOCKET_IFNAME"
     missing = [word for word in named_for_gloo(environ) if word not in interfaces]
     if missing:
@@ -134,9 +137,10 @@ def missing_interfaces(
 def loopback_advertised(
     environ: Mapping[str, str], backends: Collection[str], interfaces: Interfaces, master: str
 ) -> Problem | None:
-    """`master` is an address of the store's host, or empty.
+    """A problem if this rank would give the others a loopback address.
 
-    The problem is `certain` if the job fails as soon as a second host has it too.
+    It is `certain` if the job fails as soon as a second host has it too. `master` is an address of
+    the store's host, or empty.
     """
     outward = outward_interfaces(interfaces)
     if "gloo" in backends:
@@ -178,7 +182,7 @@ def _gloo_uses_sockets(environ: Mapping[str, str]) -> bool:
 
 
 def impossible_master(host: str, source: str) -> Problem | None:
-    """Any other name may yet appear, as a pod's or a cloud node's does."""
+    """A problem if `host` can never resolve. A valid name may yet appear, as a pod's does."""
     if _HOST_NAME.fullmatch(host) and not host.rstrip(".").endswith(".invalid"):
         return None
     if resolve(host, _RESOLVER_PATIENCE):  # /etc/hosts can have any name
@@ -203,7 +207,7 @@ def unresolved_master(host: str, source: str) -> Problem:
 
 
 def resolve(host: str, patience: float) -> list[str] | None:
-    """None if the answer takes longer than `patience`, as with a name server that is down."""
+    """The addresses of `host`. None after `patience` seconds, as when a name server is down."""
 
     def ask() -> list[str]:
         try:

@@ -1,4 +1,4 @@
-"""Shared memory and file descriptors."""
+"""Checks of shared memory and of the limit on open files, before a job starts."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from .checkin import Problem
 
 with contextlib.suppress(ImportError):  # without it, no job is checked
     import resource
-#: For the script, its loaders and Python itself.
+
+#: Descriptors for the script, its loaders and Python itself.
 _SPARE_FILES = 64
 
 
 def shared_memory() -> list[int] | None:
-    """Bytes that are free, and in all."""
+    """The bytes of /dev/shm, free and in all. None if that is unknown or unlimited."""
     with contextlib.suppress(OSError):
         status = os.statvfs("/dev/shm")
         if status.f_blocks:  # 0 means no limit
@@ -23,7 +24,7 @@ def shared_memory() -> list[int] | None:
 
 
 def make_room_for(files: int) -> None:
-    """Raise the soft limit by what safedist itself opens, if that comes near it."""
+    """Raise the soft limit by the `files` that safedist itself opens, if they come near it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 4 * files:
         with contextlib.suppress(OSError, ValueError):
@@ -40,9 +41,10 @@ def can_serve(world_size: int) -> bool:
 
 
 def short_of_files(world_size: int, connects_to_all: bool, hosts_store: bool) -> Problem | None:
-    """gloo holds a socket for every other rank, and the store's host two for each rank.
+    """A problem if the limit on open files leaves too little room for the job's sockets.
 
-    One of those two is safedist's, so it is no reason to refuse a job.
+    gloo holds a socket for every other rank, and the store's host two for each rank. One of those
+    two is safedist's, so it is no reason to refuse a job.
     """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     peers, clients = (world_size - 1) * connects_to_all, world_size * hosts_store

@@ -1,4 +1,4 @@
-"""Variables that do nothing, and NCCL's settings wherever they are kept."""
+"""Checks for variables that have no effect, and reading NCCL's settings wherever they are."""
 
 from __future__ import annotations
 
@@ -40,24 +40,27 @@ def nccl_setting(environ: Mapping[str, str], name: str) -> tuple[str, str]:
 
 
 def idle_variables(environ: Mapping[str, str], reads_new_names: bool) -> Iterator[Problem]:
+    """Variables that are misspelt, have a bad value, or are too new for this torch."""
     level = environ.get("NCCL_DEBUG", "")
     if level and level.upper() not in _DEBUG_LEVELS:
         found = f"NCCL_DEBUG={level!r} is no level of NCCL's"
-        yield _idle(found, "NCCL logs nothing with it.", "Set NCCL_DEBUG=WARN or NCCL_DEBUG=INFO.")
+        yield _problem(
+            found, "NCCL logs nothing with it.", "Set NCCL_DEBUG=WARN or NCCL_DEBUG=INFO."
+        )
     for name, value in environ.items():
         if name in _SWITCHES and value and not value.strip()[:1].isdigit():
-            yield _idle(f"{name}={value!r} is no number", _IGNORED, f"Set {name}=1 or {name}=0.")
+            yield _problem(f"{name}={value!r} is no number", _IGNORED, f"Set {name}=1 or {name}=0.")
         elif name.startswith("TORCH_NCCL_") and not reads_new_names:
             old = name[len("TORCH_") :]
             if old[len("NCCL_") :] in _RENAMED and environ.get(old) != value:
                 found = f"{name} is set, and this torch reads only {old}"
-                yield _idle(found, _IGNORED, f"Set {old}={value.strip()}.")
+                yield _problem(found, _IGNORED, f"Set {old}={value.strip()}.")
         elif name.startswith(("NCCL_", "GLOO_", "SAFEDIST_")):
             known, cutoff = (_OURS, 0.85) if name[0] == "S" else (_OFTEN_MISSPELT, 0.96)
             meant = difflib.get_close_matches(name, known, 1, cutoff)
             if meant and meant != [name]:
-                yield _idle(f"{name} is set, which nothing reads", _IGNORED, f"Set {meant[0]}.")
+                yield _problem(f"{name} is set, which nothing reads", _IGNORED, f"Set {meant[0]}.")
 
 
-def _idle(found: str, why: str, fix: str) -> Problem:
+def _problem(found: str, why: str, fix: str) -> Problem:
     return Problem("variables", False, found, why, fix)

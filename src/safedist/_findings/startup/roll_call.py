@@ -1,9 +1,8 @@
-"""What the check-ins of a roll call show: missing ranks, and contradictions."""
+"""The reports and messages of a roll call that cannot complete, or has not completed yet."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Collection, Mapping, Sequence
 
 from ..._base.durations import format_duration
@@ -19,84 +18,47 @@ NOT_OPENED = "rank 0 has not opened the roll call"
 
 
 def outdated(check_ins: Sequence[CheckIn]) -> set[CheckIn]:
-    """Leftovers of an earlier attempt. Only counts from one agent can be compared."""
+    """The check-ins of earlier attempts. Only the restart counts of one agent can be compared."""
     newest: dict[tuple[str, int | None], int] = defaultdict(int)
     for c in check_ins:
         newest[c.host, c.agent] = max(newest[c.host, c.agent], c.restarts)
     return {c for c in check_ins if c.agent is not None and c.restarts < newest[c.host, c.agent]}
 
 
-@dataclass(frozen=True)
-class WorldSizesDiffer:
-    """The processes do not agree on how many they are."""
-
-    by_size: Mapping[int, Sequence[CheckIn]]
-
-    @property
-    def culprits(self) -> list[int]:
-        return minority([[c.rank for c in side] for side in self.by_size.values()])
-
-
-@dataclass(frozen=True)
-class DuplicateRanks:
-    """Several processes claim the same rank."""
-
-    claimants: Sequence[CheckIn]
-    #: Those whose script gave another rank than their launcher.
-    overridden: Sequence[CheckIn]
-
-    @property
-    def culprits(self) -> list[int]:
-        return sorted({c.rank for c in self.claimants})
-
-    @property
-    def passes_local_rank(self) -> bool:
-        return bool(self.overridden) and all(c.rank == c.local_rank for c in self.overridden)
-
-
-def find_contradiction(check_ins: Sequence[CheckIn]) -> WorldSizesDiffer | DuplicateRanks | None:
+def contradiction(check_ins: Sequence[CheckIn]) -> Report | None:
+    """The report on processes that disagree on the world size, or claim the same rank."""
     by_size: dict[int, list[CheckIn]] = defaultdict(list)
     by_rank: dict[int, list[CheckIn]] = defaultdict(list)
     for check_in in check_ins:
         by_size[check_in.world_size].append(check_in)
         by_rank[check_in.rank].append(check_in)
     if len(by_size) > 1:
-        return WorldSizesDiffer(dict(by_size))
+        return _sizes_differ(by_size)
     claimants = [c for rank in sorted(by_rank) for c in by_rank[rank] if len(by_rank[rank]) > 1]
-    overridden = [c for c in claimants if c.launcher_rank not in (None, c.rank)]
-    return DuplicateRanks(claimants, overridden) if claimants else None
+    return _duplicates(claimants) if claimants else None
 
 
-def missing_ranks(present: Sequence[CheckIn], world_size: int) -> list[int]:
-    return sorted(set(range(world_size)) - {c.rank for c in present})
-
-
-def contradiction(check_ins: Sequence[CheckIn]) -> Report | None:
-    found = find_contradiction(check_ins)
-    if found is None:
-        return None
-    return _sizes_differ(found) if isinstance(found, WorldSizesDiffer) else _duplicates(found)
-
-
-def _sizes_differ(found: WorldSizesDiffer) -> Report:
-    sizes, evidence = sorted(found.by_size), []
+def _sizes_differ(by_size: Mapping[int, Sequence[CheckIn]]) -> Report:
+    sizes, evidence = sorted(by_size), []
     for size in sizes:
-        side = found.by_size[size]
+        side = by_size[size]
         evidence.append(f"{name_ranks([c.rank for c in side], 'says', 'say')} world_size={size}")
         evidence.append(f"    {side[0].line}")
     return Report(
         kinds.BAD_CONFIG,
-        found.culprits,
+        minority([[c.rank for c in side] for side in by_size.values()]),
         f"the ranks disagree on the world size: {' or '.join(map(str, sizes))}",
         "Give every node the same WORLD_SIZE: the number of processes on all nodes together, "
         "not the number of GPUs on one. Under a launcher, leave out world_size=.",
         evidence[: 2 * _MOST_LINES],
-        ranks=_states([c for side in found.by_size.values() for c in side]),
+        ranks=_states([c for side in by_size.values() for c in side]),
     )
 
 
-def _duplicates(found: DuplicateRanks) -> Report:
-    ranks, claimants, overridden = found.culprits, found.claimants, found.overridden
+def _duplicates(claimants: Sequence[CheckIn]) -> Report:
+    ranks = sorted({c.rank for c in claimants})
+    # The script of each of these gave another rank than its launcher.
+    overridden = [c for c in claimants if c.launcher_rank not in (None, c.rank)]
     evidence = []
     for c in sorted(claimants, key=lambda c: (c.rank, c.host))[:_MOST_LINES]:
         given = f", though its {c.rank_variable} is {c.launcher_rank}" if c in overridden else ""
@@ -104,7 +66,7 @@ def _duplicates(found: DuplicateRanks) -> Report:
     evidence.append(f"    {claimants[-1].line}")
     if overridden:
         advice = f"Leave out rank=, and safedist reads {overridden[0].rank_variable}."
-        if found.passes_local_rank:
+        if all(c.rank == c.local_rank for c in overridden):
             cause = "The script passes its local rank as rank=, which repeats on every node."
             advice = f"{cause} {advice}"
     else:
@@ -117,8 +79,9 @@ def _duplicates(found: DuplicateRanks) -> Report:
 
 
 def incomplete(present: Sequence[CheckIn], world_size: int, waited: float) -> Report:
+    """The report on ranks that never checked in."""
     here = {c.rank for c in present}
-    missing = missing_ranks(present, world_size)
+    missing = sorted(set(range(world_size)) - here)
     hosts = sorted({c.host for c in present})
     return Report(
         kinds.INIT_INCOMPLETE,
@@ -135,7 +98,7 @@ def incomplete(present: Sequence[CheckIn], world_size: int, waited: float) -> Re
 
 
 def no_roll_call(me: CheckIn, obstacle: str, blame_rank_0: bool, waited: float) -> Report:
-    """`me` gave up without ever hearing from rank 0."""
+    """The report of `me`, which gave up without ever hearing from rank 0."""
     return Report(
         kinds.INIT_INCOMPLETE,
         [0] if blame_rank_0 and me.rank != 0 else [],
@@ -147,22 +110,39 @@ def no_roll_call(me: CheckIn, obstacle: str, blame_rank_0: bool, waited: float) 
     )
 
 
-def refused(me: CheckIn, summary: str, advice: str) -> Report:
-    """`me` cannot be part of the job that it found."""
-    return Report(kinds.BAD_CONFIG, [me.rank], summary, advice, _own_lines(me), ranks=_states([me]))
+def left_over(me: CheckIn) -> Report:
+    return _refused(
+        me,
+        f"this rank {me.rank} is left over from an earlier attempt of the job",
+        "The job goes on without it. If a shell script starts the workers, let it use "
+        "`exec python ...`, so that a restart ends them.",
+    )
 
 
-def _own_lines(me: CheckIn) -> list[str]:
-    return [f"rank {me.rank} of {me.world_size} ({me.host}, pid {me.pid})", f"    {me.line}"]
+def job_already_running(me: CheckIn, world_size: int) -> Report:
+    if me.rank < world_size:
+        conflict = f"another process is its rank {me.rank}"
+    else:
+        conflict = f"it has no rank {me.rank}"
+    return _refused(
+        me,
+        f"a job with world size {world_size} is already running at this address, and {conflict}",
+        "If that is this job, give every process its own RANK and the same WORLD_SIZE. If it "
+        "is another, choose another MASTER_PORT.",
+    )
 
 
-def _states(check_ins: Sequence[CheckIn]) -> list[dict[str, object]]:
-    return [
-        Snapshot(
-            c.rank, c.host, c.pid, facts={"world_size": c.world_size, "init": c.line}
-        ).to_dict()
-        for c in sorted(check_ins, key=lambda c: c.rank)[:32]
-    ]
+def cannot_listen(me: CheckIn, port: int, reason: str) -> Report:
+    return _refused(
+        me,
+        f"rank 0 cannot listen on port {port}: {reason}",
+        "Another program has that port, or another process is rank 0 too. Choose another "
+        "MASTER_PORT.",
+    )
+
+
+def impossible_address(me: CheckIn, problem: Problem) -> Report:
+    return _refused(me, problem.found, f"{problem.why} {problem.fix}")
 
 
 def not_checked_in(missing: Collection[int]) -> str:
@@ -188,36 +168,19 @@ def still_waiting(obstacle: str, waited: float, timeout: float) -> str:
     )
 
 
-def left_over(me: CheckIn) -> Report:
-    return refused(
-        me,
-        f"this rank {me.rank} is left over from an earlier attempt of the job",
-        "The job goes on without it. If a shell script starts the workers, let it use "
-        "`exec python ...`, so that a restart ends them.",
-    )
+def _refused(me: CheckIn, summary: str, advice: str) -> Report:
+    """The report of `me`, which cannot be part of the job that it found."""
+    return Report(kinds.BAD_CONFIG, [me.rank], summary, advice, _own_lines(me), ranks=_states([me]))
 
 
-def job_already_running(me: CheckIn, world_size: int) -> Report:
-    if me.rank < world_size:
-        conflict = f"another process is its rank {me.rank}"
-    else:
-        conflict = f"it has no rank {me.rank}"
-    return refused(
-        me,
-        f"a job with world size {world_size} is already running at this address, and {conflict}",
-        "If that is this job, give every process its own RANK and the same WORLD_SIZE. If it "
-        "is another, choose another MASTER_PORT.",
-    )
+def _own_lines(me: CheckIn) -> list[str]:
+    return [f"rank {me.rank} of {me.world_size} ({me.host}, pid {me.pid})", f"    {me.line}"]
 
 
-def cannot_listen(me: CheckIn, port: int, reason: str) -> Report:
-    return refused(
-        me,
-        f"rank 0 cannot listen on port {port}: {reason}",
-        "Another program has that port, or another process is rank 0 too. Choose another "
-        "MASTER_PORT.",
-    )
-
-
-def impossible_address(me: CheckIn, problem: Problem) -> Report:
-    return refused(me, problem.found, f"{problem.why} {problem.fix}")
+def _states(check_ins: Sequence[CheckIn]) -> list[dict[str, object]]:
+    return [
+        Snapshot(
+            c.rank, c.host, c.pid, facts={"world_size": c.world_size, "init": c.line}
+        ).to_dict()
+        for c in sorted(check_ins, key=lambda c: c.rank)[:32]
+    ]

@@ -17,8 +17,8 @@ from ..._base.frames import frame_line
 from ..._base.log import log
 from ..._base.store import StoreClient
 from ..._base.timing import margin_for
-from ..._findings.model.diff import mismatch_report
 from ..._findings.model.manifest import Manifest
+from ..._findings.model.structure import mismatch_report
 from ..._findings.report import Report
 from ..._record.calls.groups import Group
 from ..._record.calls.recorder import Recorder
