@@ -1,4 +1,9 @@
-"""From one snapshot for each rank to what is wrong with the job, as data."""
+"""From one snapshot for each rank to what is wrong with the job, as data.
+
+To add a verdict, write a `Finding` with `find` and `words` in its topic's folder, and list its
+rule: in `RULES` below, in `departures/rules.py` for a rank that has gone, or in `hangs/rules.py`
+for a wait that has timed out.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +14,32 @@ from .._core.proof import Claim
 from .._core.snapshot import Snapshot
 from .._core.waits.graph import Graph
 from .case import Case, LostStore, first_finding
-from .departures.rules import departure
-from .departures.stopped import termination
+from .departures.rules import DEPARTURE_RULES
+from .departures.stopped import Stopped
 from .ending import Ending, decide_ending, have_waiters_gone
 from .finding import Finding
 from .hangs.long_waits import LongWait, find_long_wait, next_timeout
-from .hangs.rules import backend_error, stall_timeout, timeout
+from .hangs.rules import find_backend_error, find_stall_timeout, find_timeout
 from .idle.stalls import Stall, stall_to_announce
 from .machine.unreachable import name_unreachable
-from .parting.disputes import likely_dispute, proven_dispute
+from .parting.deadlocks import Deadlocked
+from .parting.mismatches import Mismatched
 
-#: The first rule that finds something decides, so causes come before their echoes.
-_RULES = (departure, proven_dispute, termination, timeout, backend_error, stall_timeout)
+#: Each takes a `Case`. The first that finds something decides, so causes come before their echoes.
+RULES = (
+    *DEPARTURE_RULES,
+    Mismatched.find,
+    Deadlocked.find,
+    Stopped.find,
+    find_timeout,
+    find_backend_error,
+    find_stall_timeout,
+)
+#: What is likely but not proven. It is shown, and ends nothing.
+SUSPICION_RULES = (
+    Mismatched.find_likely,
+    Deadlocked.find_likely,
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +69,7 @@ def diagnose(
 
 
 def diagnose_case(case: Case) -> Diagnosis:
-    finding, recheck = name_unreachable(first_finding(_RULES, case), case), next_timeout(case)
+    finding, recheck = name_unreachable(first_finding(RULES, case), case), next_timeout(case)
     look = Diagnosis(case.graph, recheck, case.claim, have_waiters_gone(case))
     if finding is not None and (case.proof or not case.needs_proof):
         ending = decide_ending(case)
@@ -61,7 +80,7 @@ def diagnose_case(case: Case) -> Diagnosis:
     stall = stall_to_announce(case.graph)
     return replace(
         look,
-        suspicion=likely_dispute(case),
+        suspicion=first_finding(SUSPICION_RULES, case),
         long_wait=find_long_wait(case, stall),
         stall=stall if stall and not stall.wait_sets else None,
     )

@@ -21,8 +21,18 @@ class Mistake(ABC):
         """What to change in the script."""
 
 
+@dataclass(frozen=True)
+class PlainMistake(Mistake):
+    """A mistake whose advice is always the same."""
+
+    text: str
+
+    def advice(self) -> str:
+        return self.text
+
+
 def advice_on(mistake: Mistake | None) -> str:
-    """Empty if no mistake is known."""
+    """The advice on a mistake, or "" if none is known."""
     return mistake.advice() if mistake else ""
 
 

@@ -23,69 +23,24 @@ from .report import Report
 
 
 def fill_in(seen: Mapping[int, Snapshot], world_size: int) -> list[Snapshot]:
+    """One snapshot for each rank, with an empty one for each that was not seen."""
     return [
         seen.get(rank) or Snapshot(rank, presence=Presence.UNSEEN) for rank in range(world_size)
     ]
 
 
-def find_in_boxes(seen: Mapping[int, Snapshot], world_size: int) -> tuple[Finding | None, Graph]:
-    """A death counts here even if nobody was seen to wait for the rank."""
-    diagnosis = diagnose(fill_in(seen, world_size), LostStore())
-    graph = diagnosis.graph
-    if diagnosis.finding is None and (dead := _dead(graph.ranks.values(), graph)):
-        return Died(dead, []), graph
-    return diagnosis.finding, graph
-
-
-def find_in_killed_job(seen: Mapping[int, Snapshot], world_size: int) -> tuple[Finding, Graph]:
-    """`seen` are the ranks just before the job was killed as a whole."""
+def diagnose_from_boxes(seen: Mapping[int, Snapshot], world_size: int) -> Report | None:
+    """What the black boxes in `seen` show. A death counts even if nobody was seen to wait."""
     diagnosis = diagnose(fill_in(seen, world_size), LostStore())
     finding, graph = diagnosis.finding, diagnosis.graph
-    if finding is not None and finding.kind not in kinds.WITHOUT_CAUSE:
-        return finding, graph
-    waits = {r: w for r in seen if (w := graph.wait_of(r)) and w.seconds >= SETTLED}
-    if dead := _dead(graph.ranks.values(), graph):
-        return Died(dead, list(waits)), graph
-    late = sorted(graph.roots(graph.wait_sets_of(waits)))
-    return Killed(list(seen.values()), world_size, late, waits), graph
-
-
-def new_in_boxes(
-    kind: str, known: Mapping[int, Snapshot], boxes: Mapping[int, Snapshot]
-) -> list[Snapshot]:
-    """The boxes that could change a report of this kind, which has the `known` states."""
-    if kind not in kinds.FROM_AFAR:
-        return []
-    return [s for r, s in sorted(boxes.items()) if r not in known or not known[r].positions]
-
-
-def death_in(boxes: Sequence[Snapshot], graph: Graph) -> Died | None:
-    dead = _dead(boxes, graph)
-    waiters = {rank for rank in graph.ranks if graph.wait_of(rank)} - {s.rank for s in dead}
-    return Died(dead, sorted(waiters)) if dead else None
-
-
-def frozen_in(boxes: Sequence[Snapshot], kind: str, culprits: Sequence[int]) -> Snapshot | None:
-    """A culprit whose box bears out a report that calls it frozen."""
-    if kind != kinds.RANK_FROZEN:
-        return None
-    return next((s for s in boxes if s.presence == Presence.SILENT and s.rank in culprits), None)
-
-
-def _dead(snapshots: Iterable[Snapshot], graph: Graph) -> list[Snapshot]:
-    dead = (s for s in snapshots if s.presence == Presence.DEAD and s.phase == Phase.RUNNING)
-    return [snapshot for snapshot in dead if snapshot.rank not in graph.aborted_victims]
-
-
-def diagnose_from_boxes(seen: Mapping[int, Snapshot], world_size: int) -> Report | None:
-    """What the black boxes in `seen` show, if anything."""
-    finding, graph = find_in_boxes(seen, world_size)
+    if finding is None and (dead := _dead(graph.ranks.values(), graph)):
+        finding = Died(dead, [])
     return report_on(finding, graph) if finding else None
 
 
 def diagnose_killed_job(seen: Mapping[int, Snapshot], world_size: int) -> Report:
     """The verdict on a job that was killed as a whole. `seen` are its ranks just before."""
-    finding, graph = find_in_killed_job(seen, world_size)
+    finding, graph = _find_in_killed_job(seen, world_size)
     report = report_on(finding, graph)
     if unseen := [rank for rank, state in graph.ranks.items() if state.presence == Presence.UNSEEN]:
         report.warnings.append(
@@ -104,20 +59,48 @@ def with_lines(report: Report, culprits: Mapping[int, Snapshot]) -> Report:
 def add_box_evidence(report: Report, unresponsive: Mapping[int, Snapshot]) -> Report:
     """Revise a report with the black boxes of the ranks that did not answer for it."""
     states = {state["rank"]: read_snapshot(state) for state in report.ranks}
-    boxes = new_in_boxes(report.kind, states, unresponsive)
-    if not boxes:
+    boxes = [
+        s for r, s in sorted(unresponsive.items()) if r not in states or not states[r].positions
+    ]
+    if report.kind not in kinds.FROM_AFAR or not boxes:
         return report
     graph = Graph({**states, **{snapshot.rank: snapshot for snapshot in boxes}})
-    if death := death_in(boxes, graph):
-        revised = report_on(death, graph)
+    if dead := _dead(boxes, graph):
+        waiters = {rank for rank in graph.ranks if graph.wait_of(rank)} - {s.rank for s in dead}
+        revised = report_on(Died(dead, sorted(waiters)), graph)
     else:
-        frozen = frozen_in(boxes, report.kind, report.culprits)
-        words = Words(report.summary, advice_on_frozen(frozen) if frozen else report.advice)
-        if report.cause == causes.MACHINE:
-            words = Words(report.summary, report.advice)
-        redone = compose(report.kind, report.culprits, words, graph)
-        kept = ("cause", "cause_summary", "culprit_hosts")
-        revised = replace(redone, **{name: getattr(report, name) for name in kept})
+        words = Words(report.summary, _revised_advice(report, boxes))
+        revised = replace(
+            compose(report.kind, report.culprits, words, graph),
+            cause=report.cause,
+            cause_summary=report.cause_summary,
+            culprit_hosts=report.culprit_hosts,
+        )
     is_whole = len(graph.ranks) >= report.overview.get("world_size", 0)
     overview = revised.overview if is_whole else report.overview
     return replace(revised, path=report.path, warnings=report.warnings, overview=overview)
+
+
+def _revised_advice(report: Report, boxes: Sequence[Snapshot]) -> str:
+    """A culprit's box can bear out that it is frozen. Advice on a faulty machine says more."""
+    frozen = [s for s in boxes if s.presence == Presence.SILENT and s.rank in report.culprits]
+    if frozen and report.kind == kinds.RANK_FROZEN and report.cause != causes.MACHINE:
+        return advice_on_frozen(frozen[0])
+    return report.advice
+
+
+def _find_in_killed_job(seen: Mapping[int, Snapshot], world_size: int) -> tuple[Finding, Graph]:
+    diagnosis = diagnose(fill_in(seen, world_size), LostStore())
+    finding, graph = diagnosis.finding, diagnosis.graph
+    if finding is not None and finding.kind not in kinds.WITHOUT_CAUSE:
+        return finding, graph
+    waits = {r: w for r in seen if (w := graph.wait_of(r)) and w.seconds >= SETTLED}
+    if dead := _dead(graph.ranks.values(), graph):
+        return Died(dead, list(waits)), graph
+    late = sorted(graph.roots(graph.wait_sets_of(waits)))
+    return Killed(list(seen.values()), world_size, late, waits), graph
+
+
+def _dead(snapshots: Iterable[Snapshot], graph: Graph) -> list[Snapshot]:
+    dead = (s for s in snapshots if s.presence == Presence.DEAD and s.phase == Phase.RUNNING)
+    return [snapshot for snapshot in dead if snapshot.rank not in graph.aborted_victims]

@@ -13,6 +13,7 @@ SCRIPT, PACKAGE, TORCH, THREAD = "script", "package", "torch", "thread"
 # The kinds of statement. The comment names its arms.
 IF = "if"  # the body and the `else`, or the cases of a `match`
 FOR, WHILE, FOREVER = "for", "while", "while True"  # the body and the `else`
+LOOPS = (FOR, WHILE, FOREVER)
 TRY = "try"  # the body, the `else`, the `finally`, and then the handlers
 WITH = "with"  # the body
 PLAIN = "plain"

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import Mapping, Sequence
 
 from ..._base.timing import SETTLED
-from ..channels import is_of_transfers
 from ..proof import has_issued
-from ..snapshot import POINT_TO_POINT, Evidence, Phase, Presence, Snapshot, Wait, needs_everyone_in
+from ..snapshot import POINT_TO_POINT, Evidence, Presence, Snapshot, Wait, needs_everyone_in
 from ..state import Demand, State
 
 
@@ -86,70 +84,3 @@ def _would_have_ended_it(other: Snapshot, waiter: Snapshot, wait: Wait) -> bool:
 
 def _answers(theirs: Wait, waiter: int, wait: Wait) -> bool:
     return theirs.op in POINT_TO_POINT and theirs.op != wait.op and theirs.peer in (waiter, None)
-
-
-def find_aborted_victims(ranks: Mapping[int, Snapshot]) -> frozenset[int]:
-    """The dead ranks whose death only echoes a fault elsewhere."""
-    job = _Job(ranks)
-    return frozenset(
-        rank for rank, s in ranks.items() if s.presence == Presence.DEAD and job.excuses(s)
-    )
-
-
-class _Job:
-    """What the other ranks show about the reason for one rank's abort."""
-
-    def __init__(self, ranks: Mapping[int, Snapshot]) -> None:
-        self._ranks = ranks
-
-    def excuses(self, dead: Snapshot) -> bool:
-        if any(sign.is_gpu_fault and sign.is_about(dead.gpu) for sign in dead.signs):
-            return False
-        if dead.error and dead.error.echo:
-            return True
-        if dead.signal != "SIGABRT":
-            return False
-        on_device = []
-        for wait in dead.waits:
-            backend = dead.positions[wait.group].semantics
-            if backend.aborts_on_mismatch and wait.evidence != Evidence.ISSUED:
-                return True
-            if not backend.wait_means_done:
-                on_device.append(wait)
-        # torch's watchdog aborts at the timeout and after the loss of a peer, but also the rank
-        # whose own kernel has failed.
-        return bool(on_device) and (self._may_have_lost_a_rank or self._timed_out(dead, on_device))
-
-    @cached_property
-    def _may_have_lost_a_rank(self) -> bool:
-        return any(_may_be_lost(snapshot) for snapshot in self._ranks.values())
-
-    @cached_property
-    def _live(self) -> list[Snapshot]:
-        return [s for s in self._ranks.values() if s.presence == Presence.LIVE]
-
-    def _timed_out(self, dead: Snapshot, waits: list[Wait]) -> bool:
-        if min(waits, key=lambda wait: wait.seconds).has_expired:
-            return True
-        # A host that ran ahead has a young latest call. The members that it left behind have not.
-        return any(
-            wait.has_expired
-            and wait.group in dead.positions
-            and (wait.is_unfinished or _is_ahead(dead, s, wait.group))
-            for s in self._live
-            for wait in s.waits
-        )
-
-
-def _is_ahead(one: Snapshot, other: Snapshot, group: str) -> bool:
-    counts = one.positions[group].issued.items()
-    collectives = (pair for pair in counts if not is_of_transfers(pair[0]))
-    return any(other.issued(group, channel).is_below(count.least) for channel, count in collectives)
-
-
-def _may_be_lost(snapshot: Snapshot) -> bool:
-    if snapshot.presence == Presence.DEAD:
-        return snapshot.signal != "SIGABRT" and snapshot.phase != Phase.TERMINATED
-    if snapshot.presence == Presence.LIVE:
-        return snapshot.has_left
-    return snapshot.phase == Phase.RUNNING and not snapshot.positions

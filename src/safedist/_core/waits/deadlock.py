@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass
-from typing import Callable, Mapping
+from typing import Callable
 
 from ..._base.timing import LIKELY_AFTER
 from ..proof import endless
@@ -98,18 +97,3 @@ def is_tied(deadlock: Deadlock, graph: Graph) -> bool:
     awaited = {r for q in graph.wait_sets if not waits.keys().isdisjoint(q.waits) for r in q.absent}
     free = (graph.ranks[rank] for rank in awaited - deadlock.caught.keys())
     return any(not snapshot.gone for snapshot in free)
-
-
-def crossed_groups(graph: Graph, waits: Mapping[int, Wait]) -> list[list[int]]:
-    """Two sides that gave their GPUs the same calls on two groups in opposite order, if any did."""
-    orders: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank in waits:
-        positions = graph.ranks[rank].positions
-        used = sorted((at.last_used, name) for name, at in positions.items() if at.last_used)
-        latest = [name for _, name in used if not positions[name].semantics.wait_means_done][-2:]
-        if len(latest) == 2:
-            orders[latest[0], latest[1]].append(rank)
-    for (first, second), side in orders.items():
-        if (second, first) in orders:
-            return [side, orders[second, first]]
-    return []

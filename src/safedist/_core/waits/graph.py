@@ -14,8 +14,9 @@ from ..history import Comparison
 from ..proof import missing_from
 from ..snapshot import POINT_TO_POINT, Evidence, Phase, Presence, Snapshot, Wait, needs_everyone_in
 from ..state import Demand, State
-from .absence import absent_from, find_aborted_victims, is_delayed, is_later
+from .absence import absent_from, is_delayed, is_later
 from .demands import demand_of, root_of
+from .victims import find_aborted_victims
 
 
 @dataclass(eq=False)

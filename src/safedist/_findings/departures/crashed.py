@@ -23,6 +23,13 @@ class Crashed(Fault):
     world_size: int
     mistake: UnusedParameters | None
 
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        ranks = [s for s in case.ranks.values() if s.phase == Phase.CRASHED]
+        # An exception that passed through `finally: destroy_process_group()` is the real story.
+        ranks += [s for s in left_while_awaited(case) if s.error]
+        return crashed(ranks, len(case.ranks)) if ranks else None
+
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
         headline = (
@@ -39,10 +46,3 @@ class Crashed(Fault):
 
 def crashed(ranks: list[Snapshot], world_size: int) -> Crashed:
     return Crashed(ranks, world_size, unused_parameters(ranks[:1]))
-
-
-def find_crash(case: Case) -> Finding | None:
-    ranks = [s for s in case.ranks.values() if s.phase == Phase.CRASHED]
-    # An exception that passed through `finally: destroy_process_group()` is the real story.
-    ranks += [s for s in left_while_awaited(case) if s.error]
-    return crashed(ranks, len(case.ranks)) if ranks else None

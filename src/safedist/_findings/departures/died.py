@@ -27,6 +27,17 @@ class Died(Fault):
     kind = kinds.RANK_DIED
     waiters: Collection[int]
 
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        dead = [s for s in case.others if s.presence == Presence.DEAD and s.phase == Phase.RUNNING]
+        if case.terminated:
+            # The same signal would have ended the others without a trace.
+            dead = [s for s in dead if s.notes_sigterm]
+        if not dead:
+            return None
+        waiters = case.waiters_on(dead)
+        return cls(dead, waiters) if case.victims or case.terminated or waiters else None
+
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
         how = f"died of {first.signal}" if first.signal else "died without an exception"
@@ -58,23 +69,19 @@ class Died(Fault):
         return Words(f"{name_ranks(culprits, how)}{while_waited(self.waiters, culprits)}", advice)
 
 
-def find_death(case: Case) -> Finding | None:
-    dead = [s for s in case.others if s.presence == Presence.DEAD and s.phase == Phase.RUNNING]
-    if case.terminated:
-        # The same signal would have ended the others without a trace.
-        dead = [s for s in dead if s.notes_sigterm]
-    if not dead:
-        return None
-    waiters = case.waiters_on(dead)
-    return Died(dead, waiters) if case.victims or case.terminated or waiters else None
-
-
 @dataclass(frozen=True)
 class DeviceFailed(Fault):
     """torch found an error on their own GPUs."""
 
     kind = kinds.RANK_DIED
     waiters: Collection[int]
+
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        failed = [s for s in case.victims if s.error and s.error.echo == OWN_DEVICE]
+        if not failed or case.silent or left_while_awaited(case):
+            return None
+        return cls(failed, case.waiters_on(failed))
 
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
@@ -88,19 +95,19 @@ class DeviceFailed(Fault):
         return Words(summary, advice)
 
 
-def find_device_failure(case: Case) -> Finding | None:
-    failed = [s for s in case.victims if s.error and s.error.echo == OWN_DEVICE]
-    if not failed or case.silent or left_while_awaited(case):
-        return None
-    return DeviceFailed(failed, case.waiters_on(failed))
-
-
 @dataclass(frozen=True)
 class Vanished(Fault):
     """They share a host that is silent, and connections have closed."""
 
     kind = kinds.RANK_DIED
     waiters: Collection[int]
+
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        """Silence and a closed connection are a death, unless several hosts could be the one."""
+        if "closed" in case.echoes and len({s.host for s in case.silent}) == 1:
+            return cls(case.silent, case.waiters_on(case.silent))
+        return None
 
     def words(self) -> Words:
         culprits, host = self.culprits, self.ranks[0].host
@@ -112,28 +119,21 @@ class Vanished(Fault):
         return Words(summary, advice + _CHECK_KILL.format(host=host))
 
 
-def find_vanished_host(case: Case) -> Finding | None:
-    """Silence and a closed connection are a death, unless several hosts could be the one."""
-    if "closed" in case.echoes and len({s.host for s in case.silent}) == 1:
-        return Vanished(case.silent, case.waiters_on(case.silent))
-    return None
-
-
 @dataclass(frozen=True)
 class StoreHostDied(Fault):
     """The store went away, and one rank would have taken it along."""
 
     kind = kinds.RANK_DIED
 
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        if not case.lost_store or len(case.lost_store.hosts) != 1:
+            return None
+        (host,) = (case.ranks[rank] for rank in case.lost_store.hosts)
+        return cls([host]) if host.presence == Presence.UNSEEN else None
+
     def words(self) -> Words:
         host = self.ranks[0]
         summary = f"rank {host.rank} seems to have died: the store on its node is gone too"
         advice = f"Read rank {host.rank}'s log. " + _CHECK_KILL.format(host="its node")
         return Words(summary, advice)
-
-
-def find_dead_store_host(case: Case) -> Finding | None:
-    if not case.lost_store or len(case.lost_store.hosts) != 1:
-        return None
-    (host,) = (case.ranks[rank] for rank in case.lost_store.hosts)
-    return StoreHostDied([host]) if host.presence == Presence.UNSEEN else None

@@ -10,9 +10,10 @@ from ..._core.snapshot import Phase, Snapshot, Wait
 from .. import kinds
 from ..case import Case
 from ..finding import Finding, Words, numbers, while_waited
+from ..hangs.hang import Hang
 from ..mistake import advice_on
 from ..parting.disputes import Divergence, in_handler
-from ..parting.divergence import Explanation, explain_absence
+from ..parting.explain import Explanation, explain_absence
 from ..parting.mistakes import SAME_ORDER
 
 
@@ -28,6 +29,18 @@ class Exited(Divergence):
     @property
     def culprits(self) -> list[int]:
         return numbers(self.ranks)
+
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        if any(mismatch.proven for mismatch in case.mismatches):
+            return None  # whoever has left since, left because of that
+        ranks = left_while_awaited(case) or _left_before_sigterm(case) or _left_and_closed(case)
+        return exited(case, ranks) if ranks else None
+
+    @classmethod
+    def find_in_hang(cls, hang: Hang) -> Finding | None:
+        left = [s for s in hang.late if s.has_left]
+        return exited(hang.case, left) if left else None
 
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
@@ -67,13 +80,6 @@ def exited(case: Case, ranks: list[Snapshot]) -> Finding:
     if wait_sets and why.parting and _is_waiters_own_doing(why, waiters):
         return LeftBehind([side.ranks for side in why.parting.sides], why, wait_sets[0].longest)
     return Exited([left, waiters], why, ranks, waiters)
-
-
-def find_early_exit(case: Case) -> Finding | None:
-    if any(mismatch.proven for mismatch in case.mismatches):
-        return None  # whoever has left since, left because of that
-    ranks = left_while_awaited(case) or _left_before_sigterm(case) or _left_and_closed(case)
-    return exited(case, ranks) if ranks else None
 
 
 def left_while_awaited(case: Case) -> list[Snapshot]:

@@ -1,14 +1,13 @@
-"""Which departure explains a job's failure, if one does."""
+"""The rules for a rank that has gone while it matters to the others."""
 
-from __future__ import annotations
+from .crashed import Crashed
+from .died import DeviceFailed, Died
+from .exited import Exited
 
-from ..case import Case, first_finding
-from ..finding import Finding
-from .crashed import find_crash
-from .died import find_death, find_device_failure
-from .exited import find_early_exit
-
-
-def departure(case: Case) -> Finding | None:
-    """A rank has gone, and it matters to the others."""
-    return first_finding((find_crash, find_death, find_device_failure, find_early_exit), case)
+#: Each takes a `Case`. The first that finds something decides.
+DEPARTURE_RULES = (
+    Crashed.find,
+    Died.find,
+    DeviceFailed.find,
+    Exited.find,
+)

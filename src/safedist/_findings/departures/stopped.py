@@ -27,6 +27,14 @@ class Stopped(Finding):
     def suspects(self) -> list[int]:
         return self.late
 
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        if not case.terminated:
+            return None
+        long_waits = [s for s in case.graph.wait_sets if s.longest.seconds >= 2 * SETTLED]
+        late = sorted(case.graph.roots(long_waits))
+        return cls(case.terminated, len(case.ranks), late, waits_in(long_waits))
+
     def words(self) -> Words:
         ranks, late, waits = self.ranks, self.late, self.waits
         # Once another signal has ended a rank, the launcher sends SIGTERM to the rest.
@@ -66,14 +74,6 @@ class Killed(Stopped):
                 start = "the lines above"
             advice = f"If it was killed because it hung, start at {start}. {advice}"
         return Words(summary, advice)
-
-
-def termination(case: Case) -> Finding | None:
-    if not case.terminated:
-        return None
-    long_waits = [s for s in case.graph.wait_sets if s.longest.seconds >= 2 * SETTLED]
-    late = sorted(case.graph.roots(long_waits))
-    return Stopped(case.terminated, len(case.ranks), late, waits_in(long_waits))
 
 
 def advice_on_signal(name: str) -> str:

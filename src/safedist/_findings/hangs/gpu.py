@@ -19,6 +19,12 @@ class StuckGpu(Fault):
     waits: Mapping[int, Wait]
     call: Wait
 
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        live = live_among(hang.late)
+        call = hang.graph.wait_of(live[0].rank) if live else None
+        return cls(live, hang.waits, call) if call and call.has_begun is False else None
+
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
         gpu = first.clues.get("gpu", "its GPU")
@@ -34,17 +40,16 @@ class StuckGpu(Fault):
         return Words(summary, advice)
 
 
-def find_stuck_gpu(hang: Hang) -> Finding | None:
-    live = live_among(hang.late)
-    call = hang.graph.wait_of(live[0].rank) if live else None
-    return StuckGpu(live, hang.waits, call) if call and call.has_begun is False else None
-
-
 @dataclass(frozen=True)
 class NoGpuHasBegun(Finding):
     """Every member has issued the call, and all GPUs are still in earlier work."""
 
     waits: Mapping[int, Wait]
+
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        are_busy = all(wait.has_begun is False for wait in hang.waits.values())
+        return cls(hang.waits) if are_busy else None
 
     def words(self) -> Words:
         waits = self.waits
@@ -56,8 +61,3 @@ class NoGpuHasBegun(Finding):
             f"{more_time(waits)}"
         )
         return Words(summary, advice)
-
-
-def find_busy_gpus(hang: Hang) -> Finding | None:
-    are_busy = all(wait.has_begun is False for wait in hang.waits.values())
-    return NoGpuHasBegun(hang.waits) if are_busy else None

@@ -1,29 +1,54 @@
-"""The order in which the rules for a hang are tried. The first that finds something decides."""
+"""The rules for a hang, in the order in which they are tried. The first finding decides."""
 
 from __future__ import annotations
 
-from ..._core.waits.deadlock import crossed_groups, possible_deadlock
 from ..case import Case, first_finding
-from ..departures.died import find_dead_store_host, find_vanished_host
-from ..departures.exited import exited
+from ..departures.died import StoreHostDied, Vanished
+from ..departures.exited import Exited
 from ..finding import Finding
 from ..idle.too_long import IdleTooLong, NoProgress
 from ..obstacles.holdups import holdups_of
-from ..parting.disputes import CrossedGroups, deadlocked, mismatched
-from ..parting.divergence import Explanation
+from ..parting.deadlocks import CrossedGroups, Deadlocked
+from ..parting.mismatches import Mismatched
 from ..parting.mistakes import stalled_loader
-from .gpu import find_busy_gpus, find_stuck_gpu
+from .gpu import NoGpuHasBegun, StuckGpu
 from .hang import Hang
-from .stuck import Stuck, find_frozen, find_stuck
-from .transport import find_error_at_start, find_failed_start, find_transport_stall
-from .undecided import UnexplainedError, UnexplainedHang, find_earlier_call, find_unrecorded_wait
+from .stuck import Frozen, Stuck
+from .transport import TransportStall, find_error_at_start, find_failed_start
+from .undecided import StillInEarlierCall, UnexplainedError, UnexplainedHang, UnrecordedWait
+
+#: Each takes a `Hang`.
+HANG_RULES = (
+    Mismatched.find_in_hang,
+    Exited.find_in_hang,
+    StuckGpu.find,
+    UnrecordedWait.find,
+    Stuck.find,
+    Frozen.find,
+)
+#: These follow where the waits lead to no rank that could be blamed.
+NOBODY_IS_LATE_RULES = (
+    NoGpuHasBegun.find,
+    find_failed_start,
+    Deadlocked.find_in_hang,
+    CrossedGroups.find,
+    TransportStall.find,
+    StillInEarlierCall.find,
+)
+#: Each takes a `Case` in which the backend has failed, and no timeout explains that.
+BACKEND_ERROR_RULES = (
+    Vanished.find,
+    StoreHostDied.find,
+    find_error_at_start,
+)
 
 
-def timeout(case: Case) -> Finding | None:
+def find_timeout(case: Case) -> Finding | None:
     return _explain(Hang(case, case.overdue)) if case.overdue else None
 
 
-def stall_timeout(case: Case) -> Finding | None:
+def find_stall_timeout(case: Case) -> Finding | None:
+    """Idleness has outlasted the stall timeout: of all ranks, or of those that are waited for."""
     if (stall := case.stall) is None:
         return None
     if not stall.wait_sets:
@@ -34,34 +59,19 @@ def stall_timeout(case: Case) -> Finding | None:
     return IdleTooLong(**vars(finding)) if is_stuck else finding
 
 
-def backend_error(case: Case) -> Finding | None:
+def find_backend_error(case: Case) -> Finding | None:
     """The backend raised or aborted, and no rank is known to have gone."""
     if not case.victims:
         return None
-    rules = (_backend_timed_out, find_vanished_host, find_dead_store_host, find_error_at_start)
-    return first_finding(rules, case) or UnexplainedError(
-        case.silent, bool(case.lost_store), case.victims
-    )
+    finding = _backend_timed_out(case) or first_finding(BACKEND_ERROR_RULES, case)
+    return finding or UnexplainedError(case.silent, bool(case.lost_store), case.victims)
 
 
 def _explain(hang: Hang) -> Finding:
-    """The first rule that finds something decides."""
-    finding = first_finding(
-        (_mismatch, _late_rank_left, find_stuck_gpu, find_unrecorded_wait), hang
-    )
-    if finding is None and hang.to_blame:
-        finding = first_finding((find_stuck, find_frozen), hang)
-    elif finding is None:
-        nobody_is_late = (
-            find_busy_gpus,
-            find_failed_start,
-            _cycle,
-            _crossed_groups,
-            find_transport_stall,
-        )
-        finding = first_finding((*nobody_is_late, find_earlier_call), hang)
-    case = hang.case
-    return finding or UnexplainedHang(case.silent, bool(case.lost_store), hang.waits)
+    finding = first_finding(HANG_RULES, hang)
+    if finding is None and not hang.to_blame:
+        finding = first_finding(NOBODY_IS_LATE_RULES, hang)
+    return finding or UnexplainedHang(hang.case.silent, bool(hang.case.lost_store), hang.waits)
 
 
 def _backend_timed_out(case: Case) -> Finding | None:
@@ -71,26 +81,3 @@ def _backend_timed_out(case: Case) -> Finding | None:
     # A rank that times out closes its connections, so other echoes do not rule a hang out.
     finding = _explain(Hang(case, broken))
     return finding if finding.culprits or case.echoes == {"timeout"} else None
-
-
-def _mismatch(hang: Hang) -> Finding | None:
-    for mismatch in hang.case.mismatches:
-        is_the_cause = mismatch.is_complete or mismatch.is_tied
-        if is_the_cause and not hang.waits.keys().isdisjoint(mismatch.waits):
-            return mismatched(hang.case, mismatch)
-    return None
-
-
-def _late_rank_left(hang: Hang) -> Finding | None:
-    left = [s for s in hang.late if s.has_left]
-    return exited(hang.case, left) if left else None
-
-
-def _cycle(hang: Hang) -> Finding | None:
-    possible = possible_deadlock(hang.graph)
-    return deadlocked(hang.case, possible) if possible else None
-
-
-def _crossed_groups(hang: Hang) -> Finding | None:
-    sides = crossed_groups(hang.graph, hang.waits)
-    return CrossedGroups(sides, Explanation()) if sides else None

@@ -38,6 +38,20 @@ class Stuck(Fault):
     kind: str = kinds.RANK_STUCK
     culprits_wait: bool = False
 
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        live, graph, waits = live_among(hang.to_blame), hang.graph, hang.waits
+        if not live:
+            return None
+        holdups = holdups_of(live, graph, waits)
+        if cycle := lock_cycle(holdups, graph):
+            holders = [graph.ranks[rank] for rank in cycle.holders]
+            return cls(holders, waits, None, cycle=cycle, kind=kinds.DEADLOCK, culprits_wait=True)
+        blamed = behind_locks(live, holdups, graph)
+        holdup = next(iter(holdups_of(blamed[:1], graph, waits)), None)
+        awaited_lock = next((h for h in holdups if blamed[0].rank in h.holding_ranks), None)
+        return cls(blamed, waits, stalled_loader(blamed[0]), holdup, awaited_lock)
+
     def words(self) -> Words:
         if self.cycle:
             return Words(summary_of_cycle(self.cycle), advice_on_cycle(self.cycle))
@@ -47,20 +61,6 @@ class Stuck(Fault):
         )
         if_slow = f"If it is only slow, {more_time(self.waits)}" if may_be_slow else ""
         return Words(summary, advice_on_stuck(self, if_slow))
-
-
-def find_stuck(hang: Hang) -> Finding | None:
-    live, graph, waits = live_among(hang.to_blame), hang.graph, hang.waits
-    if not live:
-        return None
-    holdups = holdups_of(live, graph, waits)
-    if cycle := lock_cycle(holdups, graph):
-        holders = [graph.ranks[rank] for rank in cycle.holders]
-        return Stuck(holders, waits, None, cycle=cycle, kind=kinds.DEADLOCK, culprits_wait=True)
-    blamed = behind_locks(live, holdups, graph)
-    holdup = next(iter(holdups_of(blamed[:1], graph, waits)), None)
-    awaited_lock = next((h for h in holdups if blamed[0].rank in h.holding_ranks), None)
-    return Stuck(blamed, waits, stalled_loader(blamed[0]), holdup, awaited_lock)
 
 
 def advice_on_stuck(found: Stuck, if_healthy: str) -> str:
@@ -80,6 +80,14 @@ class Frozen(Fault):
     kind = kinds.RANK_FROZEN
     waits: Mapping[int, Wait]
 
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        # A silent rank of which nothing is known may be waiting with the GIL held.
+        behind = [s for s in hang.to_blame if s.positions]
+        if behind or len(hang.to_blame) == 1:
+            return cls(behind or hang.to_blame, hang.waits)
+        return None
+
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
         summary = (
@@ -87,14 +95,6 @@ class Frozen(Fault):
             f"and {have_waited(self.waits, culprits)}"
         )
         return Words(summary, advice_on_frozen(first))
-
-
-def find_frozen(hang: Hang) -> Finding | None:
-    # A silent rank of which nothing is known may be waiting with the GIL held.
-    behind = [s for s in hang.to_blame if s.positions]
-    if behind or len(hang.to_blame) == 1:
-        return Frozen(behind or hang.to_blame, hang.waits)
-    return None
 
 
 def advice_on_frozen(rank: Snapshot) -> str:

@@ -22,6 +22,15 @@ class TransportStall(Finding):
     kind = kinds.TRANSPORT_STALL
     waits: Mapping[int, Wait]
 
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        if hang.case.lost_store:
+            return None
+        for wait_set in hang.graph.reachable(hang.wait_sets):
+            if waits := _entered_by_all(hang.graph, wait_set):
+                return cls(waits)
+        return None
+
     def words(self) -> Words:
         waits = self.waits
         op = next(iter(waits.values())).op
@@ -38,15 +47,6 @@ class TransportStall(Finding):
         else:
             advice += "With CUDA_LAUNCH_BLOCKING=1 the report names a rank whose kernel hangs. "
         return Words(summary, f"{advice}For the transport: {CHECK_TRANSPORT}")
-
-
-def find_transport_stall(hang: Hang) -> Finding | None:
-    if hang.case.lost_store:
-        return None
-    for wait_set in hang.graph.reachable(hang.wait_sets):
-        if waits := _entered_by_all(hang.graph, wait_set):
-            return TransportStall(waits)
-    return None
 
 
 @dataclass(frozen=True)

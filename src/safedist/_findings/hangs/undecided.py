@@ -29,6 +29,18 @@ class UnrecordedWait(Finding):
     def suspects(self) -> list[int]:
         return [*numbers(self.free), *numbers(self.late)]
 
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        if not hang.only_unrecorded_waits:
+            return None
+        free = [
+            s
+            for s in hang.case.ranks.values()
+            if s.presence != Presence.UNSEEN and s.can_wait
+            if s.activity not in UNRECORDED_WAITS and not hang.graph.wait_of(s.rank)
+        ]
+        return cls(live_among(hang.late), free, hang.waits)
+
     def words(self) -> Words:
         late, free, waits = self.late, self.free, self.waits
         summary = (
@@ -45,18 +57,6 @@ class UnrecordedWait(Finding):
         return Words(summary, advice)
 
 
-def find_unrecorded_wait(hang: Hang) -> Finding | None:
-    if not hang.only_unrecorded_waits:
-        return None
-    free = [
-        s
-        for s in hang.case.ranks.values()
-        if s.presence != Presence.UNSEEN and s.can_wait
-        if s.activity not in UNRECORDED_WAITS and not hang.graph.wait_of(s.rank)
-    ]
-    return UnrecordedWait(live_among(hang.late), free, hang.waits)
-
-
 @dataclass(frozen=True)
 class StillInEarlierCall(Finding):
     """Some ranks are still in a call that others, which now wait for them, have got through."""
@@ -68,6 +68,20 @@ class StillInEarlierCall(Finding):
     def suspects(self) -> list[int]:
         return sorted(self.behind)
 
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        """A call that does not need every member can end for some while others still lack data."""
+        behind = {
+            rank: theirs
+            for wait_set in hang.wait_sets
+            for rank in wait_set.absent
+            for theirs in hang.case.ranks[rank].waits
+            if theirs.cannot_be_dropped and not needs_everyone_in(theirs.op)
+            if theirs.group == wait_set.longest.group and is_later(wait_set.longest, theirs)
+        }
+        ahead = {rank: wait for rank, wait in hang.waits.items() if rank not in behind}
+        return cls(behind, ahead) if behind and ahead else None
+
     def words(self) -> Words:
         ranks, call = name_ranks(self.suspects), self.behind[self.suspects[0]]
         place = f" at {name_place(call.frames[0])}" if call.frames else ""
@@ -77,20 +91,6 @@ class StillInEarlierCall(Finding):
             "every rank sends exactly as much there as its peer expects."
         )
         return Words(summary, advice)
-
-
-def find_earlier_call(hang: Hang) -> Finding | None:
-    """A call that does not need every member can end for some while others still lack data."""
-    behind = {
-        rank: theirs
-        for wait_set in hang.wait_sets
-        for rank in wait_set.absent
-        for theirs in hang.case.ranks[rank].waits
-        if theirs.cannot_be_dropped and not needs_everyone_in(theirs.op)
-        if theirs.group == wait_set.longest.group and is_later(wait_set.longest, theirs)
-    }
-    ahead = {rank: wait for rank, wait in hang.waits.items() if rank not in behind}
-    return StillInEarlierCall(behind, ahead) if behind and ahead else None
 
 
 @dataclass(frozen=True)

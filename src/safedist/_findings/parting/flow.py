@@ -14,7 +14,6 @@ from ..._core.evidence import trail
 from ..._core.evidence.trail import Function, Place, Stack, Statement
 
 _MOST_NODES = 4000
-_LOOPS = (trail.FOR, trail.WHILE, trail.FOREVER)
 _JUMPS = (trail.BREAK, trail.CONTINUE, trail.RETURN, trail.RAISE, trail.EXIT)
 #: The end of the script, in place of a stack.
 END: Stack = ()
@@ -174,7 +173,7 @@ class _Body:
 
     def _statement(self, statement: Statement, after: _Node, exits: _Exits) -> _Node:
         kind, arms = statement.kind, statement.arms
-        if kind in _LOOPS:
+        if kind in trail.LOOPS:
             return self._loop(statement, after, exits)
         if kind == trail.IF:
             after = self._choice(statement, *(self.block(arm, after, exits) for arm in arms))

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from ..._base.ranks import name_ranks, unpack_ranks
-from ..._base.text import capitalized, plural
+from ..._base.text import plural
 from ..._core.evidence.trail import THREAD, Stack
 from ..._core.history import differences, parse_signature
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, Snapshot
 from ..._system.torch_text import libraries
-from ..mistake import Mistake, advice_on
+from ..mistake import Mistake, PlainMistake, advice_on, ranks_as_subject
 from .lines import counts_of, name_call
-from .mistakes import CallsDiffer, NativeCallsDiffer, OtherTensors, SkippedBackward
+from .mistakes import EVEN_BATCHES, SkippedBackward
 from .parting import Branch, Parting, Side
 
 #: The parts of a signature whose difference can block a call, the most telling first.
 _BLOCKING_PARTS = ("size", "dtype", "root")
 
+#: By the purpose of the library's function that a side is in.
 _ON_LIBRARY = {
     libraries.SYNCED_LOG: "Lightning's sync_dist makes one collective for each logged key, so "
     "every rank must log the same keys at the same time. To log on one rank, pass "
@@ -40,12 +41,41 @@ _ON_LIBRARY = {
     libraries.GRADIENT_REDUCTION: "FSDP reduces gradients in each backward pass, so every rank "
     "must run it, through the same modules.",
 }
+#: The same, where all ranks are in that function and pass different tensors.
 _ON_SIZES = {
     libraries.GATHER: "The gathered tensors must have the same shape and dtype on every rank. "
     "accelerator.pad_across_processes gives them one shape.",
     libraries.METRIC: "The metric's state must have the same dtype on every rank, also on one that "
     "has seen no data, and the ranks must compute the same metrics in the same order.",
 }
+
+
+#: For a call of the script's own, by the part of its signature in which the ranks differ.
+_ON_DIFFERENCE = {
+    "size": "The tensors must have the same size on every rank. Pad them to a common size, or use "
+    "all_gather_object; if they come from a dict or a set, give it the same keys in the same "
+    "order everywhere.",
+    "dtype": "Convert the tensor to the same dtype on every rank. torch.tensor(0) and "
+    "torch.tensor(0.0) differ.",
+    "root": "Pass the same src= or dst= on every rank: the root's rank, not the caller's.",
+}
+#: The ranks make one call of the script's own, and both its size and its dtype differ.
+_OTHER_TENSORS = PlainMistake(
+    "The ranks pass different tensors at this line: both the size and the dtype differ. "
+    "If it runs for each item of a dict or a set, take them in the same order on every "
+    "rank."
+)
+#: The arguments differ, in a call for which torch or a library chose them.
+_NATIVE_CALLS_DIFFER = PlainMistake(
+    "torch or a library issues this collective for the line shown, and works out its "
+    "size. So that line gets different tensors or models on the ranks, or runs other "
+    "parts of a model."
+)
+#: Both arms of an `if` make calls, and these do not match.
+_DIFFERENT_ARMS = PlainMistake(
+    "The branches make different collectives. Make the same ones in each, in the same "
+    "order and with the same sizes, or let every rank take the same branch."
+)
 
 
 @dataclass(frozen=True)
@@ -120,17 +150,6 @@ class UnderCondition(Mistake):
 
 
 @dataclass(frozen=True)
-class DifferentArms(Mistake):
-    """Both arms of an `if` make calls, and these do not match."""
-
-    def advice(self) -> str:
-        return (
-            "The branches make different collectives. Make the same ones in each, in the same "
-            "order and with the same sizes, or let every rank take the same branch."
-        )
-
-
-@dataclass(frozen=True)
 class JumpedPast(Mistake):
     """`ranks` have left a loop, a function or the script at a condition."""
 
@@ -138,7 +157,7 @@ class JumpedPast(Mistake):
 
     def advice(self) -> str:
         return (
-            f"{capitalized(name_ranks(self.ranks))} went another way at this condition than the "
+            f"{ranks_as_subject(self.ranks)} went another way at this condition than the "
             "others, past a collective. Decide for all ranks with safedist.on_any_rank(condition)."
         )
 
@@ -151,7 +170,7 @@ class CaughtException(Mistake):
 
     def advice(self) -> str:
         return (
-            f"{capitalized(name_ranks(self.ranks))} caught an exception, and so made other "
+            f"{ranks_as_subject(self.ranks)} caught an exception, and so made other "
             "collectives than the rest. Print it in the handler. To go on after it, tell all ranks "
             "with safedist.on_any_rank(failed)."
         )
@@ -173,8 +192,7 @@ class UnevenLoop(Mistake):
             return (
                 f"The numbers of batches are uneven: {name_ranks(more.ranks)} began "
                 f"{plural(more.mark.count, 'step')}, and {name_ranks(fewer.ranks)} only "
-                f"{fewer.count_of_other}. Give every rank the same number (DistributedSampler "
-                "does), or train inside `with model.join():`."
+                f"{fewer.count_of_other}. {EVEN_BATCHES}"
             )
         if self.is_in_library:
             counts = counts_of(more, fewer)
@@ -227,7 +245,7 @@ class Parted(Mistake):
 
 
 def mistake_before_branches(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
-    """These explain a parting whatever statements lie on the way."""
+    """A mistake that explains the parting, whatever statements lie on the way."""
     if len({_thread_of(side.stack) for side in parting.sides if side.mark}) == 2:
         for side in parting.sides:
             if side.mark and (rank := _uses_from_two_threads(side, ranks)) is not None:
@@ -247,7 +265,7 @@ def mistake_on_paths(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake
 
 
 def _hidden_purpose(parting: Parting) -> str:
-    """Of the side that has made a call too many, where it is known which that is."""
+    """The purpose of a side's library call: of the side with a call too many, if that is known."""
     sides: Sequence[Side] = parting.sides
     if parting.branches:
         first = parting.branches[0]
@@ -286,7 +304,7 @@ def _at_condition(
     if inside and all(side.is_in_transfer for side in inside):
         return None
     if len(inside) == 2:
-        return DifferentArms()
+        return _DIFFERENT_ARMS
     if inside:
         tests_rank = branch.statement is not None and branch.statement.tests_rank
         return UnderCondition(inside[0], tests_rank, _is_subgroup(inside[0], ranks))
@@ -307,7 +325,7 @@ def _other_arguments(parting: Parting) -> Mistake | None:
     one, other = (side.mark for side in parting.sides)
     below = parting.sides[0].library_part
     if one is None or other is None or BACKWARD in (one.op, other.op):
-        return NativeCallsDiffer()
+        return _NATIVE_CALLS_DIFFER
     differing = differences([one.signature, other.signature])
     part = next((part for part in _BLOCKING_PARTS if part in differing), "")
     purpose = libraries.purpose_of(below)
@@ -320,12 +338,14 @@ def _other_arguments(parting: Parting) -> Mistake | None:
         return HiddenCollective(purpose, has_other_sizes=True)
     is_own = one.number and libraries.takes_callers_tensors(below)
     if is_own and {"size", "dtype"}.issubset(differing):
-        return OtherTensors()
-    return CallsDiffer(part) if is_own or (one.number and part == "root") else NativeCallsDiffer()
+        return _OTHER_TENSORS
+    if is_own or (one.number and part == "root"):
+        return PlainMistake(_ON_DIFFERENCE[part])
+    return _NATIVE_CALLS_DIFFER
 
 
 def _thread_of(stack: Stack) -> object:
-    """Empty for the main thread. Another is known by the function that it was started with."""
+    """The function with which the stack's thread was started, or "" for the main thread."""
     return [place.function for place in stack[:2]][-1] if stack[0].owner == THREAD else ""
 
 

@@ -14,8 +14,10 @@ from ..diagnose import diagnose_case
 from ..finding import CHECK_TRANSPORT, Fault, Finding, Words, numbers
 from ..hangs.stuck import Frozen, Stuck
 from ..hangs.transport import TransportStall
-from ..parting.disputes import Divergence, Mismatched, mismatched
-from ..parting.mistakes import FewerSteps
+from ..mistake import Mistake, ranks_as_subject
+from ..parting.disputes import Divergence
+from ..parting.mismatches import Mismatched, mismatched
+from ..parting.mistakes import EVEN_BATCHES
 from ..parting.path_mistakes import Parted, UnevenLoop
 
 USE_RUN = "Start the job with `safedist run` in place of torchrun, which names the rank and line."
@@ -99,6 +101,26 @@ class Undecided(Finding):
                 "shown here, start with that one."
             )
         return Words(summary, " ".join([*advice, USE_RUN]))
+
+
+@dataclass(frozen=True)
+class FewerSteps(Mistake):
+    """`more` are in a training step, where `fewer` have made a call outside one."""
+
+    more: list[int]
+    fewer: list[int]
+    #: Whether they are known to have parted at a loop.
+    is_loop: bool
+
+    def advice(self) -> str:
+        fewer = name_ranks(self.fewer)
+        start = f"{ranks_as_subject(self.more)} began a training step that {fewer} did not."
+        if self.is_loop:
+            return f"{start} The numbers of batches are uneven. {EVEN_BATCHES}"
+        return (
+            f"{start} Either {fewer} skipped a backward pass or made a call that the others leave "
+            f"out, or the numbers of batches are uneven. If they are: {EVEN_BATCHES}"
+        )
 
 
 def find_in_dumps(

@@ -28,8 +28,6 @@ from ..obstacles.holdups import (
 from ..parting.mistakes import EVEN_BATCHES
 from .dumps import USE_RUN
 
-_LOOPS = (trail.FOR, trail.WHILE, trail.FOREVER)
-
 _MOST_SIDES = 3
 
 
@@ -227,7 +225,12 @@ def _past_loop(
             own = [[s for s in side if s not in rest] for side, rest in (around, around[::-1])]
             own = [[s for s in side if s.kind != trail.WITH] for side in own]
             is_plain = all(statement.kind == trail.PLAIN for statement in own[1])
-            if own[0] and (loop := own[0][0]).kind in _LOOPS and is_plain and loop.end < other.line:
+            if (
+                own[0]
+                and (loop := own[0][0]).kind in trail.LOOPS
+                and is_plain
+                and loop.end < other.line
+            ):
                 place = Place(one.file, loop.line, one.function, loop.code)
                 return place, numbers(inside), numbers(past)
     return None

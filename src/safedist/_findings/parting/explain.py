@@ -10,7 +10,7 @@ from ..._core.snapshot import DDP_CONSTRUCTOR, Snapshot, Wait
 from ..._core.waits.graph import Graph, WaitSet
 from ..._core.waits.mismatch import Mismatch
 from ..mistake import Mistake
-from .mistakes import UnevenNewGroup, UnusedParameters, find_mistake
+from .mistakes import UNEVEN_NEW_GROUP, UnusedParameters, find_mistake
 from .parting import Parting, find_parting
 from .path_mistakes import (
     SwallowedInForward,
@@ -34,7 +34,7 @@ class Explanation(NamedTuple):
 
 def explain_mismatch(graph: Graph, mismatch: Mismatch) -> Explanation:
     if mismatch.is_in_new_group:
-        return Explanation(UnevenNewGroup())
+        return Explanation(UNEVEN_NEW_GROUP)
     sides = [ranks for _, ranks in mismatch.smallest_first()]
     place = mismatch.place
     goal = Goal(mismatch.group, *((place, 0) if mismatch.by_position else (0, place)))

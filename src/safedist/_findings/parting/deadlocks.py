@@ -1,0 +1,161 @@
+"""Ranks that wait for each other, in a cycle or on two groups in opposite order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+from ..._base.ranks import name_ranks
+from ..._core.snapshot import (
+    END_OF_MAIN_FIRST,
+    MAIN_FIRST,
+    POINT_TO_POINT,
+    TIMED_BARRIER,
+    Snapshot,
+    Wait,
+)
+from ..._core.waits.deadlock import Deadlock, likely_deadlock, possible_deadlock
+from ..._core.waits.graph import Graph
+from .. import kinds
+from ..case import Case
+from ..finding import Finding, Words
+from ..hangs.hang import Hang
+from ..mistake import Mistake, PlainMistake, advice_on
+from ..rank_groups import name_wait
+from .disputes import Divergence, in_handler
+from .explain import Explanation, explain_absence
+from .mistakes import UNEVEN_NEW_GROUP
+from .path_mistakes import Parted
+
+_MOST_STEPS = 6
+
+#: Only some ranks enter main_first, or its block has a collective.
+_UNEVEN_MAIN_FIRST = PlainMistake(
+    "Every rank must enter main_first equally often, and its block must issue no "
+    "collective: the first rank runs it alone."
+)
+#: Only some ranks give their barrier a timeout.
+_MIXED_BARRIERS = PlainMistake(
+    "A barrier with timeout= does not match a barrier without it. Pass a timeout on every rank."
+)
+#: Sends and receives wait for each other.
+_CROSSED_TRANSFERS = PlainMistake(
+    "Each rank waits in a send or recv, so none reaches the call that would answer "
+    "another's. Let one side go first, or use isend and irecv, and check that the tags "
+    "agree."
+)
+
+
+@dataclass(frozen=True)
+class Deadlocked(Divergence):
+    """Each step of the cycle waits for some rank of the next."""
+
+    kind = kinds.DEADLOCK
+    cycle: Sequence[Mapping[int, Wait]]
+    states: Mapping[int, Snapshot]
+    #: Where it is only likely: a rank, and the thread of it that could still break the cycle.
+    helper: tuple[int, str] | None = None
+
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        return _deadlocked(case, case.deadlock) if case.deadlock else None
+
+    @classmethod
+    def find_likely(cls, case: Case) -> Finding | None:
+        likely = likely_deadlock(case.graph)
+        if likely is None or case.has_tied_deadlock:
+            return None
+        involved = (case.ranks[rank] for step in likely.cycle for rank in step)
+        helper = next(((s.rank, s.helpers[0]) for s in involved if s.helpers), None)
+        return _deadlocked(case, likely, helper)
+
+    @classmethod
+    def find_in_hang(cls, hang: Hang) -> Finding | None:
+        possible = possible_deadlock(hang.graph)
+        return _deadlocked(hang.case, possible) if possible else None
+
+    def words(self) -> Words:
+        cycle, lines = self.cycle, ["The cycle:"]
+        for step, following in list(zip(cycle, [*cycle[1:], cycle[0]]))[:_MOST_STEPS]:
+            rank, wait = min(step.items())
+            doing = name_wait(self.states[rank], wait)
+            awaited = name_ranks(following if wait.peer is None else [wait.peer])
+            lines.append(f"    {name_ranks(step, 'waits', 'wait')} for {awaited} {doing}")
+        if len(cycle) > _MOST_STEPS:
+            lines.append(f"    ... and {len(cycle) - _MOST_STEPS} more steps")
+        if self.helper:
+            rank, thread = self.helper
+            lines.append(f"On rank {rank}, {thread} could still break it.")
+        advice = advice_on(self.why.mistake) or (
+            "Each rank is blocked in one call, and so never reaches the call in which another "
+            "waits. Make these calls on all members, and in the same order on every rank."
+        )
+        involved = [rank for side in self.sides for rank in side]
+        return Words(f"{name_ranks(involved)} wait for each other in a cycle", advice, lines)
+
+
+def _deadlocked(case: Case, deadlock: Deadlock, helper: tuple[int, str] | None = None) -> Finding:
+    sides = [list(step) for step in deadlock.cycle]
+    waits = {rank: wait for step in deadlock.cycle for rank, wait in step.items()}
+    wait_sets = [
+        wait_set
+        for wait_set in case.graph.wait_sets
+        if any(wait_set.waits.get(rank) is wait for rank, wait in waits.items())
+    ]
+    late = [rank for rank, s in case.ranks.items() if not s.gone and not case.graph.wait_of(rank)]
+    why = explain_absence(case.graph, wait_sets, waits, late)
+    is_hidden = isinstance(why.mistake, Parted) and why.mistake.hidden is not None
+    if not is_hidden and (mistake := _mistake_in_cycle({wait.op for wait in waits.values()})):
+        why = why._replace(mistake=mistake)
+    if why.parting is None or why.parting.enclosed is None:
+        why = why._replace(set_apart=())  # the cycle knows better who is only a bystander
+    return in_handler(case, sides) or Deadlocked(sides, why, deadlock.cycle, case.ranks, helper)
+
+
+def _mistake_in_cycle(ops: set[str]) -> Mistake | None:
+    """`ops` are the calls in which the ranks of a deadlock wait."""
+    if "new_group" in ops:
+        return UNEVEN_NEW_GROUP
+    if ops & {MAIN_FIRST, END_OF_MAIN_FIRST}:
+        return _UNEVEN_MAIN_FIRST
+    if ops == {TIMED_BARRIER, "barrier"}:
+        return _MIXED_BARRIERS
+    if ops <= set(POINT_TO_POINT):
+        return _CROSSED_TRANSFERS
+    return None
+
+
+@dataclass(frozen=True)
+class CrossedGroups(Divergence):
+    """Two sides gave their GPUs the calls of two groups in opposite order."""
+
+    kind = kinds.DEADLOCK
+
+    @classmethod
+    def find(cls, hang: Hang) -> Finding | None:
+        sides = _opposite_orders(hang.graph, hang.waits)
+        return cls(sides, Explanation()) if sides else None
+
+    def words(self) -> Words:
+        one, other = map(name_ranks, self.sides)
+        return Words(
+            f"{one} and {other} issued collectives on two groups in opposite order, and neither "
+            "completes",
+            "On NCCL even asynchronous calls can block each other. Use one order on every rank.",
+        )
+
+
+def _opposite_orders(graph: Graph, waits: Mapping[int, Wait]) -> list[list[int]]:
+    """Two sides that gave their GPUs the same calls on two groups in opposite order, if any did."""
+    orders: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank in waits:
+        positions = graph.ranks[rank].positions
+        used = sorted((at.last_used, name) for name, at in positions.items() if at.last_used)
+        latest = [name for _, name in used if not positions[name].semantics.wait_means_done][-2:]
+        if len(latest) == 2:
+            orders[latest[0], latest[1]].append(rank)
+    for (first, second), side in orders.items():
+        if (second, first) in orders:
+            return [side, orders[second, first]]
+    return []
