@@ -13,6 +13,7 @@ from .snapshot import DDP_BACKWARD, DDP_STEP, Call, Evidence, Presence, Snapshot
 
 _SIGNATURE = re.compile(r"(.*?)(?: (\w+)\[(\d+)\])?(?: op=(\w+))?(?: root=(\d+))?")
 
+#: The most collectives that `pack` keeps of a group.
 LONGEST = 32
 
 
@@ -27,12 +28,12 @@ class Signature(NamedTuple):
 
     @property
     def plain_operation(self) -> str:
-        """To the backend, a bucket of DDP's is an all_reduce like any other of its size."""
+        """The operation as the backend sees it, to which a bucket of DDP's is an all_reduce."""
         return "all_reduce" if self.operation == DDP_BACKWARD and self.size else self.operation
 
     @property
     def byte_count(self) -> tuple[object, object]:
-        """Equal for equal numbers of bytes, whatever they are taken to mean."""
+        """A key that is equal for equal numbers of bytes, whatever they are taken to mean."""
         bits = re.search(r"\d+", self.dtype or "")
         return (int(bits.group()) * int(self.size or 0), None) if bits else (self.size, self.dtype)
 
@@ -40,7 +41,7 @@ class Signature(NamedTuple):
 def signature_of(
     op: str, dtype: str = "", size: int = 0, reduction: str = "", root: int | None = None
 ) -> str:
-    """For example "reduce float32[1024] op=MAX root=0"."""
+    """A call's signature, such as "reduce float32[1024] op=MAX root=0"."""
     parts = [op, dtype and f"{dtype}[{size}]", reduction not in ("", "SUM") and f"op={reduction}"]
     return " ".join(part for part in [*parts, root is not None and f"root={root}"] if part)
 
@@ -59,14 +60,17 @@ def differences(signatures: list[str]) -> list[str]:
 
 
 def can_block(signatures: list[str]) -> bool:
-    """Ranks that move the same bytes in the same way complete, though with garbage."""
+    """Whether such calls can hang. Those that move the same bytes alike complete, with garbage."""
     parsed = map(parse_signature, signatures)
     return len({(s.plain_operation, s.byte_count, s.root) for s in parsed}) > 1
 
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """Places are positions, or where ranks cannot compare those, the numbers of calls."""
+    """A rank's latest collectives on one group, by place.
+
+    Places are positions, or where ranks cannot compare those, the numbers of calls.
+    """
 
     signatures: Mapping[int, str]
     #: The places of those that C++ has issued.
@@ -75,11 +79,11 @@ class History:
     of_ddp: range
 
     def at(self, place: int) -> str | None:
-        """None if the rank has not come that far, or the record does not reach back to it."""
+        """The signature at `place`. None if that is ahead of the rank, or too far back."""
         return self.signatures.get(place) or (DDP_BACKWARD if place in self.of_ddp else None)
 
 
-class Comparison:
+class GroupHistory:
     """The histories of one group's members, side by side."""
 
     def __init__(self, members: Mapping[int, Snapshot], group: str) -> None:
@@ -115,7 +119,10 @@ class Comparison:
         return variants
 
     def is_known_to_differ(self, place: int) -> bool:
-        """An unrecorded collective is taken for DDP's, which is known only if DDP is held up."""
+        """Whether the calls at `place` surely block each other.
+
+        An unrecorded collective is taken for DDP's, which is known only if DDP is held up.
+        """
         variants = self.variants(place)
         unrecorded = (self._members[rank] for rank in variants.get(DDP_BACKWARD, ()))
         if not any(_may_be_held_by_ddp(member, self._group) for member in unrecorded):
@@ -133,14 +140,14 @@ def _may_be_held_by_ddp(member: Snapshot, group: str) -> bool:
 
 
 def pack(calls: Sequence[Call]) -> str:
-    """`calls` are one group's, oldest first. The oldest DDP step marks where the record begins."""
+    """One group's `calls`, oldest first, as text. A leading DDP step marks the record's start."""
     counted = [call for call in calls if call.signature or call.op == DDP_STEP][-LONGEST:]
     kept = counted[:1] + [call for call in counted[1:] if call.signature]
     return "|".join(f"{call.number} {call.position} {call.signature}" for call in kept)
 
 
 def read(member: Snapshot, group: str, by_position: bool, with_ddp: bool) -> History:
-    """Without `with_ddp`, it has only the calls that came from Python."""
+    """A member's history. Without `with_ddp`, it has only the calls that came from Python."""
     at, with_native = member.positions[group], by_position and with_ddp
     # A backend aborts a process only inside a call, which its black box may not have counted.
     died_in = (

@@ -15,7 +15,7 @@ _STEPS = "steps"
 
 
 def read_snapshot(data: Any, name: str = "it") -> Snapshot:
-    """For a state from a report or a black box of any release."""
+    """Decode a state from a report or a black box of any release."""
     try:
         positions = {group: _position(at) for group, at in data["positions"].items()}
         waits = [_wait(wait, data) for wait in data["waits"]]

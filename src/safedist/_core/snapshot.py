@@ -1,4 +1,7 @@
-"""What is known about one rank at one moment."""
+"""What is known about one rank at one moment.
+
+The names of the fields are the format of reports, black boxes and `safedist status`.
+"""
 
 from __future__ import annotations
 
@@ -15,43 +18,49 @@ from .evidence.signs import Sign
 from .evidence.trail import Trail
 from .state import Count, Need
 
+#: The name of the default group.
 WORLD = "world"
+
+# Values of `op` that name no function of torch's.
 DDP_STEP = "DDP step"
 #: These two are only on trails: the backward pass of a step, and one that left parameters out.
 BACKWARD, UNFINISHED_BACKWARD = "backward", "unfinished backward"
 DDP_CONSTRUCTOR = "DDP's constructor"
 DDP_BACKWARD = "DDP's gradient all_reduce"
 DDP_FORWARD = "DDP's buffer broadcast"
-OWN_DEVICE = "device"
 UNNAMED = "a collective"
 END_OF_FORWARD = "the end of DDP's forward"
 TIMED_BARRIER = "barrier(timeout)"
 MAIN_FIRST = "main_first"
 END_OF_MAIN_FIRST = "the end of main_first"
 POINT_TO_POINT = ("send", "recv")
-#: In place of a signal's name.
+
+#: A value of `Error.echo`: torch has found an error on the rank's own GPU.
+OWN_DEVICE = "device"
+#: A value of `Snapshot.signal`, in place of a signal's name.
 REGROUPING = "the agent, for a change of nodes"
+
+# Values of `Snapshot.activity`.
 LOADING = "waiting for a DataLoader batch"
 # Waits for other ranks, of which it is not known for which.
 IN_FUTURE = "waiting for a future"
 IN_STORE = "waiting for a key of torch's store"
 IN_UNRECORDED = "waiting in a call that safedist has no record of"
 UNRECORDED_WAITS = (IN_FUTURE, IN_STORE, IN_UNRECORDED)
-# Of a job that runs without safedist.
+# Activities in a job that runs without safedist.
 NO_DUMP = "left no dump"
 UNREAD_DUMP = "left a dump that cannot be read"
 MOVING, ASLEEP, STOPPED = "running", "asleep", "stopped"
 IN_NATIVE_CALL = "asleep in native code"
 MAY_WAIT_FOR_GPU = "in native code, which may be waiting for its GPU"
 
-# On whose behalf a call was made, where that explains a mistake.
+# Values of `Call.via`: on whose behalf a call was made, where that explains a mistake.
 EVALUATION = "evaluation"
 JOIN = "join"
 IN_STEP = "a training step"
 SYNC_BATCH_NORM = "SyncBatchNorm"
 
-
-# These cannot finish anywhere until every member has issued them, on any backend.
+#: These operations cannot finish anywhere until every member has issued them, on any backend.
 _NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 
 
@@ -87,7 +96,7 @@ class Evidence(str, Enum):
 
 @dataclass(frozen=True)
 class Semantics:
-    """The defaults assume nothing, and are for the backends that safedist does not know."""
+    """How a backend pairs and completes calls. The defaults, for an unknown one, assume nothing."""
 
     #: False where the host runs ahead of a device, so that a returned call is only issued.
     wait_means_done: bool = False
@@ -122,13 +131,13 @@ def semantics_of(backend: str) -> Semantics:
 
 @dataclass
 class Announcement:
-    """Its `kind` and `text` become a `Notice`."""
+    """Something for every node to print. Its `kind` and `text` become a `Notice`."""
 
-    #: Each is printed once.
+    #: Each topic is printed once.
     topic: str
     kind: str
     text: str
-    #: For the log as JSON.
+    #: The same as data, for the log in JSON.
     fields: Dict[str, Any] = field(default_factory=dict)
     #: The ranks whose machines the round looks at, to add what slows them down.
     slow_ranks: str = ""
@@ -138,7 +147,7 @@ class Announcement:
 class Construction:
     """A group's counts at the moment that a rank entered DDP's constructor."""
 
-    #: Which of the group's constructors it was.
+    #: How many times the rank has entered DDP's constructor on this group.
     number: int
     calls: int
     counter: Optional[int] = None
@@ -146,7 +155,7 @@ class Construction:
 
 @dataclass
 class Position:
-    """How far a rank has come on one group."""
+    """How far a rank has come on one group. `Call.position` is something else: one call's place."""
 
     members: str
     backend: str
@@ -210,7 +219,7 @@ class Call:
     position: int = 0
     signature: str = ""
     via: str = ""
-    #: A meeting's own, where it is not the group's.
+    #: A meeting's own timeout, where it is not the group's.
     timeout: Optional[float] = None
 
 
@@ -250,7 +259,7 @@ class Wait:
     ordinal: int = 0
     #: Whether a device carries it out, while the host may run ahead.
     runs_on_device: bool = False
-    #: Whether that record can lose a completion, so that the other members must agree with it.
+    #: Whether the backend's record can miss a completion, so that other members must bear it out.
     may_be_stale: bool = False
     #: False for an asynchronous call that the script has not waited on, and may never.
     is_awaited: bool = True
@@ -258,8 +267,9 @@ class Wait:
     is_queued: bool = False
     #: Whether the GPU has come to it; None where torch does not say.
     has_begun: Optional[bool] = None
-    #: Whether it is not the trainer's own, and whether the trainer goes on meanwhile.
+    #: Whether the waiting thread is not the trainer.
     in_background: bool = False
+    #: Whether the trainer goes on meanwhile.
     is_aside: bool = False
 
     @property
@@ -268,15 +278,17 @@ class Wait:
 
     @property
     def is_from_anyone(self) -> bool:
-        """gloo ties such a recv to no connection, so closing them does not make it raise."""
+        """Whether it is a recv from any rank. Closing gloo's connections does not end that."""
         return self.op == "recv" and self.peer is None
 
     @property
     def is_known_unfinished(self) -> bool:
+        """Whether the rank is, or was until an error, surely held up in the call."""
         return self.evidence in (Evidence.BLOCKED, Evidence.BROKEN) or self.cannot_be_dropped
 
     @property
     def cannot_be_dropped(self) -> bool:
+        """Whether the rank waits, and the script or the backend shows that the call is open."""
         return self.evidence != Evidence.ISSUED and (self.firm or self.is_unfinished)
 
 
@@ -303,10 +315,12 @@ class Snapshot:
     phase: Phase = Phase.RUNNING
     step: int = 0
     positions: Dict[str, Position] = field(default_factory=dict)
+    #: How often it has come to each meeting, which is a wait on the store and no collective.
     meetings: Dict[str, int] = field(default_factory=dict)
     waits: List[Wait] = field(default_factory=list)
     #: Where the trainer is, or where the rank left: the user's own frames, innermost first.
     frames: List[Frame] = field(default_factory=list)
+    #: What the trainer does, in words, such as `LOADING`.
     activity: str = ""
     error: Optional[Error] = None
     exit_code: Optional[int] = None
@@ -329,13 +343,13 @@ class Snapshot:
     facts: Dict[str, Any] = field(default_factory=dict)
     #: The calls of each position's `nearby`, for their lines.
     nearby_calls: List[Call] = field(default_factory=list)
-    #: By their names, where other threads are that run the script's own code.
+    #: The line of each other thread that runs the script's own code, by the thread's name.
     side_frames: Dict[str, Frame] = field(default_factory=dict)
     #: What every node should print, by the group that it is about.
     warnings: Dict[str, str] = field(default_factory=dict)
     #: The exception in whose `except` or `finally` it has made its latest call.
     handling: Optional[Error] = None
-    #: Only of a rank that has gone, or whose job has failed.
+    #: Its way through the script. Only a rank that has gone, or whose job has failed, gives it.
     trail: Optional[Trail] = None
     #: What holds up the trainer, where that is no other rank.
     obstacle: Optional[Obstacle] = None
@@ -356,7 +370,7 @@ class Snapshot:
     at_work: str = ""
 
     def issued(self, group: str, channel: str) -> Count:
-        """A rank that has no record of a group has not acknowledged it, and nothing is known."""
+        """Bounds on its calls on a channel. They say nothing for a group that it has not made."""
         at = self.positions.get(group)
         if meeting := channels.meeting_of(channel):
             return Count.exactly(self.meetings.get(meeting, 0)) if self.positions else Count()
@@ -390,17 +404,18 @@ class Snapshot:
         return next((s for name, s in self.threads.items() if name.startswith("MainThread")), [])
 
     def outline(self) -> Snapshot:
-        """Enough to reach a verdict. The rest is asked of the few ranks that a report shows."""
+        """The part that a verdict needs. The rest is asked of the few ranks that a report shows."""
         brief = replace(self, threads={}, calls=[], facts={}, nearby_calls=[], step_time=None)
         # A notice asks for no more, and a late rank may be held up on any of its threads.
         is_waiting = any(wait.evidence != Evidence.ISSUED for wait in self.waits)
         return replace(brief, side_frames={}) if is_waiting else brief
 
     def to_dict(self) -> dict[str, Any]:
-        """As a report keeps it. The trail has served its purpose by then, and is large."""
+        """The snapshot as a report keeps it: without the trail, which is large and has served."""
         plain: dict[str, Any] = to_plain(replace(self, trail=None))
         return plain
 
 
 def needs_everyone_in(op: str) -> bool:
+    """Whether the operation can finish on no rank until every member has issued it."""
     return op.startswith(_NEEDS_EVERYONE) or op in (DDP_BACKWARD, DDP_CONSTRUCTOR)

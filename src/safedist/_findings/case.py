@@ -100,6 +100,7 @@ class Case:
 def first_finding(
     rules: Iterable[Callable[[_Evidence], Finding | None]], evidence: _Evidence
 ) -> Finding | None:
+    """Try the rules in their order, until one finds something."""
     return next(filter(None, (rule(evidence) for rule in rules)), None)
 
 
@@ -116,6 +117,7 @@ def _is_overdue(wait_set: WaitSet) -> bool:
 
 
 def _is_first(snapshot: Snapshot, wait: Wait) -> bool:
+    """Whether the rank waits in the first collective that it has issued on any group."""
     groups = snapshot.positions.values()
     if wait.meeting and wait.op not in ("init", DDP_CONSTRUCTOR):
         return False  # it waits on the store

@@ -7,7 +7,7 @@ MACHINE = "machine"  # a GPU, the network, a disk or a host
 OUTSIDE = "outside"  # the scheduler or a person
 UNKNOWN = "unknown"
 
-#: The same job may well succeed the next time.
+#: After these causes, the same job may well succeed the next time.
 WORTH_A_RETRY = (MACHINE, OUTSIDE)
 
 _OF_KIND = {
@@ -22,5 +22,5 @@ _OF_KIND = {
 
 
 def of_kind(kind: str) -> str:
-    """What the kind alone shows. A stuck rank, for one, may be waiting for a broken disk."""
+    """The cause that a report's kind alone shows. A stuck rank may be waiting for a broken disk."""
     return _OF_KIND.get(kind, UNKNOWN)

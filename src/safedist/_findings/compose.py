@@ -52,7 +52,7 @@ def compose(
 
 
 def overview_of(graph: Graph, groups: Sequence[RankGroup], blames: bool) -> dict[str, Any]:
-    """docs/reference/reports.md describes the result."""
+    """The report's `overview`, as docs/reference/reports.md describes it."""
     hosts = defaultdict(list)
     for rank, snapshot in graph.ranks.items():
         hosts[snapshot.host].append(rank)

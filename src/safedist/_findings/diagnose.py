@@ -16,7 +16,7 @@ from .._core.waits.graph import Graph
 from .case import Case, LostStore, first_finding
 from .departures.rules import DEPARTURE_RULES
 from .departures.stopped import Stopped
-from .ending import Ending, decide_ending, have_waiters_gone
+from .ending import EndingPlan, decide_ending, have_waiters_gone
 from .finding import Finding
 from .hangs.long_waits import LongWait, find_long_wait, next_timeout
 from .hangs.rules import find_backend_error, find_stall_timeout, find_timeout
@@ -53,18 +53,18 @@ class Diagnosis:
     claim: Claim
     have_waiters_gone: bool
     finding: Finding | None = None
-    ending: Ending | None = None
+    ending: EndingPlan | None = None
     #: A mismatch or a deadlock that is likely but not proven.
     suspicion: Finding | None = None
     long_wait: LongWait | None = None
-    #: Every rank is idle.
+    #: Set if every rank is idle.
     stall: Stall | None = None
 
 
 def diagnose(
     snapshots: Sequence[Snapshot], lost_store: LostStore | None = None, earlier: Claim | None = None
 ) -> Diagnosis:
-    """`earlier` is what the last look has claimed. It is None for states that are final."""
+    """Apply the rules. `earlier` is what the last look claimed, or None for final states."""
     return diagnose_case(Case(snapshots, lost_store, earlier))
 
 

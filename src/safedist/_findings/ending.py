@@ -21,7 +21,7 @@ _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Ending:
+class EndingPlan:
     """What the ranks of a failed job should do."""
 
     #: A wait has outlasted its timeout, or idleness the stall timeout.
@@ -33,19 +33,19 @@ class Ending:
     #: The ranks that put off the end of a proven hang, and the seconds until torch would end it.
     awaited: Sequence[Snapshot] = ()
     seconds_left: float = 0.0
-    #: Seconds until that should be considered again.
+    #: Seconds until the ending should be decided anew.
     recheck: float | None = None
 
 
-def decide_ending(case: Case) -> Ending:
+def decide_ending(case: Case) -> EndingPlan:
     if case.stall is not None:
         waits = _unfinished(case, case.stall.wait_sets)
         left = (w.timeout - w.seconds for own in waits.values() for w in own if w.timeout)
-        return Ending(True, waits, hurry=max(min(left, default=0.0), 0.0))
+        return EndingPlan(True, waits, hurry=max(min(left, default=0.0), 0.0))
     waits = _unfinished(case, case.overdue)
     if any(wait.has_expired for own in waits.values() for wait in own):
         # A frozen rank cannot end its own wait, so the others must not wait for that.
-        return Ending(
+        return EndingPlan(
             True, {r: own for r, own in waits.items() if case.ranks[r].presence == Presence.LIVE}
         )
     return _early_ending(case)
@@ -62,11 +62,11 @@ def have_waiters_gone(case: Case) -> bool:
     )
 
 
-def _early_ending(case: Case) -> Ending:
+def _early_ending(case: Case) -> EndingPlan:
     proof = case.proof
     door = proof and door_for(proof, case.states)
     if proof is None or door is None:
-        return Ending(False, recheck=_SOON if case.claim and proof is None else None)
+        return EndingPlan(False, recheck=_SOON if case.claim and proof is None else None)
     awaited = [case.ranks[rank] for rank in door.awaited]
     if any(map(_has_set_off_launcher, case.ranks.values())):
         awaited = [snapshot for snapshot in awaited if snapshot.presence == Presence.LIVE]
@@ -77,14 +77,14 @@ def _early_ending(case: Case) -> Ending:
             if s.at_work or s.presence != Presence.LIVE or s.rank not in proof.waits
         ]
         recheck = _LATER if at_work else _SOON
-        return Ending(False, awaited=at_work, seconds_left=door.seconds_left, recheck=recheck)
+        return EndingPlan(False, awaited=at_work, seconds_left=door.seconds_left, recheck=recheck)
     keys = {(rank, wait.key) for rank, own in proof.waits.items() for wait in own}
     waits = {r: [w for w in case.ranks[r].waits if (r, w.key) in keys] for r in proof.waits}
-    return Ending(False, waits, door.seconds_left, recheck=_LATER)
+    return EndingPlan(False, waits, door.seconds_left, recheck=_LATER)
 
 
 def _has_set_off_launcher(snapshot: Snapshot) -> bool:
-    """After a failed exit or NCCL's error, waiting for a rank that is unheard of saves nothing."""
+    """Whether the launcher will stop all ranks anyway, so that awaiting one saves nothing."""
     is_aborting = any(
         wait.evidence == Evidence.BROKEN and wait.runs_on_device for wait in snapshot.waits
     )
@@ -93,7 +93,7 @@ def _has_set_off_launcher(snapshot: Snapshot) -> bool:
 
 
 def _unfinished(case: Case, wait_sets: Iterable[WaitSet]) -> dict[int, list[Wait]]:
-    """Only evidence that a call has not completed may end the job."""
+    """The waits that are known not to have completed, by rank. Only those may end the job."""
     found: dict[int, list[Wait]] = {}
     for wait_set in wait_sets:
         for rank, wait in wait_set.waits.items():
@@ -103,6 +103,7 @@ def _unfinished(case: Case, wait_sets: Iterable[WaitSet]) -> dict[int, list[Wait
 
 
 def put_off(awaited: Sequence[Snapshot], seconds_left: float) -> Announcement:
+    """The notice that says for which ranks the end of a proven hang waits, and until when."""
     named = [_what_of(snapshot) for snapshot in awaited[:_MOST_NAMED]]
     more = len(awaited) - len(named)
     what = "; ".join(named) + (f"; and {more} more" if more else "")

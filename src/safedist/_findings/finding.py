@@ -31,7 +31,11 @@ class Words:
 
 @dataclass(frozen=True)
 class Finding(ABC):
-    """What is wrong with a job. Unless a subclass says otherwise, nobody is blamed."""
+    """What is wrong with a job. Unless a subclass says otherwise, nobody is blamed.
+
+    A subclass has its evidence as fields, then its rule as the class method `find`, and then its
+    `words`. `diagnose.py` says where the rules are listed.
+    """
 
     kind = kinds.UNKNOWN
     #: Whether the culprits are waiting too.
@@ -86,6 +90,7 @@ def have_waited(waits: Mapping[int, Wait], culprits: Collection[int]) -> str:
 
 
 def more_time(waits: Mapping[int, Wait]) -> str:
+    """The advice on how to give these waits a longer timeout."""
     ops = {wait.op for wait in waits.values()}
     if ops <= {MAIN_FIRST, END_OF_MAIN_FIRST}:
         return "allow this wait longer: safedist.main_first(timeout=...)."

@@ -64,12 +64,12 @@ def judge(
 
 
 def report_crash(state: Snapshot) -> Report:
-    """For a rank's exception, where nothing is known of the other ranks."""
+    """The report on a rank's exception, where nothing is known of the other ranks."""
     return report_on(crashed([state], world_size=1), Graph({state.rank: state}))
 
 
 def _ranks_by_name(pairs: Iterable[tuple[int, str]]) -> dict[str, str]:
-    """Most ranks of a large job share the name of their wait."""
+    """The packed ranks for each name of a wait, which most ranks of a large job share."""
     by_name = defaultdict(list)
     for rank, name in pairs:
         by_name[name].append(rank)

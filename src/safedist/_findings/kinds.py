@@ -15,19 +15,19 @@ INIT_INCOMPLETE = "init-incomplete"
 TERMINATED = "terminated"
 UNKNOWN = "unknown"
 
-#: They name no cause, so any other kind says more. The least telling comes last.
+#: These kinds name no cause, so any other kind says more. The least telling comes last.
 WITHOUT_CAUSE = (TERMINATED, UNKNOWN)
 #: What others conclude of a rank that does not answer, without having seen its black box.
 FROM_AFAR = (RANK_DIED, RANK_FROZEN, UNKNOWN)
-#: The culprit's own state shows them, whatever the other ranks did.
+#: The kinds that the culprit's own state shows, whatever the other ranks did.
 SELF_EVIDENT = (RANK_CRASHED, RANK_DIED)
 #: What a node's workers report when another node goes away.
 ECHOES_OF_LOST_NODE = (*FROM_AFAR, TERMINATED, TRANSPORT_STALL)
 #: What follows when ranks leave on an error that all of them have raised.
 ECHOES_OF_SHARED_ERROR = (*WITHOUT_CAUSE, RANK_EXITED)
-#: They come at the timeout, after which no rank has a right to go on.
+#: The kinds that come at the timeout, after which no rank has a right to go on.
 AT_TIMEOUT = (RANK_STUCK, RANK_FROZEN, NO_PROGRESS, TRANSPORT_STALL, UNKNOWN)
-#: After any other, the job may recover.
+#: The kinds from which a job cannot recover.
 FINAL = (RANK_CRASHED, RANK_DIED, RANK_EXITED, TERMINATED)
-#: A restart would fail in the same way.
+#: The kinds after which a restart would fail in the same way.
 NOT_WORTH_A_RESTART = (BAD_CONFIG, MODEL_MISMATCH)

@@ -73,7 +73,7 @@ def suspicion(report: Report) -> str:
 def completed_mismatch(
     numbers: range, sides: Mapping[int, Sequence[tuple[str, Frame | None]]], may_hang: bool
 ) -> str:
-    """`sides` are two ranks, with what each issued at the first difference if that is known."""
+    """The warning that calls differed. `sides` has two ranks, with what each issued if known."""
     if len(numbers) == 1:
         where = f"as their collective #{numbers[0]}"
     else:

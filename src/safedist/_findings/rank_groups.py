@@ -39,12 +39,12 @@ class RankGroup:
     doing: str
     frames: tuple[Frame, ...]
     error: str
-    #: Any thread of a rank that is late may be the one that the others miss.
+    #: Whether to list its other threads. Any thread of a late rank may be the one that is missed.
     shows_threads: bool
 
 
 def group_ranks(graph: Graph, first: Collection[int], waiters: bool = False) -> list[RankGroup]:
-    """`first` lead, and are shown by what they wait in if they are `waiters` too."""
+    """Group the ranks, with the `first` ones in front. If `waiters`, those show their waits."""
     leading = set(first)
     alike: dict[tuple[bool, _Situation], list[Snapshot]] = defaultdict(list)
     for rank, snapshot in sorted(graph.ranks.items()):
@@ -61,7 +61,7 @@ def group_ranks(graph: Graph, first: Collection[int], waiters: bool = False) -> 
 
 
 def describe(groups: Sequence[RankGroup], most: int = MOST_GROUPS) -> list[str]:
-    """The lines of a report's middle."""
+    """The lines of a report that say who was where."""
     lines = []
     for group in groups[:most]:
         lines.append(heading(group) + (f", {group.doing}" if group.doing else ""))
@@ -81,7 +81,7 @@ def describe(groups: Sequence[RankGroup], most: int = MOST_GROUPS) -> list[str]:
 
 
 def states_for_report(ranks: Mapping[int, Snapshot], first: Sequence[int]) -> list[dict[str, Any]]:
-    """Every node receives the report, so a large job's holds only the states that say most."""
+    """The states that a report keeps, `first` before the rest. Few, as it goes to every node."""
     chosen = list(dict.fromkeys([*first, *sorted(ranks)]))[:_MOST_STATES]
     return [ranks[rank].to_dict() for rank in sorted(chosen)]
 

@@ -19,7 +19,7 @@ class WaitNotice:
     evidence: List[str]
     seconds: float
     timeout: Optional[float]
-    #: The same for each wait at this line of the script, epoch after epoch.
+    #: The script's file and line, which are the same for each wait there, epoch after epoch.
     place: str
     group: str
     #: Tells this wait from others at the same place.
@@ -30,7 +30,7 @@ class WaitNotice:
     involved: str
     #: What to try, if the wait shows that the transport has never worked.
     advice: str = ""
-    #: Where the late ranks are idle and there is one: the stall timeout, and the time until it.
+    #: If the late ranks are idle and have a stall timeout: that timeout, and the time until it.
     stall_timeout: Optional[float] = None
     stall_left: float = 0.0
 
@@ -57,6 +57,7 @@ class Verdict:
     put_off: Optional[Announcement] = None
     #: Seconds until the next timeout of a wait that was seen.
     recheck: Optional[float] = None
+    #: The ranks that have gone and those that have answered, packed.
     gone: str = ""
     answered: str = ""
     has_failed_rank: bool = False

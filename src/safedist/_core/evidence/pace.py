@@ -53,7 +53,7 @@ class Span:
     seconds: float
     steps: int
     waiting: float
-    #: Neither waiting nor a pause.
+    #: The time that is neither waiting nor a pause.
     own: Share
     #: Beside a GPU: what the host surely did itself, whether or not the GPU was busy meanwhile.
     host: Optional[Share] = None
@@ -72,7 +72,7 @@ class Spent:
     phase: str
     frame: Optional[Frame]
     total: float
-    #: The parts of that which count as in `Span`.
+    #: The parts of `total` that count towards `Span.own` and `Span.host`.
     own: float
     host: float
 
@@ -83,11 +83,12 @@ class RankPace:
 
     rank: int
     host: str
-    #: How many slices of time have passed for it.
+    #: How many slices of time have passed on this rank.
     slices: int
+    #: What it knows of its waits, such as `ON_HOST`.
     sight: str
     is_training: bool
-    #: Ever longer ones, which all end now.
+    #: Spans of growing length, which all end now.
     spans: List[Span]
     phases: List[Spent]
     lines: List[Spent]

@@ -12,7 +12,7 @@ MEMORY, DISK, SHARED_MEMORY, FILES = "memory", "disk", "shm", "files"
 #: What NCCL's own monitor says of a rank.
 NCCL_SILENT, NCCL_DEAD = "nccl-silent", "nccl-dead"
 
-#: They make a rank slow.
+#: The signs that make a rank slow.
 SLOWING = (GPU_THROTTLED, CPU_THROTTLED)
 #: Things that run out.
 RESOURCES = (MEMORY, DISK, SHARED_MEMORY, FILES)
@@ -49,7 +49,7 @@ class Sign:
     limit: int = 0
     per_second: float = 0.0
     grower: Optional[Grower] = None
-    #: For a link's counter: since it last rose.
+    #: For a link's counter: the time since it last rose.
     seconds_ago: float = 0.0
 
     @property
@@ -58,7 +58,7 @@ class Sign:
 
     @property
     def is_gpu_fault(self) -> bool:
-        """A failed remap does not count, since it may be far older than the job."""
+        """Whether a GPU has failed. A failed remap does not count: it may predate the job."""
         is_hardware = self.kind == XID and self.value in HARDWARE_XIDS
         return is_hardware or self.kind in (ECC, GPU_LOST)
 
@@ -67,5 +67,5 @@ class Sign:
         return self.kind == DISK and self.limit > 0 and self.limit - self.value < _FULL
 
     def is_about(self, gpu: str) -> bool:
-        """CUDA_VISIBLE_DEVICES names a GPU by its number, or by the start of its UUID."""
+        """Whether it is about `gpu`, which is a number or the start of a UUID."""
         return gpu == self.subject or (gpu.startswith("GPU-") and self.detail.startswith(gpu))

@@ -17,7 +17,7 @@ LOOPS = (FOR, WHILE, FOREVER)
 TRY = "try"  # the body, the `else`, the `finally`, and then the handlers
 WITH = "with"  # the body
 PLAIN = "plain"
-#: A plain one with a condition or a comprehension in it.
+#: A plain statement with a condition or a comprehension in it.
 INLINE_IF, INLINE_LOOP = "inline if", "inline loop"
 BREAK, CONTINUE, RETURN, RAISE, EXIT = "break", "continue", "return", "raise", "exit"
 
@@ -29,7 +29,7 @@ class Place(Frame):
     owner: str = SCRIPT
 
 
-#: Outermost first.
+#: The lines that lead to a call, outermost first.
 Stack = Tuple[Place, ...]
 
 
@@ -42,13 +42,13 @@ class Statement:
     #: The last line of its head, which is all of a plain statement, and the last of its arms.
     head_end: int
     end: int
-    #: Only of those that choose: the first line's text. For a `try`, its first handler's too.
+    #: For a statement that chooses: its first line's text. For a `try`, its first handler's too.
     code: str = ""
     #: Whether its condition names the rank.
     tests_rank: bool = False
     #: Whether it is a loop over literals, and so has one length on every rank.
     is_fixed: bool = False
-    #: Of an inline one, the names of the functions that it calls in any case.
+    #: For an inline condition or loop: the names of the functions that it calls in any case.
     always_calls: List[str] = field(default_factory=list)
     arms: List[List[Statement]] = field(default_factory=list)
 
@@ -82,20 +82,23 @@ class Mark:
 
 @dataclass
 class Trail:
-    """A stack is kept once, as indices into `places`, and is named by its index in `stacks`."""
+    """A rank's latest calls, with their stacks and the code around them.
+
+    A stack is kept once, as indices into `places`, and is named by its index in `stacks`.
+    """
 
     places: List[Place] = field(default_factory=list)
     stacks: List[List[int]] = field(default_factory=list)
-    #: Oldest first.
+    #: The latest calls, oldest first.
     marks: List[Mark] = field(default_factory=list)
     #: Where the rank is, or where it left. That stack is empty if the script ran to its end.
     here: Optional[int] = None
-    #: Of the script's places. Source that is missing, or has changed since the start, is left out.
+    #: The script's functions in `places`, less those whose source is missing or has changed.
     functions: List[Function] = field(default_factory=list)
 
     @property
     def is_whole(self) -> bool:
-        """Whether every index leads somewhere, which one from a file need not."""
+        """Whether every index leads somewhere, which in a damaged file it need not."""
         used = [mark.stack for mark in self.marks] + ([] if self.here is None else [self.here])
         places = (place for stack in self.stacks for place in stack)
         return (

@@ -13,8 +13,6 @@ from .graph import Graph, WaitSet
 from .mismatch import TIE_PATIENCE
 from .states import is_held_by
 
-Believes = Callable[[Snapshot, Wait], bool]
-
 
 @dataclass
 class Deadlock:
@@ -27,21 +25,22 @@ class Deadlock:
 
 
 def certain_deadlock(graph: Graph) -> Deadlock | None:
+    """A cycle that the counts prove."""
     return _find(graph, is_held_by, lambda wait_set: (wait_set.missing, wait_set.demand.spare))
 
 
 def likely_deadlock(graph: Graph) -> Deadlock | None:
-    """It also trusts where ranks are, and the order of a GPU's calls."""
+    """A cycle that also trusts where ranks are, and the order of a GPU's calls."""
     return _find(graph, _is_likely, lambda s: (s.awaited & s.demand.peers, _surely_spared(s)))
 
 
 def possible_deadlock(graph: Graph) -> Deadlock | None:
-    """For waits that have timed out, and so did need every rank that they lack."""
+    """A cycle of waits that have timed out, and so did need every rank that they lack."""
     return _find(graph, _is_possible, lambda s: (s.awaited, _surely_spared(s)))
 
 
 def _surely_spared(wait_set: WaitSet) -> int:
-    """A recv from any rank needs only one. A rooted collective may need any that it lacks."""
+    """How many peers a recv from any rank can do without. A collective may need any it lacks."""
     return wait_set.demand.spare if wait_set.longest.op == "recv" else 0
 
 
@@ -58,9 +57,15 @@ def _is_possible(snapshot: Snapshot, wait: Wait) -> bool:
 
 
 def _find(
-    graph: Graph, holds: Believes, lacks: Callable[[WaitSet], tuple[frozenset[int], int]]
+    graph: Graph,
+    holds: Callable[[Snapshot, Wait], bool],
+    lacks: Callable[[WaitSet], tuple[frozenset[int], int]],
 ) -> Deadlock | None:
-    """`lacks` gives the ranks that a wait set lacks, and how many of them it can spare."""
+    """Run the proof's search on looser evidence, and follow what it catches round one cycle.
+
+    `holds` says whether a wait is taken to hold its rank. `lacks` gives the ranks that a wait set
+    lacks, and how many of them it can spare.
+    """
     wait_sets: dict[Demand, WaitSet] = {}
     waits: dict[int, list[Pending]] = {rank: [] for rank in graph.ranks}
     for number, wait_set in enumerate(graph.wait_sets):

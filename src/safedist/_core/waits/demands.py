@@ -6,12 +6,12 @@ from ..history import parse_signature
 from ..snapshot import DDP_FORWARD, POINT_TO_POINT, Evidence, Snapshot, Wait, needs_everyone_in
 from ..state import Demand
 
-#: In these, data flows from the root to every member, and in the others from every member to it.
+#: The operations in which data flows from the root to every member, and from every member to it.
 _SPREADS, _COLLECTS = ("broadcast", "scatter", DDP_FORWARD), ("gather", "reduce")
 
 
 def demand_of(waiter: Snapshot, wait: Wait, members: frozenset[int]) -> Demand:
-    """`members` are those of the call, with the waiter."""
+    """What `wait` asks of other ranks. `members` are those of the call, with the waiter."""
     needs_receiver = waiter.positions[wait.group].semantics.send_needs_receiver
     root = root_of(wait)
     is_root, is_transfer, spare = root == waiter.rank, wait.op in POINT_TO_POINT, 0

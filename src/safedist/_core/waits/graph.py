@@ -10,7 +10,7 @@ from typing import Collection, Hashable, Iterable, Mapping
 
 from ..._base.ranks import unpack_ranks
 from ..._base.timing import SETTLED
-from ..history import Comparison
+from ..history import GroupHistory
 from ..proof import missing_from
 from ..snapshot import POINT_TO_POINT, Evidence, Phase, Presence, Snapshot, Wait, needs_everyone_in
 from ..state import Demand, State
@@ -27,6 +27,7 @@ class WaitSet:
     demand: Demand
     #: The peers that it needs and certainly lacks. The two sets below are only for blame.
     missing: frozenset[int]
+    #: The members that seem not to have issued the call.
     absent: frozenset[int]
     #: The absent ones, and the members whose host has issued the call while their GPU lags.
     awaited: frozenset[int]
@@ -43,7 +44,7 @@ class Graph:
     def __init__(self, ranks: Mapping[int, Snapshot]) -> None:
         self.ranks = ranks
         self.aborted_victims = find_aborted_victims(ranks)
-        self._comparisons: dict[str, Comparison] = {}
+        self._comparisons: dict[str, GroupHistory] = {}
         self._disputed: dict[str, list[int]] = {}
         self._unanimous: dict[WaitSet, bool] = {}
         self._waits = {rank: self._open_waits(snapshot) for rank, snapshot in ranks.items()}
@@ -105,7 +106,7 @@ class Graph:
         ranks: set[int] = set()
         for wait_set in self.wait_sets:
             gone = {rank for rank in wait_set.missing if self.ranks[rank].gone}
-            is_awaited = any(self._is_certain(rank, wait) for rank, wait in wait_set.waits.items())
+            is_awaited = any(must_complete(self.ranks[r], w) for r, w in wait_set.waits.items())
             if is_awaited and len(gone) > wait_set.demand.spare:
                 ranks |= gone
         return ranks
@@ -122,16 +123,10 @@ class Graph:
         members = unpack_ranks(self.ranks[member].positions[group].members)
         return {rank: self.ranks[rank] for rank in members if rank in self.ranks}
 
-    def comparison(self, group: str, member: int) -> Comparison:
+    def comparison(self, group: str, member: int) -> GroupHistory:
         if group not in self._comparisons:
-            self._comparisons[group] = Comparison(self.members_of(group, member), group)
+            self._comparisons[group] = GroupHistory(self.members_of(group, member), group)
         return self._comparisons[group]
-
-    def _is_certain(self, rank: int, wait: Wait) -> bool:
-        """Whether the rank cannot go on until the call completes."""
-        if self.ranks[rank].positions[wait.group].semantics.wait_means_done:
-            return wait.evidence != Evidence.ISSUED
-        return wait.is_awaited
 
     def _thread_waits(self, rank: int, missed_in: WaitSet) -> bool:
         """Whether the thread of `rank` that would join `missed_in` is itself waiting."""
@@ -142,7 +137,10 @@ class Graph:
         return any(wait_set.waits[rank].in_background or not wait.in_background for wait_set in own)
 
     def _keeping_from(self, rank: int, missed_in: WaitSet) -> list[WaitSet]:
-        """A call that the script does not wait for still holds up what is queued behind it."""
+        """The wait sets that keep `rank` from `missed_in`.
+
+        A call that the script does not wait for still holds up what is queued behind it.
+        """
         if holding_back := self._holding_back(rank):
             return holding_back
         is_host_held = any(
@@ -173,6 +171,7 @@ class Graph:
     def _is_real(
         self, snapshot: Snapshot, wait: Wait, wait_set: WaitSet, is_abandoned: bool
     ) -> bool:
+        """Whether there is reason to count the rank as waiting in this call."""
         if wait.evidence in (Evidence.BLOCKED, Evidence.BROKEN):
             return True
         if wait.is_unfinished:
@@ -231,6 +230,7 @@ class Graph:
         return found
 
     def _open_waits(self, snapshot: Snapshot) -> list[Wait]:
+        """The waits of a rank that still runs, or that was ended by something outside it."""
         if snapshot.presence == Presence.DEAD and snapshot.rank not in self.aborted_victims:
             return []
         victim = snapshot.error is not None and bool(snapshot.error.echo)
@@ -245,9 +245,16 @@ class Graph:
 
 
 def counts_of(snapshot: Snapshot) -> State:
-    """A rank's state, less its waits."""
+    """What the proof is told of a rank, without its waits."""
     has_died = snapshot.presence == Presence.DEAD or snapshot.phase in (Phase.CRASHED, Phase.FAILED)
     return State(snapshot.issued, is_gone=snapshot.gone, has_died=has_died)
+
+
+def must_complete(snapshot: Snapshot, wait: Wait) -> bool:
+    """Whether the rank cannot go on until the call completes."""
+    if snapshot.positions[wait.group].semantics.wait_means_done:
+        return wait.evidence != Evidence.ISSUED
+    return wait.is_awaited
 
 
 def span_of(wait: Wait, by_position: bool) -> range:
@@ -261,6 +268,7 @@ def span_of(wait: Wait, by_position: bool) -> range:
 
 
 def _situation(rank: int, wait: Wait) -> Hashable:
+    """A key that is equal for the waits that share a wait set."""
     if wait.op in POINT_TO_POINT:
         return rank, wait.key
     if wait.meeting:

@@ -15,6 +15,7 @@ from .graph import Graph, span_of
 
 #: How long a tie waits for members that could still decide it.
 TIE_PATIENCE = 10.0
+#: A collective of at most this many elements is not slow for its size.
 _SMALL = 1 << 20
 
 
@@ -32,7 +33,7 @@ class Mismatch:
     by_position: bool = False
     #: Whether it is known never to complete.
     proven: bool = False
-    #: Whether it would be, if the members that have not come yet could not change the blame.
+    #: Whether the proof or the blame still hangs on members that have yet to come or to block.
     is_tied: bool = False
     #: Whether every member has come to it, so that nothing else explains the wait.
     is_complete: bool = True
@@ -75,7 +76,7 @@ def _comes_before(wait: Wait, other: Wait) -> bool:
 
 
 def _in_new_group(graph: Graph, group: str, waits: dict[int, Wait]) -> Mismatch | None:
-    """Some rank has given this group's name, which torch takes from a count, to other ranks."""
+    """A mismatch in which ranks gave one name, which torch takes from a count, to two groups."""
     members = graph.members_of(group, next(iter(waits)))
     if any(group not in snapshot.positions for snapshot in members.values()):
         # That member will never make this group.
@@ -129,8 +130,9 @@ def _in_collective(graph: Graph, group: str, waits: dict[int, Wait]) -> Mismatch
 
 
 def _before_constructor(graph: Graph, group: str, waits: dict[int, Wait]) -> Mismatch | None:
-    """A broadcast can complete without some members, who then meet it in DDP's constructor.
+    """A mismatch in which only some members made a call before DDP's constructor.
 
+    A broadcast can complete without some members, who then meet it in the constructor.
     The others may get through the constructor, since its calls can be taken for one another.
     """
     inside = {rank: wait for rank, wait in waits.items() if wait.op == DDP_CONSTRUCTOR}
@@ -164,6 +166,7 @@ def _before_constructor(graph: Graph, group: str, waits: dict[int, Wait]) -> Mis
 
 
 def _decide_if_proven(found: Mismatch, graph: Graph, inside: Mapping[int, Wait]) -> None:
+    """Set the three flags of `found`. `inside` are the waits that may be for the disputed call."""
     members = graph.members_of(found.group, next(iter(inside)))
     failed = [
         w for r, w in inside.items() if w.evidence == Evidence.BROKEN or r in graph.aborted_victims

@@ -8,11 +8,11 @@ from typing import Collection
 from ..._base.timing import QUIET_FOR
 from ..snapshot import POINT_TO_POINT, Evidence, Presence, Snapshot, Wait
 from ..state import Pending, State
-from .graph import Graph, counts_of
+from .graph import Graph, counts_of, must_complete
 
 
 def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, State]:
-    """`disputed` are ranks, each with a group on which its collectives no longer pair up."""
+    """Each rank's state. `disputed` pairs ranks with groups on which they are in a mismatch."""
     waits: dict[int, list[Pending]] = {rank: [] for rank in graph.ranks}
     for wait_set in graph.wait_sets:
         hopeless = wait_set.demand._replace(is_hopeless=True)
@@ -51,6 +51,7 @@ def is_held_by(snapshot: Snapshot, wait: Wait) -> bool:
 
 
 def is_over(snapshot: Snapshot) -> bool:
+    """Whether the rank's process is gone, or has nothing left to do."""
     return snapshot.presence == Presence.DEAD or snapshot.has_ended
 
 
@@ -64,11 +65,10 @@ def _is_at_rest(snapshot: Snapshot) -> bool:
 
 
 def _is_still_awaited(snapshot: Snapshot, wait: Wait) -> bool:
-    """A device goes on waiting after the backend has noted an error, and a host does not."""
+    """Whether the wait goes on. After an error of the backend a device's does, a host's not."""
     if wait.evidence == Evidence.BROKEN:
         return wait.runs_on_device
-    is_on_host = snapshot.positions[wait.group].semantics.wait_means_done
-    return wait.evidence != Evidence.ISSUED if is_on_host else wait.is_awaited
+    return must_complete(snapshot, wait)
 
 
 def _digest_of_counts(snapshot: Snapshot) -> str:

@@ -17,7 +17,7 @@ from .exited import left_while_awaited
 
 @dataclass(frozen=True)
 class Crashed(Fault):
-    """They ended on an exception of their own."""
+    """The ranks ended on an exception of their own."""
 
     kind = kinds.RANK_CRASHED
     world_size: int

@@ -22,7 +22,7 @@ _NATIVE_FAILURES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 
 @dataclass(frozen=True)
 class Died(Fault):
-    """Their processes are gone, and they raised nothing."""
+    """The ranks' processes are gone, and they raised nothing."""
 
     kind = kinds.RANK_DIED
     waiters: Collection[int]
@@ -71,7 +71,7 @@ class Died(Fault):
 
 @dataclass(frozen=True)
 class DeviceFailed(Fault):
-    """torch found an error on their own GPUs."""
+    """torch found an error on the ranks' own GPUs."""
 
     kind = kinds.RANK_DIED
     waiters: Collection[int]
@@ -97,7 +97,7 @@ class DeviceFailed(Fault):
 
 @dataclass(frozen=True)
 class Vanished(Fault):
-    """They share a host that is silent, and connections have closed."""
+    """The ranks share a host that is silent, and connections have closed."""
 
     kind = kinds.RANK_DIED
     waiters: Collection[int]

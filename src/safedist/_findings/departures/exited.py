@@ -13,7 +13,7 @@ from ..finding import Finding, Words, numbers, while_waited
 from ..hangs.hang import Hang
 from ..mistake import advice_on
 from ..parting.disputes import Divergence, in_handler
-from ..parting.explain import Explanation, explain_absence
+from ..parting.explain import WhyParted, explain_absence
 from ..parting.mistakes import SAME_ORDER
 
 
@@ -35,12 +35,12 @@ class Exited(Divergence):
         if any(mismatch.proven for mismatch in case.mismatches):
             return None  # whoever has left since, left because of that
         ranks = left_while_awaited(case) or _left_before_sigterm(case) or _left_and_closed(case)
-        return exited(case, ranks) if ranks else None
+        return _blame_for_exit(case, ranks) if ranks else None
 
     @classmethod
     def find_in_hang(cls, hang: Hang) -> Finding | None:
         left = [s for s in hang.late if s.has_left]
-        return exited(hang.case, left) if left else None
+        return _blame_for_exit(hang.case, left) if left else None
 
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
@@ -69,10 +69,11 @@ class LeftBehind(Divergence):
         return Words(summary, advice_on(self.why.mistake) or SAME_ORDER)
 
 
-def exited(case: Case, ranks: list[Snapshot]) -> Finding:
+def _blame_for_exit(case: Case, ranks: list[Snapshot]) -> Finding:
+    """The finding on `ranks` that have left. A branch or an exception may shift the blame."""
     waiters, left = case.waiters_on(ranks), numbers(ranks)
     if any(snapshot.exit_code for snapshot in ranks):
-        return Exited([left, waiters], Explanation(), ranks, waiters)
+        return Exited([left, waiters], WhyParted(), ranks, waiters)
     wait_sets = [s for s in case.graph.wait_sets_of(waiters) if not s.absent.isdisjoint(left)]
     why = explain_absence(case.graph, wait_sets, left)
     if handler := in_handler(case, [left, waiters]):
@@ -86,20 +87,20 @@ def left_while_awaited(case: Case) -> list[Snapshot]:
     return [s for s in case.others if s.has_left and s.rank in case.graph.awaited]
 
 
-def _is_waiters_own_doing(why: Explanation, waiters: list[int]) -> bool:
-    """Ranks that wait are blamed only if every possible branch has led them to their call."""
+def _is_waiters_own_doing(why: WhyParted, waiters: list[int]) -> bool:
+    """Whether every possible branch has led the waiters to their call, so that they are blamed."""
     branches = why.parting.branches if why.parting else []
     is_set_apart = not set(why.set_apart).isdisjoint(waiters)
     return is_set_apart and all(b.statement and not b.is_jump and b.encloses[0] for b in branches)
 
 
 def _left_before_sigterm(case: Case) -> list[Snapshot]:
-    """The launcher stops the others as soon as one rank fails."""
+    """The ranks whose exit code made the launcher stop the others."""
     return [s for s in case.others if s.has_left and s.exit_code] if case.terminated else []
 
 
 def _left_and_closed(case: Case) -> list[Snapshot]:
-    """The victims saw a connection close, and their waits lead to ranks that have left."""
+    """The ranks that have left, and to which lead the waits that ended in a closed connection."""
     if "closed" not in case.echoes or case.silent or case.terminated:
         return []
     suspects = case.graph.roots(case.wait_sets_of(case.victims))

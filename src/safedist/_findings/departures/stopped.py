@@ -53,7 +53,7 @@ class Stopped(Finding):
 
 @dataclass(frozen=True)
 class Killed(Stopped):
-    """They had no time to note the signal, so only their black boxes tell."""
+    """The ranks had no time to note the signal, so only their black boxes tell."""
 
     def words(self) -> Words:
         ranks, late, waits = self.ranks, self.late, self.waits

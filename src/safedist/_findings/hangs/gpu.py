@@ -13,7 +13,7 @@ from .hang import Hang, live_among
 
 @dataclass(frozen=True)
 class StuckGpu(Fault):
-    """The first of them has issued `call`, and its GPU has not begun it."""
+    """The first of the late ranks has issued `call`, and its GPU has not begun it."""
 
     kind = kinds.RANK_STUCK
     waits: Mapping[int, Wait]

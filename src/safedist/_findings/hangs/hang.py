@@ -1,4 +1,4 @@
-"""Waits that did not end in time, and the ranks to which they lead."""
+"""The evidence that the rules for a hang read."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ class LongWait:
     late: list[int]
     #: Whether it is the job's first collective, with nobody late: the transport has never worked.
     has_never_worked: bool
-    #: The late ranks whose idleness has made it worth a word before its time.
+    #: The late ranks whose idleness has the waits announced early.
     idle: Sequence[Snapshot] = ()
 
     @property

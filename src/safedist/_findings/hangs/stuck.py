@@ -26,14 +26,14 @@ from .hang import Hang, live_among
 
 @dataclass(frozen=True)
 class Stuck(Fault):
-    """They answer, and do not come to the call in which the others wait."""
+    """The ranks answer, and do not come to the call in which the others wait."""
 
     waits: Mapping[int, Wait]
     loader: StalledLoader | None
-    #: What the first of them is stuck on, and a lock of theirs for which a late rank waits.
+    #: What the first culprit is stuck on, and a lock of its for which a late rank waits.
     holdup: Holdup | None = None
     awaited_lock: Holdup | None = None
-    #: With a cycle it is a deadlock, and they are the ranks that wait with the lock in hand.
+    #: With a cycle it is a deadlock, and the culprits are those that wait with the lock in hand.
     cycle: LockCycle | None = None
     kind: str = kinds.RANK_STUCK
     culprits_wait: bool = False
@@ -75,7 +75,7 @@ def advice_on_stuck(found: Stuck, if_healthy: str) -> str:
 
 @dataclass(frozen=True)
 class Frozen(Fault):
-    """They are waited for, and do not answer."""
+    """The ranks are waited for, and do not answer."""
 
     kind = kinds.RANK_FROZEN
     waits: Mapping[int, Wait]

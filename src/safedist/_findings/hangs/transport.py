@@ -51,7 +51,7 @@ class TransportStall(Finding):
 
 @dataclass(frozen=True)
 class TransportNeverWorked(TransportStall):
-    """That call is the job's first."""
+    """Every member has entered the job's first collective, and it does not complete."""
 
     def words(self) -> Words:
         return Words(never_worked(self.waits), CHECK_TRANSPORT)
@@ -85,6 +85,7 @@ def find_failed_start(hang: Hang) -> Finding | None:
 
 
 def find_error_at_start(case: Case) -> Finding | None:
+    """The backend has failed in DDP's constructor, or in the job's first collective."""
     if case.silent or case.lost_store:
         return None
     broken = case.wait_sets_of(case.victims)

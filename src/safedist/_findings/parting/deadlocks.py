@@ -24,7 +24,7 @@ from ..hangs.hang import Hang
 from ..mistake import Mistake, PlainMistake, advice_on
 from ..rank_groups import name_wait
 from .disputes import Divergence, in_handler
-from .explain import Explanation, explain_absence
+from .explain import WhyParted, explain_absence
 from .mistakes import UNEVEN_NEW_GROUP
 from .path_mistakes import Parted
 
@@ -114,7 +114,7 @@ def _deadlocked(case: Case, deadlock: Deadlock, helper: tuple[int, str] | None =
 
 
 def _mistake_in_cycle(ops: set[str]) -> Mistake | None:
-    """`ops` are the calls in which the ranks of a deadlock wait."""
+    """The mistake that shows in `ops`, the calls in which the ranks of a deadlock wait."""
     if "new_group" in ops:
         return UNEVEN_NEW_GROUP
     if ops & {MAIN_FIRST, END_OF_MAIN_FIRST}:
@@ -135,7 +135,7 @@ class CrossedGroups(Divergence):
     @classmethod
     def find(cls, hang: Hang) -> Finding | None:
         sides = _opposite_orders(hang.graph, hang.waits)
-        return cls(sides, Explanation()) if sides else None
+        return cls(sides, WhyParted()) if sides else None
 
     def words(self) -> Words:
         one, other = map(name_ranks, self.sides)

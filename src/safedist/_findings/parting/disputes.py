@@ -12,7 +12,7 @@ from ..._core.snapshot import Error
 from .. import kinds
 from ..case import Case
 from ..finding import Fault, Finding, Words
-from .explain import Explanation
+from .explain import WhyParted
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Divergence(Finding):
     culprits_wait = True
     #: The ranks on each path.
     sides: Sequence[Collection[int]]
-    why: Explanation
+    why: WhyParted
 
     @property
     def culprits(self) -> list[int]:
@@ -31,7 +31,7 @@ class Divergence(Finding):
 
 @dataclass(frozen=True)
 class BlockedInHandler(Fault):
-    """They have raised an exception, and its handler waits in a call that others do not make."""
+    """The ranks have raised an exception whose handler waits in a call that others do not make."""
 
     kind = kinds.RANK_CRASHED
     culprits_wait = True

@@ -23,8 +23,8 @@ from .paths import Goal
 _MOST_COMPARISONS = 4
 
 
-class Explanation(NamedTuple):
-    """As much as the evidence shows."""
+class WhyParted(NamedTuple):
+    """Why the ranks took different paths, as far as the evidence shows."""
 
     mistake: Mistake | None = None
     parting: Parting | None = None
@@ -32,9 +32,9 @@ class Explanation(NamedTuple):
     set_apart: Sequence[int] = ()
 
 
-def explain_mismatch(graph: Graph, mismatch: Mismatch) -> Explanation:
+def explain_mismatch(graph: Graph, mismatch: Mismatch) -> WhyParted:
     if mismatch.is_in_new_group:
-        return Explanation(UNEVEN_NEW_GROUP)
+        return WhyParted(UNEVEN_NEW_GROUP)
     sides = [ranks for _, ranks in mismatch.smallest_first()]
     place = mismatch.place
     goal = Goal(mismatch.group, *((place, 0) if mismatch.by_position else (0, place)))
@@ -50,7 +50,7 @@ def explain_mismatch(graph: Graph, mismatch: Mismatch) -> Explanation:
 
 def explain_absence(
     graph: Graph, wait_sets: Sequence[WaitSet], known: Collection[int], late: Collection[int] = ()
-) -> Explanation:
+) -> WhyParted:
     """Compare the ranks in a wait with those of the `known` ranks that have not come to it.
 
     The `late` ones are on neither side: they may yet go either way.
@@ -70,11 +70,11 @@ def explain_absence(
         if parting is not None and parting.branches:
             return found
         first = first or found
-    return first or Explanation()
+    return first or WhyParted()
 
 
 def _is_misled_by_later_wait(parting: Parting, waits: Mapping[int, Wait]) -> bool:
-    """A side without a mark is placed where it stands, and it may have issued the call earlier."""
+    """Whether a side without a mark was placed where it stands, and issued the call elsewhere."""
     issued_at, stands_elsewhere = set(), False
     for side in parting.sides:
         frames = next((waits[rank].frames for rank in side.ranks if rank in waits), None)
@@ -93,19 +93,19 @@ def _own_wait(graph: Graph, rank: int) -> Wait | None:
 
 def _explain(
     graph: Graph, group: str, sides: Sequence[Sequence[int]], parting: Parting | None
-) -> Explanation:
+) -> WhyParted:
     ranks: Mapping[int, Snapshot] = graph.ranks
     mistake = parting and mistake_before_branches(parting, ranks)
     mistake = mistake or find_mistake([ranks[rank] for side in sides for rank in side], group)
     if parting is None:
-        return Explanation(mistake)
+        return WhyParted(mistake)
     if isinstance(mistake, (UnusedParameters, ThreadsShareGroup)):
-        return Explanation(mistake, replace(parting, branches=[]))
+        return WhyParted(mistake, replace(parting, branches=[]))
     if isinstance(mistake, SwallowedInForward):
         handlers = [branch for branch in parting.branches if branch.is_try]
-        return Explanation(mistake, replace(parting, branches=handlers), mistake.ranks)
+        return WhyParted(mistake, replace(parting, branches=handlers), mistake.ranks)
     mistake = mistake or mistake_on_paths(parting, ranks)
-    return Explanation(mistake, parting, _set_apart(parting, [sides[0], sides[-1]]))
+    return WhyParted(mistake, parting, _set_apart(parting, [sides[0], sides[-1]]))
 
 
 def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:

@@ -67,7 +67,7 @@ class Flow:
     def choices(
         self, start: Stack, ends: tuple[Stack, Stack], blocking: Collection[Stack]
     ) -> list[Choice]:
-        """Those after `start` from which one way leads to each of `ends`, the nearest first."""
+        """The choices after `start` with one way to each of `ends`, the nearest first."""
         if self._size > _MOST_NODES:
             return []
         found = []
@@ -104,7 +104,7 @@ class Flow:
         exits: _Exits,
         is_optional: bool = False,
     ) -> _Node:
-        """What one statement calls: `stacks` go on below it at `depth`."""
+        """The nodes for what one statement calls. `stacks` go on below it at `depth`."""
         if not stacks or self._size > _MOST_NODES:
             return after
         callees: dict[tuple[Stack, int], list[Stack]] = defaultdict(list)
@@ -236,7 +236,7 @@ def _reachable(
 def _ways_to(
     ends: tuple[Stack, Stack], choice: _Node, blocking: Collection[Stack]
 ) -> tuple[int, int] | None:
-    """A choice makes no difference if each of its ways leads to both ends."""
+    """Which way of `choice` leads to each end. None if the ways do not tell the ends apart."""
     reached = [{n.stack for n in _reachable([way], blocking, choice)} for way in choice.following]
     for one, by_one in enumerate(reached):
         for other, by_other in enumerate(reached):

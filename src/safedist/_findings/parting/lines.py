@@ -18,7 +18,7 @@ _UNTELLING = re.compile(r"wrap|inner|decorate|^__|^<|^_engine|^apply$")
 
 
 def parting_lines(parting: Parting | None) -> list[str]:
-    """Nothing where it would only repeat who is where."""
+    """The lines that show the parting. None that would only repeat who is where."""
     if parting is None:
         return []
     lines = []
@@ -43,7 +43,7 @@ def parting_lines(parting: Parting | None) -> list[str]:
 
 
 def parting_as_data(parting: Parting | None) -> dict[str, Any]:
-    """docs/reference/reports.md describes the result."""
+    """The report's `parting`, as docs/reference/reports.md describes it."""
     if parting is None or parting.is_same_call:
         return {}
     branches = [
@@ -101,7 +101,7 @@ def _who_went_where(branch: Branch, parting: Parting) -> str:
 
 
 def _way_through_library(side: Side, other: Side) -> str:
-    """From the frame at which the two stacks differ, down to the collective."""
+    """The library's functions from where the two stacks differ down to the collective, or ""."""
     below = side.library_part
     if not side.is_hidden_in_library:
         return ""

@@ -78,7 +78,7 @@ def mismatched(case: Case, mismatch: Mismatch) -> Finding:
 
 
 def _calls_gone_by(found: Mismatched) -> list[str]:
-    """Where all ranks have come to DDP's constructor, no rank's own line shows the call."""
+    """Lines on the calls made before DDP's constructor, which no rank's stack shows any more."""
     if DDP_CONSTRUCTOR not in found.mismatch.variants or found.why.parting is None:
         return []
     return [
@@ -89,7 +89,7 @@ def _calls_gone_by(found: Mismatched) -> list[str]:
 
 
 def _where_made(group: str, side: Snapshot) -> str:
-    """Groups of one name can connect crosswise, so that the ranks block only further on."""
+    """The line at which a rank made the group. Groups can connect crosswise and block later."""
     name = group.rpartition("-")[0] + "-"
     calls = [c for c in side.calls if c.op == "new_group" and c.group.startswith(name)]
     if not calls or not calls[-1].site or any(wait.op == "new_group" for wait in side.waits):

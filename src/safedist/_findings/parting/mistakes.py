@@ -5,11 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
-from ..._core.snapshot import (
-    EVALUATION,
-    SYNC_BATCH_NORM,
-    Snapshot,
-)
+from ..._core.snapshot import EVALUATION, SYNC_BATCH_NORM, Snapshot
 from ..mistake import Mistake, PlainMistake, first_few, ranks_as_subject
 
 #: The advice where no mistake is known.
@@ -18,8 +14,6 @@ EVEN_BATCHES = (
     "Give every rank the same number (DistributedSampler does), or train inside "
     "`with model.join():`."
 )
-
-
 #: The ranks do not call new_group alike.
 UNEVEN_NEW_GROUP = PlainMistake(
     "Every rank must call new_group for every group, with the same ranks and in the same "

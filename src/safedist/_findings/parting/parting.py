@@ -22,7 +22,7 @@ class Side:
     """Ranks that went the same way, and what they did first that the other side did not."""
 
     ranks: list[int]
-    #: Empty if they ran to the end of the script. Without a `mark`, they stand there now.
+    #: The stack of that call. Without a `mark`, where they stand: empty if the script has ended.
     stack: Stack
     mark: Mark | None
     #: How often they have made the other side's call, if their trail shows that.
@@ -43,7 +43,7 @@ class Side:
 
     @property
     def library_part(self) -> Stack:
-        """What that line has called."""
+        """The part of the stack below the script's innermost line."""
         return _library_part(self.stack)
 
     @property
@@ -83,10 +83,10 @@ class Branch:
 
 @dataclass(frozen=True)
 class Parting:
-    """With equal stacks, the two sides made the same call with other arguments."""
+    """Two sides, and where they parted. With equal stacks, only the call's arguments differ."""
 
     sides: tuple[Side, Side]
-    #: The likeliest first. One of them it is, unless the list is empty.
+    #: Every branch at which they may have parted, the likeliest first. Empty if that is unknown.
     branches: list[Branch]
 
     @property
@@ -132,7 +132,10 @@ def find_parting(
 def _first_difference(
     paths: tuple[Path, Path], counted: Collection[str], functions: Sequence[Function]
 ) -> tuple[tuple[Visit, Visit], list[Branch]]:
-    """Without a call on which they agree, it is too far back: only their last ones are known."""
+    """The first visits that differ, and the branches that may have led to them.
+
+    If the paths agree on no call, the difference is too far back, and their last visits stand in.
+    """
     lasts = paths[0].last, paths[1].last
     if (agreed := _last_agreement(paths, counted)) is None:
         return lasts, []
@@ -166,7 +169,7 @@ def _keeps_out(branch: Branch, is_new: tuple[bool, bool]) -> bool:
 
 
 def _marks(paths: tuple[Path, Path]) -> list[Mark | None]:
-    """Those of the calls that the two ranks should both make."""
+    """The marks of the calls that the two ranks should both make."""
     compared = [visit.mark for path in paths for visit in path.calls]
     groups = {mark.group for mark in compared if mark}
     lasts = (path.last.mark for path in paths)
@@ -175,7 +178,6 @@ def _marks(paths: tuple[Path, Path]) -> list[Mark | None]:
 
 def _last_agreement(paths: tuple[Path, Path], counted: Collection[str]) -> tuple[int, int] | None:
     """The latest call that both made from the same stack, equally often, and at the same count."""
-
     mine, theirs = (list(_identities(path, counted)) for path in paths)
     places = {call: at for at, call in enumerate(theirs)}
     shared = (at for at in reversed(range(len(mine))) if mine[at] in places)
@@ -198,7 +200,7 @@ def _can_pair(one: Visit, other: Visit) -> bool:
 
 
 def _rerooted(path: Path, onto: Path) -> Path:
-    """Where each rank enters the same function from a line of its own, and all calls pair in it."""
+    """`path` with the outer lines of `onto`, if each enters one function from a line of its own."""
     mine, theirs = path.last.stack, onto.last.stack
     depth = _shared_depth(mine, theirs) + 1
     if min(len(mine), len(theirs)) <= depth or mine[depth].owner != trail.SCRIPT:

@@ -48,8 +48,6 @@ _ON_SIZES = {
     libraries.METRIC: "The metric's state must have the same dtype on every rank, also on one that "
     "has seen no data, and the ranks must compute the same metrics in the same order.",
 }
-
-
 #: For a call of the script's own, by the part of its signature in which the ranks differ.
 _ON_DIFFERENCE = {
     "size": "The tensors must have the same size on every rank. Pad them to a common size, or use "

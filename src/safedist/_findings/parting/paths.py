@@ -33,7 +33,7 @@ class Goal(NamedTuple):
 
 
 class Path(NamedTuple):
-    """`calls` are those that the other rank should make too, and come before `last`."""
+    """A rank's way up to `last`. `calls` are the earlier ones that the other rank should make."""
 
     calls: list[Visit]
     last: Visit
@@ -50,7 +50,7 @@ class Spelling:
 
     @property
     def functions(self) -> list[Function]:
-        """None at all if the ranks run different versions of one."""
+        """The script's functions. Empty if the ranks run different versions of any."""
         return [] if self._is_disputed else list(self._functions.values())
 
     def learn(self, trail: Trail) -> None:
@@ -75,7 +75,7 @@ class Spelling:
 def path_of(
     snapshot: Snapshot, end: Goal | Wait | None, groups: Collection[str], spelling: Spelling
 ) -> Path | None:
-    """Up to the `end`, or to where the rank is. Only the calls on `groups` are compared."""
+    """The rank's path up to `end`, or to where it is, with only the calls on `groups`."""
     trail = snapshot.trail
     if trail is None:
         return None

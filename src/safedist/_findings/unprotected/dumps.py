@@ -25,7 +25,7 @@ USE_RUN = "Start the job with `safedist run` in place of torchrun, which names t
 
 @dataclass(frozen=True)
 class NeverCame(Fault):
-    """The others wait for them. Their dumps lack the call, or else they alone have left none."""
+    """The ranks are waited for. Their dumps lack the call, or else they alone have left none."""
 
     kind = kinds.RANK_STUCK
     waits: Mapping[int, Wait]
@@ -126,7 +126,7 @@ class FewerSteps(Mistake):
 def find_in_dumps(
     snapshots: Sequence[Snapshot], unlisted: Collection[str], is_comparable: bool
 ) -> tuple[Finding, Graph]:
-    """`unlisted` are the groups whose members the dumps do not name."""
+    """The finding on a job's dumps. `unlisted` are the groups whose members they do not name."""
     case = Case(snapshots, None)
     found, graph = diagnose_case(case).finding, case.graph
     missing = numbers(snapshot for snapshot in snapshots if snapshot.presence == Presence.SILENT)
@@ -154,6 +154,7 @@ def find_in_dumps(
 
 
 def _is_clear(late: Sequence[Snapshot], waits: Mapping[int, Wait], graph: Graph) -> bool:
+    """Whether the dumps leave no doubt that the `late` ranks are at fault."""
     if late[0].activity == UNREAD_DUMP:
         return False  # a rank that began a dump has most likely waited too
     if late[0].presence == Presence.SILENT:
@@ -165,7 +166,7 @@ def _is_clear(late: Sequence[Snapshot], waits: Mapping[int, Wait], graph: Graph)
 
 
 def _with_steps(found: Mismatched) -> Finding:
-    """A dump does not show DDP's steps, but it shows which calls belong to one."""
+    """Add the mistake `FewerSteps` where only one side's disputed call belongs to a DDP step."""
     mismatch, mistake = found.mismatch, found.why.mistake
     by_line = mistake.by_line if isinstance(mistake, Parted) else ()
     is_loop = len(by_line) == 1 and isinstance(by_line[0][1], UnevenLoop)

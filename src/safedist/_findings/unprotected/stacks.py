@@ -33,7 +33,7 @@ _MOST_SIDES = 3
 
 @dataclass(frozen=True)
 class Outside(Fault):
-    """They stand still, and wait for no other rank, while `waiting` do."""
+    """The ranks stand still, and wait for no other rank, while `waiting` do."""
 
     kind = kinds.RANK_STUCK
     waiting: Sequence[Snapshot]
@@ -54,7 +54,7 @@ class Outside(Fault):
 
 @dataclass(frozen=True)
 class Gone(Fault):
-    """They have finished, or are destroying their group, while `waiting` wait."""
+    """The ranks have finished, or are destroying their group, while `waiting` wait."""
 
     kind = kinds.RANK_EXITED
     waiting: Sequence[Snapshot]
@@ -69,7 +69,7 @@ class Gone(Fault):
 
 @dataclass(frozen=True)
 class Unproven(Finding):
-    """Stacks cannot prove these, so `first` only lead the report."""
+    """A finding that stacks cannot prove. The `first` ranks lead the report, and are not blamed."""
 
     first: Sequence[int]
     waiting: Sequence[Snapshot]
@@ -89,7 +89,7 @@ class NobodyWaits(Unproven):
 
 @dataclass(frozen=True)
 class StillWorking(Unproven):
-    """The first ones run, while the others wait."""
+    """The `first` ranks run, while the others wait."""
 
     def words(self) -> Words:
         return Words(
@@ -101,7 +101,7 @@ class StillWorking(Unproven):
 
 @dataclass(frozen=True)
 class InUnknownCall(Unproven):
-    """The first ones sleep in native code, which may be a wait for a collective."""
+    """The `first` ranks sleep in native code, which may be a wait for a collective."""
 
     def words(self) -> Words:
         who = name_ranks(self.first, "stands", "stand")
@@ -114,7 +114,7 @@ class InUnknownCall(Unproven):
 
 @dataclass(frozen=True)
 class AllSeenWait(Unproven):
-    """Every rank that was seen waits. The first ones, if any, were not seen."""
+    """Every rank that was seen waits. The `first` ranks, if any, were not seen."""
 
     def words(self) -> Words:
         if self.first:
@@ -135,7 +135,7 @@ class Apart(Unproven):
     """Every rank waits, but not at one line."""
 
     culprits_wait = True
-    #: The smallest first.
+    #: The ranks at each line, the smallest side first.
     sides: Sequence[Sequence[Snapshot]]
     #: A loop, the ranks that are in it, and those that are past it.
     uneven: tuple[Place, list[int], list[int]] | None
@@ -211,7 +211,7 @@ def _outside(still: Sequence[Snapshot], waiting: Sequence[Snapshot], graph: Grap
 def _past_loop(
     inside: Sequence[Snapshot], past: Sequence[Snapshot]
 ) -> tuple[Place, list[int], list[int]] | None:
-    """Only where no condition could have sent one side there and not the other."""
+    """The loop that one side is in and the other is past, if no condition can have parted them."""
     mine, theirs = inside[0].trail, past[0].trail
     if mine is None or theirs is None or mine.here is None or theirs.here is None:
         return None
@@ -237,7 +237,7 @@ def _past_loop(
 
 
 def _around(statements: Sequence[Statement], line: int) -> Iterator[Statement]:
-    """Outermost first."""
+    """The statements that enclose `line`, outermost first."""
     for statement in statements:
         if statement.line <= line <= statement.end:
             yield statement
