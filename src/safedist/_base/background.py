@@ -1,4 +1,7 @@
-"""Threads for work that can hang, such as any use of a file, and keeping them out of sight."""
+"""safedist's own threads: starting them, telling them from the script's, and giving up on them.
+
+Any use of a file or of the store can hang, so it runs on one of these under a deadline.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ _Result = TypeVar("_Result")
 
 #: Every thread of safedist's has a name that begins so.
 THREAD_PREFIX = "safedist"
-#: As it is before safedist hides its own threads from the script.
+#: `threading.enumerate` as it is before safedist hides its own threads from the script.
 all_threads = threading.enumerate
 _SLICE = 0.25
 _this_thread = threading.local()
@@ -24,7 +27,7 @@ def threads_of_script() -> list[threading.Thread]:
 
 
 def is_started_by_script(thread: threading.Thread) -> bool:
-    """Python names a thread of C++ "Dummy-", once that has asked who it is."""
+    """Whether neither safedist nor C++ started it. Python names a thread of C++ "Dummy-"."""
     return not thread.name.startswith((THREAD_PREFIX, "Dummy-"))
 
 
@@ -84,17 +87,6 @@ def call_with_deadline(
     return outcome.result()
 
 
-def _wait_in_slices(
-    wait: Callable[[float], bool], seconds: float, gives_up: Callable[[], object]
-) -> bool:
-    """Slices are counted, so the time for which the whole process was suspended is not."""
-    while not wait(min(_SLICE, seconds)):
-        seconds -= _SLICE
-        if seconds <= 0 or gives_up():
-            return False
-    return True
-
-
 class Background:
     """A few threads that take tasks from any other. One that hangs is replaced.
 
@@ -111,7 +103,7 @@ class Background:
         self._threads = [start_thread("tasks", self._serve) for _ in range(3)]
 
     def submit(self, task: Callable[[], object]) -> threading.Event:
-        """The event is set when the task has ended. Its exceptions are its own business."""
+        """Run `task` soon, and return an event that is set at its end. Its errors are dropped."""
         done = threading.Event()
 
         def run() -> None:
@@ -126,7 +118,10 @@ class Background:
         return done
 
     def attempt(self, topic: str, task: Callable[[], object], seconds: float) -> bool:
-        """Returns whether it ended in time. While one of its topic hangs, it is not even begun."""
+        """Run `task`, and return whether it ended in time.
+
+        While an earlier task of its topic hangs, it is not even begun.
+        """
         if topic in self._late and not self._late[topic].is_set():
             return False
         done = self.submit(task)
@@ -144,7 +139,7 @@ class Background:
             self._threads.append(start_thread("tasks", self._serve))
 
     def stop(self) -> None:
-        """Later tasks run on their callers' threads."""
+        """End the threads. Later tasks run on their callers' threads."""
         self._pid = None
         for _ in self._threads:
             self._tasks.put(None)
@@ -154,3 +149,14 @@ class Background:
     def _serve(self) -> None:
         while task := self._tasks.get():
             task()
+
+
+def _wait_in_slices(
+    wait: Callable[[float], bool], seconds: float, gives_up: Callable[[], object]
+) -> bool:
+    """Whether `wait` succeeded in time. Counting slices leaves out time spent suspended."""
+    while not wait(min(_SLICE, seconds)):
+        seconds -= _SLICE
+        if seconds <= 0 or gives_up():
+            return False
+    return True

@@ -40,6 +40,6 @@ def write_private(path: str, content: str | bytes, umask: int = PRIVATE) -> None
 
 
 def _override_own_umask(path: str, mode: int) -> None:
-    """A team's folder hands down its group through the setgid bit. Some mounts have no modes."""
+    """Set the mode if the mount has modes. The setgid bit stays: it hands down a team's group."""
     with contextlib.suppress(OSError):
         os.chmod(path, mode | os.stat(path).st_mode & stat.S_ISGID)

@@ -1,4 +1,4 @@
-"""One line of a stack."""
+"""One line of a stack, and how it is printed."""
 
 from __future__ import annotations
 

@@ -16,60 +16,11 @@ from .text import printable
 _MOST_CAUSES = 5
 
 
-def has_stderr() -> bool:
-    """Once stderr is closed, the next file that the script opens gets descriptor 2.
-
-    Python opens files as not inheritable, while a stderr, redirected or not, is inheritable.
-    """
-    try:
-        return sys.__stderr__ is not None and os.get_inheritable(2)
-    except OSError:
-        return False
-
-
-class _Stderr:
-    """Writes to descriptor 2: scripts mute sys.stderr, and a stuck thread may hold its lock."""
-
-    def info(self, line: str) -> None:
-        data = (line + "\n").encode(errors="backslashreplace")
-        with contextlib.suppress(OSError):
-            while data and has_stderr():
-                data = data[os.write(2, data) :]
-
-    warning = error = info
-
-
-def _add_level(_: object, level: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    event["level"] = level
-    return event
-
-
-def _for_console(_: object, level: str, event: MutableMapping[str, Any]) -> str:
-    # A progress bar leaves its line open.
-    start = "\n" if level != "info" and "tqdm.std" in sys.modules else ""
-    return printable(f"{start}safedist: {event['message']}")
-
-
-def _format_traceback(error: BaseException) -> str:
-    """Without the source lines, since reading a file can hang."""
-    parts: list[str] = []
-    cause: BaseException | None = error
-    while cause is not None and len(parts) < _MOST_CAUSES:
-        frames = "".join(
-            f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
-            for frame, line in traceback.walk_tb(cause.__traceback__)
-        )
-        parts.append(f"Traceback (most recent call last):\n{frames}{_headline(cause)}\n")
-        cause = cause.__cause__ or cause.__context__
-    return redact("\nThat led to:\n\n".join(reversed(parts)))
-
-
-def _headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
 class Log:
-    """Each entry has an event name and fields for programs, and a message for people."""
+    """The logger.
+
+    Each entry has an event name and fields for programs, and a message for people.
+    """
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
@@ -119,6 +70,60 @@ class Log:
             yield
         except Exception as error:
             self.trouble(task, error)
+
+
+class _Stderr:
+    """Writes to descriptor 2: scripts mute sys.stderr, and a stuck thread may hold its lock."""
+
+    def info(self, line: str) -> None:
+        data = (line + "\n").encode(errors="backslashreplace")
+        with contextlib.suppress(OSError):
+            while data and has_stderr():
+                data = data[os.write(2, data) :]
+
+    warning = error = info
+
+
+def has_stderr() -> bool:
+    """Whether descriptor 2 is still stderr.
+
+    Once stderr is closed, the next file that the script opens gets descriptor 2.
+
+    Python opens files as not inheritable, while a stderr, redirected or not, is inheritable.
+    """
+    try:
+        return sys.__stderr__ is not None and os.get_inheritable(2)
+    except OSError:
+        return False
+
+
+def _add_level(_: object, level: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    event["level"] = level
+    return event
+
+
+def _for_console(_: object, level: str, event: MutableMapping[str, Any]) -> str:
+    # A progress bar leaves its line open.
+    start = "\n" if level != "info" and "tqdm.std" in sys.modules else ""
+    return printable(f"{start}safedist: {event['message']}")
+
+
+def _format_traceback(error: BaseException) -> str:
+    """The error and its causes, without the source lines, since reading a file can hang."""
+    parts: list[str] = []
+    cause: BaseException | None = error
+    while cause is not None and len(parts) < _MOST_CAUSES:
+        frames = "".join(
+            f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+            for frame, line in traceback.walk_tb(cause.__traceback__)
+        )
+        parts.append(f"Traceback (most recent call last):\n{frames}{_headline(cause)}\n")
+        cause = cause.__cause__ or cause.__context__
+    return redact("\nThat led to:\n\n".join(reversed(parts)))
+
+
+def _headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 log = Log()

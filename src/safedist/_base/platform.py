@@ -1,4 +1,4 @@
-"""Whether this system has what the watch is built on. Windows does not."""
+"""Where safedist is installed, and whether this system has what it needs. Windows does not."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class Settings:
     host: str
     log_format: str
     detect_scheduler: bool
-    #: A secret. Empty if there is none.
+    #: The URL that is told of a failure, or empty. It is a secret.
     webhook: str = field(default="", repr=False)
     #: Idleness that lasts this long ends the job.
     stall_timeout: float | None = None

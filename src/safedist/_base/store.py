@@ -1,7 +1,4 @@
-"""The store: calls that never wait for a key, the event counter, and the thread for both.
-
-It holds three counts, so that one call reads them all. Adding one of the units raises its count.
-"""
+"""The job's store: calls that never wait for a key, the event counter, and a thread for both."""
 
 from __future__ import annotations
 
@@ -22,7 +19,9 @@ _BATCH = 512
 #: However many ranks poll, together they call the store no more often in a second.
 MOST_POLLS = 8000
 
+#: The key of the event counter. It holds three counts, so that one call reads them all.
 EVENTS = "events"
+#: Adding one of these to the event counter raises its count by one.
 ROUND, DEPARTURE, STATUS_REQUEST = 1, 1 << 24, 1 << 46
 
 
@@ -55,7 +54,7 @@ class StoreClient:
         return self.is_lost or self.hangs(patience)
 
     def with_prefix(self, prefix: str) -> StoreClient:
-        """The same connection with other keys. Use only one of the two from here on."""
+        """A client with the same connection and other keys. Use only one of the two from now."""
         return StoreClient(self._store, prefix, self.is_append_only, self.clock)
 
     def close(self) -> None:
@@ -96,7 +95,7 @@ class StoreClient:
             yield from map(json.loads, self._call("multi_get", batch))
 
     def discard(self, key: str) -> None:
-        """Not every store can delete a key, and none needs to."""
+        """Delete a key if the store can. Nothing relies on it."""
         if not self.is_append_only:
             self._call("delete_key", self._prefix + key, optional=True)
 
@@ -106,7 +105,7 @@ class StoreClient:
         self.add(f"{key}?")
 
     def get_if_published(self, key: str) -> Any:
-        """None if it has not been."""
+        """The value that `publish` has set, or None if there is none yet."""
         return self.get_existing(key) if self.read_counter(f"{key}?") else None
 
     def wait_until(self, condition: Callable[[], _Result], timeout: float, pollers: int) -> _Result:
@@ -150,11 +149,12 @@ class StoreClient:
 
 
 def interval_for(pollers: int) -> float:
+    """The shortest pause between two polls of each of that many ranks."""
     return max(pollers / MOST_POLLS, SHORTEST_PAUSE)
 
 
 class Events(NamedTuple):
-    """How many of each there have been in this attempt of the job."""
+    """How many events of each kind there have been in this attempt of the job."""
 
     rounds: int
     departures: int
@@ -193,7 +193,7 @@ class StoreWorker:
         self._thread = self._clock.start_thread(self._name, self._run)
 
     def submit(self, task: Callable[[], object]) -> threading.Event:
-        """The event is set once the task has run, and never if it fails."""
+        """Queue `task`. The returned event is set once it has run, and never if it fails."""
         done = threading.Event()
         self._tasks.append((task, done))
         self.wake()

@@ -1,4 +1,4 @@
-"""Text that comes from users: cleaned on the way in, made harmless on the way out."""
+"""Small helpers for text: cleaning what users give, and shaping what is printed."""
 
 from __future__ import annotations
 

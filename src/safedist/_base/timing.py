@@ -34,6 +34,7 @@ IDLE_NOTICE = 15.0
 IDLE_PERIOD = IDLE_NOTICE / 4
 #: However short the timeout, the ranks' pace is compared over at least this long.
 SHORTEST_WINDOW = 6.0
+#: The first pause between two tries of anything that is polled.
 SHORTEST_PAUSE = 0.002
 
 

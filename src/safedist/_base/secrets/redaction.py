@@ -79,7 +79,7 @@ def _as_values(variables: Iterable[tuple[str, str]]) -> list[Value]:
 
 
 def _values_at_start() -> list[Value]:
-    """A careful script takes a secret out of its environment, and still holds it."""
+    """The values at import. A script may take a secret out of its environment, and keep it."""
     values = [Value("HOST", socket.gethostname()), *_as_values(_variables_now())]
     with contextlib.suppress(OSError):
         values.append(Value("DIR", os.getcwd()))

@@ -36,7 +36,7 @@ SHORTEST = 8
 
 _PATH_CHARACTERS = re.compile(r"[\w./:+=~*%-]+|/[\w.-]+/[\w./:+=~*%@#$-]+")
 _PATH_START = re.compile(r"(?:~\w*|\.\.?|/[\w.-]+|[\w.-]{3,})/|/[a-z\d_.-]+$")
-#: It has slashes too, but hardly a word after the first.
+#: Base64 has slashes as a path has, but hardly a word after the first.
 _BASE64 = re.compile(
     r"(?!/(?:[a-z]{3}|[A-Z][a-z]{3})[a-z\d]*/)(?=(?:[^A-Z]*[A-Z]){4})[A-Za-z\d+/=]{20,}"
 )
@@ -66,7 +66,7 @@ _NO_CREDENTIAL = re.compile(r"<[|/_a-z]+>|\[[A-Z_]+\]|disabled|required|optional
 
 
 def hints_at_secret(name: str) -> bool:
-    """Also true of `--checkpoint-key` and `HF_TOKEN_PATH`, whose values are none."""
+    """Whether a name sounds secret, as even `--checkpoint-key` and `HF_TOKEN_PATH` do."""
     return bool(_HINTS_AT_SECRET.search(_spelt(name)))
 
 
@@ -83,7 +83,7 @@ def _spelt(name: str) -> str:
 
 
 def is_path(value: str) -> bool:
-    """Also true of a file's name with its suffix, and of a host's with its domain."""
+    """Whether it looks like a path, a file's name with its suffix, or a host's with its domain."""
     has_form = _PATH_START.match(value) or _SUFFIX_OR_DOMAIN.search(value)
     return bool(has_form and _PATH_CHARACTERS.fullmatch(value) and not _BASE64.fullmatch(value))
 
@@ -145,7 +145,10 @@ def secrets_among(values: Iterable[Value]) -> set[str]:
 
 @lru_cache(maxsize=4096)
 def _parts_of(value: Value) -> _Parts:
-    """A message may quote only a part of a value, such as the password of a URL."""
+    """Split a value into secret, unknown and public parts.
+
+    A message may quote only a part of a value, such as the password of a URL.
+    """
     name, text, parts = value.name, value.text.strip(), _Parts(set(), set(), set())
     for url in _URL.finditer(text):
         _add_url(name, url, parts)

@@ -83,7 +83,7 @@ class Contents:
     _stacks: bytes
 
     def stack_lines(self) -> list[StackLine]:
-        """Up to the first that is damaged."""
+        """The table of stacks, up to the first line that is damaged."""
         lines = []
         with contextlib.suppress(ValueError):
             for text in self._stacks.splitlines():
@@ -118,12 +118,12 @@ class BlackBox:
         _HEARTBEAT.pack_into(self.map, _HEARTBEAT_AT, time.monotonic())
 
     def write_state(self, state: dict[str, Any]) -> bool:
-        """Return False if the state is too large."""
+        """Store the state, or return False if it is too large."""
         with self._lock:
             return self._write_page(_STATE_AT[self._serial % 2], _PAGE_SIZE, state)
 
     def add_stack_line(self, line: StackLine) -> int:
-        """Returns its number, or 0 if there is no room. One thread at a time."""
+        """Append a line, and return its number or 0 if there is no room. One thread at a time."""
         data, start = f"{to_json(line)}\n".encode(), self._stacks_end
         if start + len(data) > SIZE:
             return 0
@@ -142,7 +142,7 @@ class BlackBox:
         return _entries(self.map[:_IDENTITY_AT])
 
     def remove(self) -> None:
-        """The map stays valid, since another thread may be about to record a call."""
+        """Remove the file. The map stays, since another thread may be about to record a call."""
         if self._path is not None:
             path, self._path = self._path, None
             os.close(self._descriptor)
@@ -159,7 +159,10 @@ class BlackBox:
 
 
 def slot_writer(size: int) -> Callable[..., None]:
-    """Takes the map, the slot's start, the fields of `_CALL`, and a description of that size."""
+    """A function that fills a slot whose description has that size.
+
+    It takes the map, the slot's start, the fields of `_CALL`, and the description.
+    """
     return struct.Struct(f"{_CALL.format}{size}s").pack_into
 
 

@@ -29,21 +29,6 @@ _PATIENCE = 2.0
 _KEPT_FOR, _MOST_KEPT = 7 * 86400, 10
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]
-
-
-def _prefix() -> str:
-    """The watchdog writes here, so it must not be on a mount that can go dead."""
-    wanted = tempfile.gettempdir()
-    local = (path for path in (wanted, "/tmp", "/dev/shm") if not mounts.is_on_network(path))
-    return _prefix_in(next((path for path in local if os.access(path, os.W_OK)), wanted))
-
-
-def _prefix_in(folder: str) -> str:
-    return os.path.join(folder, f"safedist-{os.getuid()}-")
-
-
 class NodeFolder:
     """Owns the path of one job's folder on this host. Any thread may call it."""
 
@@ -147,6 +132,14 @@ def remove_files(stem: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def is_locked(box: str) -> bool:
+    """Whether the rank that writes this black box is alive. Never ask about one's own."""
+    if missing_interfaces():
+        return False
+    with open(box, "rb") as file:
+        return not try_lock(file.fileno(), fcntl.LOCK_SH)
+
+
 def try_lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
@@ -155,14 +148,21 @@ def try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
+def _prefix() -> str:
+    """How this user's folders begin. The watchdog writes there, so the mount must not go dead."""
+    wanted = tempfile.gettempdir()
+    local = (path for path in (wanted, "/tmp", "/dev/shm") if not mounts.is_on_network(path))
+    return _prefix_in(next((path for path in local if os.access(path, os.W_OK)), wanted))
+
+
+def _prefix_in(folder: str) -> str:
+    return os.path.join(folder, f"safedist-{os.getuid()}-")
+
+
 def _is_mine(path: str) -> bool:
     status = os.lstat(path)
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
 
 
-def is_locked(box: str) -> bool:
-    """Whether the rank that writes this black box is alive. Never ask about one's own."""
-    if missing_interfaces():
-        return False
-    with open(box, "rb") as file:
-        return not try_lock(file.fileno(), fcntl.LOCK_SH)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]

@@ -28,7 +28,7 @@ _FATAL = {
     "Floating": "SIGFPE",
     "Illegal instruction": "SIGILL",
 }
-#: For all frozen ranks of the host together, and within the time that the judge waits for details.
+#: The wait for the stacks of all frozen ranks together. It is shorter than the judge's for details.
 _STACK_PATIENCE = 0.8
 #: For how long a frozen rank is watched for writes before it is killed.
 _WRITING_LOOK = 0.4
@@ -52,7 +52,7 @@ class Neighbour:
 
     @property
     def pid(self) -> int | None:
-        """None where this process could not see it."""
+        """Its pid, or None if it is in another pid namespace."""
         return self._pid if self._same_pids else None
 
     def silence(self) -> float:
@@ -156,15 +156,11 @@ class Neighbour:
             snapshot.activity, snapshot.obstacle = stacks.activity_of(main), None
 
     def _is_ending(self) -> bool:
-        """Its watchdog is waiting for the hooks, under a timer that needs no help."""
+        """Whether its watchdog is waiting for the hooks, under a timer that needs no help."""
         return bool(self._contents().state.get("is_ending"))
 
     def _dump(self, suffix: str) -> str:
-        try:
-            with open(f"{self._stem}.{suffix}", errors="replace") as file:
-                return file.read()
-        except OSError:
-            return ""
+        return procfs.read(f"{self._stem}.{suffix}")
 
     def _contents(self) -> blackbox.Contents:
         return blackbox.parse(os.pread(self._box.fileno(), blackbox.SIZE, 0))

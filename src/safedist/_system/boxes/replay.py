@@ -38,6 +38,81 @@ _CALLS_SHOWN = 20
 _STILL = 0.5
 
 
+def replay(contents: Contents, presence: Presence, now: float) -> Snapshot:
+    """The rank's snapshot at `now`, which is on the clock of the host that wrote the box."""
+    identity = read_snapshot(contents.identity["snapshot"])
+    snapshot = read_snapshot(contents.state["snapshot"]) if contents.state else identity
+    snapshot.facts, snapshot.presence = identity.facts, presence
+    calls = add_calls(snapshot, contents.entries, now)
+    if presence == Presence.LIVE or snapshot.phase != Phase.RUNNING:
+        for wait in snapshot.waits:
+            wait.seconds += now - contents.state["at"]
+        return snapshot
+    # The state is as old as the watchdog's last look, while the ring is exact.
+    if not (contents.state.get("stands_still") and _is_after_last_call(contents)):
+        snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
+        snapshot.obstacle = None
+    calls = [call for call in calls if call.group in snapshot.positions]
+    _catch_up(snapshot, calls)
+    bound_counts(snapshot, contents)
+    latest = {call.group: call for call in calls if _is_counted(call)}
+    inside = [call for call in calls if call.state in ("issuing", "waiting")]
+    behind_it = [call for call in latest.values() if call.group not in {c.group for c in inside}]
+    snapshot.waits = [_wait(snapshot, call, Evidence.BLOCKED) for call in inside]
+    snapshot.waits += [_wait(snapshot, call, _evidence(snapshot, call)) for call in behind_it]
+    return snapshot
+
+
+def last_moment(contents: Contents, now: float) -> Snapshot:
+    """The snapshot of a rank while it still ran, with its stack if it had stood still a while."""
+    ringed = replay(contents, Presence.SILENT, now)
+    if ringed.phase != Phase.RUNNING:
+        return ringed
+    if _is_after_last_call(contents) and contents.state["snapshot"]["threads"]:
+        sampled = replay(contents, Presence.LIVE, now)
+        blocked = [sum(w.evidence == Evidence.BLOCKED for w in s.waits) for s in (sampled, ringed)]
+        if blocked[0] <= blocked[1]:  # otherwise a wait has ended since
+            return sampled
+    return dataclasses.replace(ringed, presence=Presence.LIVE)
+
+
+def add_calls(snapshot: Snapshot, entries: Sequence[Entry], now: float) -> list[Call]:
+    """Give a snapshot its recent calls, and each of its groups a history. Returns all the calls."""
+    calls = _calls(entries, now)
+    if calls and (unused := _unused_parameters(calls)):
+        snapshot.clues = {**snapshot.clues, "unused_parameters": unused}
+    calls = [call for call in calls if call.op not in (BACKWARD, UNFINISHED_BACKWARD)]
+    snapshot.calls, snapshot.positions = calls[-_CALLS_SHOWN:], dict(snapshot.positions)
+    last_used = {call.group: order for order, call in enumerate(calls, 1) if call.signature}
+    for name in {call.group for call in calls} & snapshot.positions.keys():
+        snapshot.positions[name] = dataclasses.replace(
+            snapshot.positions[name],
+            recent=history.pack([call for call in calls if call.group == name]),
+            last_used=last_used.get(name, 0),
+        )
+    return calls
+
+
+def add_trail(snapshot: Snapshot, contents: Contents) -> None:
+    """Add the trail of a rank that cannot give its own. Add its stack first, if there is one."""
+    lines, left_from = contents.stack_lines(), contents.state.get("left_from")
+    if snapshot.has_left:
+        here = None if left_from is None else stack_in(lines, left_from)
+    else:
+        here = as_places(snapshot.main_stack) or None
+    trail = build_trail(contents.entries, lines, here)
+    snapshot.trail = with_source(trail, contents.identity.get("started", 0.0))
+
+
+def arrivals_in(entries: Sequence[Entry]) -> list[tuple[str, str, str, int, float]]:
+    """The calls that all members of a group make: group, operation, line, number and time."""
+    return [
+        (call.group, call.op, name_place(call.site) if call.site else "", call.number, entry.at)
+        for call, entry in zip(_calls(entries, 0.0), entries)
+        if call.number and call.op != BACKWARD and (not call.meeting or call.op == TIMED_BARRIER)
+    ]
+
+
 def bound_counts(snapshot: Snapshot, contents: Contents) -> None:
     """Replace the counts in the box's state by bounds that also hold for what came after it."""
     entries, hooked = contents.entries, contents.state.get("hooked_groups", ())
@@ -83,68 +158,18 @@ def needs_in_box(snapshot: Snapshot, call: Call) -> list[Need]:
 
 
 def _least_collectives(at: Position, entries: Sequence[Entry]) -> int:
-    """A step notes the position of its first collective, which it may not have issued yet."""
+    """The fewest collectives that the rank can have issued.
+
+    A step notes the position of its first collective, which it may not have issued yet.
+    """
     reached = (e.position - (not e.description.get("signature")) + e.issued for e in entries)
     return max([at.collectives.least, *reached])
 
 
-def add_calls(snapshot: Snapshot, entries: Sequence[Entry], now: float) -> list[Call]:
-    """Give a snapshot its recent calls, and each of its groups a history. Returns all the calls."""
-    calls = _calls(entries, now)
-    if calls and (unused := _unused_parameters(calls)):
-        snapshot.clues = {**snapshot.clues, "unused_parameters": unused}
-    calls = [call for call in calls if call.op not in (BACKWARD, UNFINISHED_BACKWARD)]
-    snapshot.calls, snapshot.positions = calls[-_CALLS_SHOWN:], dict(snapshot.positions)
-    last_used = {call.group: order for order, call in enumerate(calls, 1) if call.signature}
-    for name in {call.group for call in calls} & snapshot.positions.keys():
-        snapshot.positions[name] = dataclasses.replace(
-            snapshot.positions[name],
-            recent=history.pack([call for call in calls if call.group == name]),
-            last_used=last_used.get(name, 0),
-        )
-    return calls
-
-
 def _unused_parameters(calls: Sequence[Call]) -> list[str]:
-    """Those that the latest backward pass has left out."""
+    """The parameters that the latest backward pass has left out."""
     passes = [call for call in calls if call.op in (BACKWARD, UNFINISHED_BACKWARD)]
     return passes[-1].detail.split() if passes else []
-
-
-def add_trail(snapshot: Snapshot, contents: Contents) -> None:
-    """For a rank that cannot give its own. Its stack must have been added, if there is one."""
-    lines, left_from = contents.stack_lines(), contents.state.get("left_from")
-    if snapshot.has_left:
-        here = None if left_from is None else stack_in(lines, left_from)
-    else:
-        here = as_places(snapshot.main_stack) or None
-    trail = build_trail(contents.entries, lines, here)
-    snapshot.trail = with_source(trail, contents.identity.get("started", 0.0))
-
-
-def replay(contents: Contents, presence: Presence, now: float) -> Snapshot:
-    """`now` is on the clock of the host that wrote the box."""
-    identity = read_snapshot(contents.identity["snapshot"])
-    snapshot = read_snapshot(contents.state["snapshot"]) if contents.state else identity
-    snapshot.facts, snapshot.presence = identity.facts, presence
-    calls = add_calls(snapshot, contents.entries, now)
-    if presence == Presence.LIVE or snapshot.phase != Phase.RUNNING:
-        for wait in snapshot.waits:
-            wait.seconds += now - contents.state["at"]
-        return snapshot
-    # The state is as old as the watchdog's last look, while the ring is exact.
-    if not (contents.state.get("stands_still") and _is_after_last_call(contents)):
-        snapshot.frames, snapshot.threads, snapshot.activity = [], {}, ""
-        snapshot.obstacle = None
-    calls = [call for call in calls if call.group in snapshot.positions]
-    _catch_up(snapshot, calls)
-    bound_counts(snapshot, contents)
-    latest = {call.group: call for call in calls if _is_counted(call)}
-    inside = [call for call in calls if call.state in ("issuing", "waiting")]
-    behind_it = [call for call in latest.values() if call.group not in {c.group for c in inside}]
-    snapshot.waits = [_wait(snapshot, call, Evidence.BLOCKED) for call in inside]
-    snapshot.waits += [_wait(snapshot, call, _evidence(snapshot, call)) for call in behind_it]
-    return snapshot
 
 
 def _is_counted(call: Call) -> bool:
@@ -170,7 +195,10 @@ def _catch_up(snapshot: Snapshot, calls: Sequence[Call]) -> None:
 
 
 def _evidence(snapshot: Snapshot, call: Call) -> Evidence:
-    """A silent rank that is ahead is a waiter: it may be in a synchronize that holds the GIL."""
+    """How sure it is that the rank waits in its latest call on a group.
+
+    A silent rank that is ahead is a waiter: it may be in a synchronize that holds the GIL.
+    """
     on_host = snapshot.positions[call.group].semantics.wait_means_done
     if on_host and call.op == DDP_STEP:
         # gloo waits with the GIL released, but it aborts a process in the middle of backward.
@@ -216,25 +244,3 @@ def _call(entry: Entry, now: float) -> Call:
         "seconds_ago": now - entry.at,
     }
     return decode(Call, {**entry.description, **fields})
-
-
-def arrivals_in(entries: Sequence[Entry]) -> list[tuple[str, str, str, int, float]]:
-    """The calls that all members of a group make: group, operation, line, number and time."""
-    return [
-        (call.group, call.op, name_place(call.site) if call.site else "", call.number, entry.at)
-        for call, entry in zip(_calls(entries, 0.0), entries)
-        if call.number and call.op != BACKWARD and (not call.meeting or call.op == TIMED_BARRIER)
-    ]
-
-
-def last_moment(contents: Contents, now: float) -> Snapshot:
-    """A rank while it still ran. If it had stood still for a while, its stack is known."""
-    ringed = replay(contents, Presence.SILENT, now)
-    if ringed.phase != Phase.RUNNING:
-        return ringed
-    if _is_after_last_call(contents) and contents.state["snapshot"]["threads"]:
-        sampled = replay(contents, Presence.LIVE, now)
-        blocked = [sum(w.evidence == Evidence.BLOCKED for w in s.waits) for s in (sampled, ringed)]
-        if blocked[0] <= blocked[1]:  # otherwise a wait has ended since
-            return sampled
-    return dataclasses.replace(ringed, presence=Presence.LIVE)

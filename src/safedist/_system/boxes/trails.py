@@ -13,7 +13,10 @@ from .blackbox import STATE_NAMES, Entry, StackLine
 
 
 def build_trail(entries: Iterable[Entry], lines: Sequence[StackLine], here: Stack | None) -> Trail:
-    """`lines` is the box's table of stacks. A call whose stack is not known ends the trail."""
+    """The trail of the calls in `entries`. `lines` is the box's table of stacks.
+
+    The trail begins after the last call whose stack is not known.
+    """
     places: dict[Place, int] = {}
     stacks: dict[Stack, int] = {}
 
@@ -39,7 +42,7 @@ def build_trail(entries: Iterable[Entry], lines: Sequence[StackLine], here: Stac
 
 
 def stack_in(lines: Sequence[StackLine], number: int) -> Stack:
-    """Empty for 0, and for a stack of which the table has lost a line."""
+    """The stack with that number. Empty for 0, and if the table has lost one of its lines."""
     stack = []
     while number:
         if not 0 < number <= len(lines) or lines[number - 1].outer >= number:
@@ -50,7 +53,7 @@ def stack_in(lines: Sequence[StackLine], number: int) -> Stack:
 
 
 def with_source(trail: Trail, started: float) -> Trail:
-    """`started` is when the rank's process began: it runs the source as it was then."""
+    """Add the script's lines and outlines, from the files not changed since the rank `started`."""
     own = [p for p in trail.places if p.owner == SCRIPT and sources.is_older(p.file, started)]
     functions = {id(found): found for found in map(function_around, own) if found}
     coded = {p: dataclasses.replace(p, code=frame.code) for p, frame in with_codes(own).items()}

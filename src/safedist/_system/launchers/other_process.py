@@ -1,4 +1,4 @@
-"""A process's place in its job, from the variables with which it was started."""
+"""Another process's place in its job, from the variables with which it was started."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def seat_in(environ: Mapping[str, str]) -> Seat | None:
 
 
 def local_rank_in(environ: Mapping[str, str]) -> tuple[Seat, int] | None:
-    """Lightning gives its children only their local rank. Also returns the node's number."""
+    """The seat by local rank, and the node's number. Lightning gives its children no more."""
     local, size = _number(environ, "LOCAL_RANK"), _number(environ, "WORLD_SIZE")
     if not local or not size or "RANK" in environ:
         return None

@@ -12,7 +12,7 @@ KUBERNETES_POD = "kubernetes-pod"
 
 
 def detect_scheduler(environ: Mapping[str, str]) -> str:
-    """Empty if none is known."""
+    """One of the names above, or empty if no scheduler is known."""
     if variable(environ, "SLURM_JOB_ID") or variable(environ, "SLURM_JOBID"):
         return SLURM
     if variable(environ, "KUBERNETES_SERVICE_HOST"):

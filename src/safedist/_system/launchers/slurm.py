@@ -52,7 +52,7 @@ def first_host(node_list: str, name: str) -> str:
 
 
 def _is_task_of_srun(environ: Mapping[str, str]) -> bool:
-    """A batch script and an interactive shell have SLURM_PROCID too, but no other ranks."""
+    """Whether srun started a rank. A batch script and a shell have SLURM_PROCID too."""
     step = _step(environ)
     has_rank = bool(variable(environ, "SLURM_PROCID"))
     is_step = has_rank and step is not None and step < _FIRST_SPECIAL_STEP
@@ -60,7 +60,9 @@ def _is_task_of_srun(environ: Mapping[str, str]) -> bool:
 
 
 def _is_batch_script(environ: Mapping[str, str]) -> bool:
-    """sbatch passes on the variables of a step from which it is called, such as an srun shell.
+    """Whether this is a batch script, although its variables name a step.
+
+    sbatch passes on the variables of a step from which it is called, such as an srun shell.
 
     Only the job's own, SLURM_PROCID, SLURM_TASK_PID and SLURMD_NODENAME are set anew.
     """

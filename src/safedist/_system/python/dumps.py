@@ -6,7 +6,7 @@ import re
 from typing import Sized, Tuple
 
 #: A file, a line and a function.
-Place = Tuple[str, int, str]
+RawFrame = Tuple[str, int, str]
 
 #: faulthandler writes no more of a stack than its innermost frames.
 _DEEPEST = 100
@@ -14,10 +14,10 @@ _THREAD = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]+)")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
 
 
-def places_in(text: str) -> dict[int, list[Place]]:
+def places_in(text: str) -> dict[int, list[RawFrame]]:
     """Each thread's stack, innermost call last. A thread's latest dump wins."""
-    stacks: dict[int, list[Place]] = {}
-    current: list[Place] = []
+    stacks: dict[int, list[RawFrame]] = {}
+    current: list[RawFrame] = []
     for line in text.splitlines():
         if thread := _THREAD.match(line):
             current = stacks[int(thread.group(1), 16)] = []

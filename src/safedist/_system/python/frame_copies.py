@@ -62,7 +62,7 @@ def _dump() -> str:
     return ""
 
 
-def _link(places: Iterable[dumps.Place], frame: FrameCopy | None) -> FrameCopy:
+def _link(places: Iterable[dumps.RawFrame], frame: FrameCopy | None) -> FrameCopy:
     for place in places:
         frame = FrameCopy(*place, frame)
     return frame or _unknown()

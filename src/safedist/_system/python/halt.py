@@ -39,7 +39,7 @@ _halted_in = 0
 
 
 def halt_script() -> None:
-    """Any thread may call it, also from a signal handler. A thread that starts later may run."""
+    """Stop the script. Any thread or signal handler may call it. A later thread may still run."""
     global _halted_in
     if not _halted_in:
         _trace_all_threads()
@@ -47,7 +47,7 @@ def halt_script() -> None:
 
 
 def stop_here_if_safe(frame: FrameType | None) -> None:
-    """For a thread of the script that stands in `frame`. It is stopped later if it holds a lock."""
+    """Stop the calling thread, which stands in `frame`. If it holds a lock, that comes later."""
     if frame is not None and not _may_hold_lock(frame):
         _stop(frame)
 
@@ -68,7 +68,10 @@ def _may_hold_lock(frame: FrameType) -> bool:
 
 
 def _is_below_lock_holder(frame: FrameType) -> bool:
-    """Code of the script or of a package is stopped whoever has called it."""
+    """Whether a caller may hold a lock that safedist needs.
+
+    Code of the script or of a package is stopped whoever has called it.
+    """
     for step, _ in traceback.walk_stack(frame):
         file = step.f_code.co_filename
         if file.startswith(_HOLD_LOCKS):
@@ -110,7 +113,10 @@ def _trace_all_threads() -> None:
 
 
 def _trace_thread_by_thread() -> None:
-    """The loop is made of iterators and runs no bytecode, so no thread can end in the middle."""
+    """Set the trace functions before Python 3.12.
+
+    The loop is made of iterators and runs no bytecode, so no thread can end in the middle.
+    """
     own_state = _api("PyThreadState_Get", 0)()
     interpreter = _api("PyInterpreterState_Main", 0)()
     seen: list[int] = []

@@ -2,8 +2,8 @@
 
 Python offers no such thing. Its own handlers wait for the main thread, a callback of ctypes takes
 the GIL, and faulthandler's reads frames, which crashes on a thread that is entering a function.
-So the loop over the list is given here as machine code, of the kind that ctypes makes for a
-callback. In C it is:
+So the handler is a loop over a list of C calls, given here as machine code of the kind that ctypes
+makes for a callback. In C it is:
 
     for (struct call *call = *slot; call->function; call++)
         call->function(call->a, call->b, call->c, call->d);
@@ -19,14 +19,14 @@ import sys
 from functools import lru_cache
 from typing import Any, Sequence
 
-#: The other functions return an int.
+#: The functions that return an address. The others return an int.
 _RETURN_ADDRESS = ("malloc", "mmap")
 
 #: A C function's address, and up to four integers or addresses for it.
 Call = Sequence[int]
 
 _WORDS_IN_CALL = 5
-#: The address of `slot` follows each of these.
+#: The loop for each kind of processor. The address of `slot` is appended to it.
 _LOOPS = {
     "x86_64": bytes.fromhex(
         "f30f1efa"  # endbr64
@@ -67,7 +67,7 @@ _LOOPS = {
 
 
 def call(name: str, *arguments: int) -> int:
-    """Other threads run meanwhile. Raises OSError if the function returns -1."""
+    """Call a function of the C library without the GIL. Raises OSError if it returns -1."""
     result: int = _function(name)(*map(ctypes.c_long, arguments))
     if result == -1:
         number = ctypes.get_errno()
@@ -96,7 +96,10 @@ def _function(name: str) -> Any:
 
 
 class NativeHandler:
-    """Its memory is never freed, since a handler that was installed over it may chain to it."""
+    """A signal handler that makes a list of C calls.
+
+    Its memory is never freed, since a handler that was installed over it may chain to it.
+    """
 
     def __init__(self, calls: Sequence[Call]) -> None:
         """Raises OSError on another kind of processor, and where memory may not be executable."""
@@ -109,7 +112,7 @@ class NativeHandler:
         self.address = _executable(code)
 
     def set_calls(self, calls: Sequence[Call]) -> None:
-        """Each must be safe in a signal handler. A signal meets the old list or the new, whole."""
+        """Replace the list, whole. Each call must be safe in a signal handler."""
         words = [word for call in (*calls, ()) for word in (*call, *[0] * 5)[:_WORDS_IN_CALL]]
         self._slot.value = lasting(struct.pack(f"{len(words)}P", *words))
 

@@ -21,7 +21,10 @@ _NO_RANK = re.compile(r"[=!]= *-1\b")
 
 
 def function_around(place: Place) -> Function | None:
-    """None for a generator or a coroutine, which does not run from its start at each call."""
+    """The outline of the function that holds `place`, or None.
+
+    A generator or a coroutine has none, since it does not run from its start at each call.
+    """
     return _function_in(sources.tree_of(place.file), place.file, place.function, place.line)
 
 
@@ -74,7 +77,7 @@ def _has_fixed_length(node: Any) -> bool:
 
 
 def _parts_of(node: Any) -> tuple[str, list[Any], list[list[ast.stmt]]]:
-    """Its kind, the expressions of its head, and its arms."""
+    """A statement's kind, the expressions of its head, and its arms."""
     if isinstance(node, ast.If):
         return trail.IF, [node.test], [node.body, node.orelse]
     if hasattr(node, "cases"):

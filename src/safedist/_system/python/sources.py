@@ -21,7 +21,7 @@ reader: Background | None = None
 
 
 def lines_of(file: str) -> list[str]:
-    """Empty if the file is missing, or does not answer."""
+    """The file's lines, or none if it is missing or does not answer."""
 
     def read() -> None:
         path = os.path.join(STARTED_IN, file)
@@ -35,7 +35,10 @@ def lines_of(file: str) -> list[str]:
 
 
 def refuse_unless_python(file: str) -> None:
-    """For a name from a stranger's file, which may be that of a device or of a secret."""
+    """Never read this file unless it is Python source.
+
+    It is for a name from a stranger's report, which may be that of a device or of a secret.
+    """
     path = os.path.join(STARTED_IN, file)
     if file not in _lines and not (
         path.endswith(".py") and os.path.isfile(path) and os.path.getsize(path) <= _LARGEST

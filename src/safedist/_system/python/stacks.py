@@ -1,4 +1,4 @@
-"""Finding the user's own lines in a stack."""
+"""Reading this process's stacks, and finding the user's own lines in them."""
 
 from __future__ import annotations
 
@@ -30,12 +30,14 @@ from ..torch_text.frames import (
     waits_for_batch,
 )
 from . import dumps, frame_copies, sources
+from .dumps import RawFrame
 
 _AnyFrame = TypeVar("_AnyFrame", bound=Frame)
 
+#: Whose code a file is: Python's, torch's or safedist's; another package's; or the user's.
 _PLUMBING, _PACKAGE, _SCRIPT = range(3)
 _SYSTEM = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
-#: A stack may be from another installation than this one.
+#: Any standard library, since a stack may be from another installation than this one.
 _ANY_PYTHONS = re.compile(r"/lib(64)?/python3\.\d+t?/")
 _FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "transformers")
 _DEEPEST = 60
@@ -57,6 +59,48 @@ class _Owners(Dict[str, int]):
 _owners = _Owners()
 
 
+# Whose code it is
+
+
+def is_script(file: str) -> bool:
+    return _owners[file] == _SCRIPT
+
+
+def is_package(file: str) -> bool:
+    """Whether it is of an installed package other than torch and safedist."""
+    return _owners[file] == _PACKAGE
+
+
+def caller(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the script, or failing that of an installed package."""
+    fallback = None
+    while frame is not None:
+        owner = _owners[frame.f_code.co_filename]
+        if owner == _SCRIPT:
+            return frame
+        if owner == _PACKAGE and fallback is None:
+            fallback = frame
+        frame = frame.f_back
+    return fallback
+
+
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """The user's frames of a stack, innermost first."""
+    for wanted in (_SCRIPT, _PACKAGE):
+        frames = [frame for frame in reversed(stack) if _owners[frame.file] == wanted]
+        if frames:
+            return list(dict.fromkeys(frames))[:3]  # a recursion must not hide its callers
+    return []
+
+
+def short_name(file: str) -> str:
+    """One spelling for each of the script's files: from the folder in which the job began."""
+    if _owners[file] != _SCRIPT:
+        return file
+    file = os.path.normpath(file)
+    return file[len(STARTED_IN) + 1 :] if file.startswith(STARTED_IN + os.sep) else file
+
+
 def _find_owner(file: str) -> int:
     if is_torchs_test(file):
         return _PACKAGE
@@ -74,7 +118,7 @@ def _find_owner(file: str) -> int:
 
 
 def _is_in_framework(file: str) -> bool:
-    """Frameworks are often run from a clone."""
+    """Whether the file is of an imported framework, which is often run from a clone."""
     homes = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
     return any(
         home.endswith("__init__.py") and file.startswith(os.path.dirname(home) + os.sep)
@@ -83,85 +127,25 @@ def _is_in_framework(file: str) -> bool:
     )
 
 
-def caller(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame of the script, or failing that of an installed package."""
-    fallback = None
-    while frame is not None:
-        owner = _owners[frame.f_code.co_filename]
-        if owner == _SCRIPT:
-            return frame
-        if owner == _PACKAGE and fallback is None:
-            fallback = frame
-        frame = frame.f_back
-    return fallback
+# The calling thread and its frames
 
 
-def is_script(file: str) -> bool:
-    return _owners[file] == _SCRIPT
+def here() -> list[Frame]:
+    """The user's frames of the calling thread."""
+    return own_frames(stack_of(sys._getframe()))
 
 
-def is_package(file: str) -> bool:
-    """Whether it is of an installed package other than torch and safedist."""
-    return _owners[file] == _PACKAGE
-
-
-def runs_method_of(frame: FrameType | None, owner: object) -> bool:
-    return frame is not None and frame.f_locals.get("self") is owner
-
-
-def own_frames(stack: Sequence[Frame]) -> list[Frame]:
-    """The user's frames of a stack, innermost first."""
-    for wanted in (_SCRIPT, _PACKAGE):
-        frames = [frame for frame in reversed(stack) if _owners[frame.file] == wanted]
-        if frames:
-            return list(dict.fromkeys(frames))[:3]  # a recursion must not hide its callers
-    return []
-
-
-def frame_at(file: str, line: int, function: str) -> Frame:
-    return _frames_at([(file, line, function)])[0]
-
-
-def _frames_at(places: Sequence[tuple[str, int, str]]) -> list[Frame]:
-    codes = redact_lines(sources.line_at(file, line).strip() for file, line, _ in places)
-    return [
-        Frame(short_name(file), line, function, shorten(code, 200))
-        for (file, line, function), code in zip(places, codes)
-    ]
-
-
-def short_name(file: str) -> str:
-    """One spelling for each of the script's files: from the folder in which the job began."""
-    if _owners[file] != _SCRIPT:
-        return file
-    file = os.path.normpath(file)
-    return file[len(STARTED_IN) + 1 :] if file.startswith(STARTED_IN + os.sep) else file
-
-
-def places_of(frame: FrameType) -> Stack:
-    """The lines of a stack that can tell one way through the script from another."""
-    lines = _places(traceback.walk_stack(frame))[::-1]
-    start = [Place("", 0, "", owner=THREAD)] if lines[0][0] == threading.__file__ else []
-    return (*start, *as_places(Frame(*line) for line in lines))
-
-
-def as_places(stack: Iterable[Frame]) -> Stack:
-    owned = ((frame, _owner_on_trail(frame.file)) for frame in stack)
-    return tuple(
-        Place(frame.file, frame.line, frame.function, owner=owner)
-        for frame, owner in owned
-        if owner and frame.function not in _COMPREHENSIONS
-    )
-
-
-def _owner_on_trail(file: str) -> str:
-    if _owners[file] != _PLUMBING:
-        return SCRIPT if _owners[file] == _SCRIPT else PACKAGE
-    return TORCH if is_torchs(file) and not only_passes_on(file) else ""
+def stack_of(frame: FrameType | None) -> list[Frame]:
+    """A stack, innermost call last."""
+    return _frames_at(_shortened(_places(traceback.walk_stack(frame)))) if frame else []
 
 
 def codes_of(frame: FrameType) -> list[CodeType]:
     return [step.f_code for step, _ in traceback.walk_stack(frame)]
+
+
+def runs_method_of(frame: FrameType | None, owner: object) -> bool:
+    return frame is not None and frame.f_locals.get("self") is owner
 
 
 def is_on_native_thread(frame: FrameType) -> bool:
@@ -170,38 +154,25 @@ def is_on_native_thread(frame: FrameType) -> bool:
     return not is_main and codes_of(frame)[-1].co_filename != threading.__file__
 
 
-def with_code(frame: Frame) -> Frame:
-    return frame_at(frame.file, frame.line, frame.function)
+def describe_error(error: BaseException, echo: str) -> Error:
+    """Keep what a report needs of an exception, without secrets and without its frames' locals."""
+    lines = traceback.format_exception(type(error), error, error.__traceback__)
+    text = redact("".join(lines))
+    try:
+        message = str(error)
+    except Exception:
+        message = "<unprintable>"
+    headline = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    stack = _frames_at(_places(traceback.walk_tb(error.__traceback__)))
+    if (original := error_of_worker(message)) is not None:
+        headline = original.headline
+        stack += [frame_at(*place) for place in original.places]
+    if len(text) > 12000:
+        text = f"{text[:6000]}\n...\n{text[-6000:]}"
+    return Error(excerpt(headline, 2000), text, own_frames(stack), echo)
 
 
-def with_codes(frames: Collection[_AnyFrame]) -> dict[_AnyFrame, Frame]:
-    """As `with_code` for each frame, but it searches the environment for secrets only once."""
-    places = [(frame.file, frame.line, frame.function) for frame in frames]
-    return dict(zip(frames, _frames_at(places))) if places else {}
-
-
-def _stack(steps: Iterable[tuple[FrameType, int]]) -> list[Frame]:
-    return _frames_at(_places(steps))
-
-
-def _places(steps: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str]]:
-    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
-
-
-def stack_of(frame: FrameType | None) -> list[Frame]:
-    """A stack, innermost call last."""
-    return _frames_at(_shortened(_places(traceback.walk_stack(frame)))) if frame else []
-
-
-def _shortened(places: list[tuple[str, int, str]]) -> list[tuple[str, int, str]]:
-    """Of a deep stack, the inner end and the script's own lines, one of which may be a `try`."""
-    outer = dict.fromkeys(place for place in places[_DEEPEST:] if is_script(place[0]))
-    return (places[:_DEEPEST] + list(outer)[-_DEEPEST:])[::-1]
-
-
-def here() -> list[Frame]:
-    """The user's frames of the calling thread."""
-    return own_frames(stack_of(sys._getframe()))
+# Other threads
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -244,7 +215,7 @@ def all_stacks() -> dict[int, list[Frame]]:
 
 
 def thread_names() -> dict[int | None, str]:
-    """A script may name a thread after the URL that it fetches."""
+    """The threads' names without secrets: a script may name a thread after a URL."""
     threads = list(all_threads())
     return dict(zip((t.ident for t in threads), redact_lines(t.name for t in threads)))
 
@@ -254,13 +225,6 @@ def name_threads(stacks: dict[int, list[Frame]]) -> dict[str, list[Frame]]:
     named = {f"{names.get(ident, 'native')} ({ident:#x})": stack for ident, stack in stacks.items()}
     return {
         name: stack for name, stack in sorted(named.items()) if not name.startswith(THREAD_PREFIX)
-    }
-
-
-def name_dumped(stacks: dict[int, list[Frame]], main: int) -> dict[str, list[Frame]]:
-    return {
-        f"MainThread ({ident:#x})" if ident == main else f"{ident:#x}": stack
-        for ident, stack in stacks.items()
     }
 
 
@@ -282,22 +246,7 @@ def activity_of(stack: Sequence[Frame]) -> str:
     return LOADING if waits_for_batch(stack) else ""
 
 
-def describe_error(error: BaseException, echo: str) -> Error:
-    """Keep what a report needs of an exception, without secrets and without its frames' locals."""
-    lines = traceback.format_exception(type(error), error, error.__traceback__)
-    text = redact("".join(lines))
-    try:
-        message = str(error)
-    except Exception:
-        message = "<unprintable>"
-    headline = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    stack = _stack(traceback.walk_tb(error.__traceback__))
-    if (original := error_of_worker(message)) is not None:
-        headline = original.headline
-        stack += [frame_at(*place) for place in original.places]
-    if len(text) > 12000:
-        text = f"{text[:6000]}\n...\n{text[-6000:]}"
-    return Error(excerpt(headline, 2000), text, own_frames(stack), echo)
+# What faulthandler has written
 
 
 def parse_dump(text: str) -> dict[int, list[Frame]]:
@@ -305,8 +254,15 @@ def parse_dump(text: str) -> dict[int, list[Frame]]:
     return {ident: _frames_at(places) for ident, places in dumps.places_in(text).items()}
 
 
+def name_dumped(stacks: dict[int, list[Frame]], main: int) -> dict[str, list[Frame]]:
+    return {
+        f"MainThread ({ident:#x})" if ident == main else f"{ident:#x}": stack
+        for ident, stack in stacks.items()
+    }
+
+
 def own_frames_in_dump(dumped: Sequence[Frame], earlier: Snapshot) -> list[Frame]:
-    """If a dump is cut before it reaches the script, an `earlier` state may have its line."""
+    """The user's frames of a dump. If it is cut before the script, `earlier` may have them."""
     if not dumps.may_be_cut(dumped) or any(is_script(frame.file) for frame in dumped):
         return own_frames(dumped)
     if earlier.frames and earlier.main_stack[-_DEEPEST:] == list(dumped[-_DEEPEST:]):
@@ -314,3 +270,63 @@ def own_frames_in_dump(dumped: Sequence[Frame], earlier: Snapshot) -> list[Frame
     # With no frames, a report shows the line of the latest call, and says that it is that.
     site = earlier.calls[-1].site if earlier.calls else None
     return [] if site and is_script(site.file) else own_frames(dumped)
+
+
+# Stacks for a trail
+
+
+def places_of(frame: FrameType) -> Stack:
+    """The lines of a stack that can tell one way through the script from another."""
+    lines = _places(traceback.walk_stack(frame))[::-1]
+    start = [Place("", 0, "", owner=THREAD)] if lines[0][0] == threading.__file__ else []
+    return (*start, *as_places(Frame(*line) for line in lines))
+
+
+def as_places(stack: Iterable[Frame]) -> Stack:
+    owned = ((frame, _owner_on_trail(frame.file)) for frame in stack)
+    return tuple(
+        Place(frame.file, frame.line, frame.function, owner=owner)
+        for frame, owner in owned
+        if owner and frame.function not in _COMPREHENSIONS
+    )
+
+
+def _owner_on_trail(file: str) -> str:
+    if _owners[file] != _PLUMBING:
+        return SCRIPT if _owners[file] == _SCRIPT else PACKAGE
+    return TORCH if is_torchs(file) and not only_passes_on(file) else ""
+
+
+# Frames with the text of their lines
+
+
+def frame_at(file: str, line: int, function: str) -> Frame:
+    return _frames_at([(file, line, function)])[0]
+
+
+def with_code(frame: Frame) -> Frame:
+    return frame_at(frame.file, frame.line, frame.function)
+
+
+def with_codes(frames: Collection[_AnyFrame]) -> dict[_AnyFrame, Frame]:
+    """As `with_code` for each frame, but it searches the environment for secrets only once."""
+    places = [(frame.file, frame.line, frame.function) for frame in frames]
+    return dict(zip(frames, _frames_at(places))) if places else {}
+
+
+def _frames_at(places: Sequence[RawFrame]) -> list[Frame]:
+    codes = redact_lines(sources.line_at(file, line).strip() for file, line, _ in places)
+    return [
+        Frame(short_name(file), line, function, shorten(code, 200))
+        for (file, line, function), code in zip(places, codes)
+    ]
+
+
+def _places(steps: Iterable[tuple[FrameType, int]]) -> list[RawFrame]:
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
+
+
+def _shortened(places: list[RawFrame]) -> list[RawFrame]:
+    """Of a deep stack, the inner end and the script's own lines, one of which may be a `try`."""
+    outer = dict.fromkeys(place for place in places[_DEEPEST:] if is_script(place[0]))
+    return (places[:_DEEPEST] + list(outer)[-_DEEPEST:])[::-1]

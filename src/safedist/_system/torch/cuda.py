@@ -1,9 +1,4 @@
-"""GPUs, and NCCL's settings.
-
-torch's default leaves the stream blocked and aborts the process. torchrun selects another mode for
-its workers, which cancels the collective first. The newer backend aborts only 15 s after that, and
-meanwhile the script runs on with a result that was never reduced.
-"""
+"""GPUs, and NCCL's settings."""
 
 from __future__ import annotations
 
@@ -19,7 +14,10 @@ from ..torch_text.variables import find_nccl_variable
 from .groups import c10d, release
 from .patching import AnyFunction, Patches
 
-_NAME, _OLD_NAME = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
+#: What NCCL does at an error. torch's default leaves the stream blocked and aborts the process.
+#: torchrun selects another mode for its workers, which cancels the collective first. The newer
+#: backend aborts only 15 s after that, and meanwhile the script runs on with an unreduced result.
+_MODE, _OLD_MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
 _CANCELS, _KEEPS_BLOCKED = "1", "3"
 _SET_BY_TORCHRUN = "TORCHELASTIC_RUN_ID"
 
@@ -43,7 +41,7 @@ def is_in_use() -> bool:
 
 
 def enforces_timeout_by_default() -> bool:
-    """From 2.2 NCCL's timeout is enforced unasked, and its variables begin with TORCH_."""
+    """Whether NCCL's timeout is enforced unasked. From 2.2, as is the prefix TORCH_."""
     return hasattr(c10d, "default_pg_nccl_timeout")
 
 
@@ -160,21 +158,21 @@ def versions() -> dict[str, str]:
 
 
 def variables_for_workers(environ: Mapping[str, str]) -> dict[str, str]:
-    """For the agent, whose own value torchrun hands on in place of its default."""
-    return {_NAME: _KEEPS_BLOCKED} if _NAME not in environ and _would_run_on(environ) else {}
+    """The error mode for the agent to set, since torchrun hands its own value on to workers."""
+    return {_MODE: _KEEPS_BLOCKED} if _MODE not in environ and _would_run_on(environ) else {}
 
 
 def variables_for_rank(environ: Mapping[str, str]) -> dict[str, str]:
-    """For a worker of stock torchrun. A group reads the mode when it is made."""
-    is_torchruns = _SET_BY_TORCHRUN in environ and environ.get(_NAME) == _CANCELS
-    if is_torchruns and _would_run_on(environ) and _NAME not in _variables_of_agent():
-        return {_NAME: _KEEPS_BLOCKED}
+    """The error mode for a worker of stock torchrun to set, before it makes a group."""
+    is_torchruns = _SET_BY_TORCHRUN in environ and environ.get(_MODE) == _CANCELS
+    if is_torchruns and _would_run_on(environ) and _MODE not in _variables_of_agent():
+        return {_MODE: _KEEPS_BLOCKED}
     return {}
 
 
 def _would_run_on(environ: Mapping[str, str]) -> bool:
-    """Whether torchrun's mode would do that harm, without the user having asked for that mode."""
-    return has_nccl() and binds_device_itself() and environ.get(_OLD_NAME) != _CANCELS
+    """Whether torchrun's mode would let the script run on, and the user has not asked for it."""
+    return has_nccl() and binds_device_itself() and environ.get(_OLD_MODE) != _CANCELS
 
 
 def _variables_of_agent() -> set[str]:

@@ -65,7 +65,10 @@ def running_in(frame: FrameType) -> Any:
 
 
 def is_evaluating(wrapper: Any, in_step: bool) -> bool:
-    """A forward pass begins no step under no_grad() or under no_sync()."""
+    """Whether a forward pass is no training.
+
+    A forward pass begins no step under no_grad() or under no_sync().
+    """
     # `wrapper.module` is found only after an AttributeError, which is slow for every step.
     training = getattr(getattr(wrapper, "_modules", {}).get("module"), "training", True)
     return not training or (not in_step and getattr(wrapper, "require_backward_grad_sync", True))
@@ -76,7 +79,7 @@ def unused_parameters(wrapper: Any, message: str = "") -> list[str]:
 
     `message` is DDP's own complaint, if it has made one. The model must not be in backward.
     """
-    trained = [(name, p) for name, p in shared_tensors(wrapper.module)[0] if p.requires_grad]
+    trained = _trained(wrapper)
     if not message and hasattr(wrapper.reducer, "_check_reducer_finalized"):
         try:
             wrapper.reducer._check_reducer_finalized()
@@ -92,10 +95,14 @@ def unused_parameters(wrapper: Any, message: str = "") -> list[str]:
 
 def without_gradients(wrapper: Any) -> list[str]:
     """The trained parameters that have none, where others have one and DDP expects all to."""
-    trained = [(name, p) for name, p in shared_tensors(wrapper.module)[0] if p.requires_grad]
+    trained = _trained(wrapper)
     without = [name for name, parameter in trained if parameter.grad is None]
     is_allowed = wrapper.find_unused_parameters or getattr(wrapper, "static_graph", False)
     return without if len(without) < len(trained) and not is_allowed else []
+
+
+def _trained(wrapper: Any) -> Named:
+    return [(name, p) for name, p in shared_tensors(wrapper.module)[0] if p.requires_grad]
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:

@@ -28,7 +28,7 @@ class Counters(NamedTuple):
 
     enqueued: int
     started: int
-    #: Of the call that was retired last, which need not be the highest.
+    #: The number of the call that was retired last, which need not be the highest.
     completed: int
 
 
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     op_id: int
     is_transfer: bool
     is_retired: bool
-    #: Of its input, if that is one tensor.
+    #: The dtype and shape of its input, if that is one tensor.
     dtype: str
     shape: list[int] | None
     #: Innermost call last; empty unless asked for.
@@ -49,7 +49,10 @@ class Entry(NamedTuple):
 
 
 def variables_to_turn_on(environ: Mapping[str, str]) -> dict[str, str]:
-    """From 2.5 to 2.10 it is off unless a variable, which is read once, gives it a size."""
+    """The variables that turn the recorder on.
+
+    From 2.5 to 2.10 it is off unless a variable, which is read once, gives it a size.
+    """
     is_off = exists(CLASSIC) and release() < (2, 11)
     if not is_off or any(environ.get(name) for name in _SIZE_VARIABLES):
         return {}
@@ -63,7 +66,7 @@ def exists(recorder: str) -> bool:
 
 
 def counters(recorder: str) -> dict[str, Counters]:
-    """By a number that is local to the process. It takes no lock, and makes no CUDA call."""
+    """Each group's counters, by a key local to the process. It takes no lock and calls no CUDA."""
     if recorder == CLASSIC:
         text = bindings._dump_nccl_trace_json(includeCollectives=False)
     else:
@@ -98,7 +101,7 @@ def _dump(recorder: str, with_stacks: bool, only_active: bool) -> bytes:
 
 
 def _choose(recorder: str) -> dict[str, str]:
-    """Releases with one recorder for gloo and one for NCCL take no name."""
+    """The argument that names a recorder. Those for gloo and for classic NCCL take none."""
     return {} if recorder in (GLOO, CLASSIC) else {"backend": recorder}
 
 

@@ -1,4 +1,7 @@
-"""Reading process groups, and closing one of gloo. Any thread may: it is all on the host."""
+"""Reading process groups, setting their timeouts, and closing one of gloo.
+
+Any thread may call these functions, since none of them touches a GPU.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +27,8 @@ _UNUSED_TAGS = range(2**31 - 9, 2**31 - 1)
 
 
 def release() -> tuple[int, ...]:
-    """Only for what nothing that can be probed tells."""
+    """torch's major and minor version. Use it only where no attribute tells the difference."""
     return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-
-
-def _table(name: str) -> Any:
-    """One of torch's tables of groups, which moved into `_world` in 1.13."""
-    world = getattr(c10d, "_world", None)
-    return getattr(world, name, None) or getattr(c10d, f"_{name}", {})
 
 
 def world() -> Any:
@@ -43,7 +40,7 @@ def default_store() -> Any:
 
 
 def store_of(group: Any) -> Any:
-    """Of a group that torch lists."""
+    """The store of a group that torch lists."""
     return _table("pg_map")[group][1]
 
 
@@ -131,12 +128,6 @@ def timeout_in_force(group: Any) -> float | None:
         return None
 
 
-def _backend_objects(group: Any) -> list[Any]:
-    """Before torch 2.0 a group is its own backend."""
-    devices = getattr(group, "_device_types", None)
-    return [group] if devices is None else [group._get_backend(device) for device in devices]
-
-
 def set_timeout(group: Any, seconds: float) -> bool:
     """Change a live group's timeout. Returns False where this torch cannot."""
     try:
@@ -164,7 +155,7 @@ def timeout_of_call(options: Any) -> float | None:
 
 
 def checks_before_issuing() -> bool:
-    """In DETAIL mode a call first blocks in a check of torch's, before it is counted."""
+    """Whether a call first blocks in a check of torch's before it is counted, as in DETAIL mode."""
     return debug_level() == "DETAIL" and hasattr(bindings, "_ProcessGroupWrapper")
 
 
@@ -198,7 +189,7 @@ def default_backend(device_type: str) -> str:
 
 
 def close(process_group: Any) -> None:
-    """Every call that waits on the group raises, on this rank and on its peers.
+    """Make every call that waits on a gloo group raise, on this rank and on its peers.
 
     gloo closes all of a group's connections when one recv times out. It makes no CUDA call.
     """
@@ -214,3 +205,15 @@ def close(process_group: Any) -> None:
                 continue  # that peer has closed its end, which leaves the others open
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(milliseconds=1))
+
+
+def _table(name: str) -> Any:
+    """One of torch's tables of groups, which moved into `_world` in 1.13."""
+    world = getattr(c10d, "_world", None)
+    return getattr(world, name, None) or getattr(c10d, f"_{name}", {})
+
+
+def _backend_objects(group: Any) -> list[Any]:
+    """The group's backends. Before torch 2.0 a group is its own."""
+    devices = getattr(group, "_device_types", None)
+    return [group] if devices is None else [group._get_backend(device) for device in devices]

@@ -35,7 +35,7 @@ _BY_VALUE = {
 def add(
     process_group: Any, before: Callable[[Any], None], after: Callable[[Any], None] | None
 ) -> bool:
-    """Returns whether this torch has hooks."""
+    """Hook a group, and return whether this torch has hooks."""
     if not hasattr(process_group, "register_pre_hook"):
         return False
     hide_from_compiler(before)
@@ -47,7 +47,7 @@ def add(
 
 
 def remove(process_group: Any) -> None:
-    """A group that outlives the interpreter crashes the process as it drops a Python hook."""
+    """Unhook a group. One that outlives Python crashes the process as it drops a Python hook."""
     if hasattr(process_group, "unregister_pre_hook"):
         process_group.unregister_pre_hook(_ID)
         process_group.unregister_post_hook(_ID)

@@ -104,7 +104,7 @@ def in_rpc() -> list[tuple[Any, str]]:
 
 
 def first_tensor(args: Any, at: int) -> tuple[Any, Any, Any]:
-    """Of the argument at that place, with its dtype and shape; or None for each."""
+    """The first tensor of the argument at that place, its dtype and its shape; or three Nones."""
     tensor = args[at] if len(args) > at else None
     while type(tensor) is list:
         tensor = tensor[0] if tensor else None
@@ -132,13 +132,13 @@ def read_transfer(args: Any) -> tuple[Any, int | None, object]:
 
 
 def runs_on_cpu(tensor: Any, options: Any = None) -> bool:
-    """A barrier has no tensor, and its options name the device."""
+    """Whether a call runs on the CPU. A barrier has no tensor, so its options tell."""
     device = getattr(options if tensor is None else tensor, "device", None)
     return getattr(device, "type", "") == "cpu"
 
 
 def accumulates(backward_arguments: Mapping[str, Any]) -> bool:
-    """False for torch.autograd.grad, which takes the same way."""
+    """Whether a backward pass fills `.grad`. torch.autograd.grad takes the same way without."""
     return bool(backward_arguments.get("accumulate_grad", True))
 
 
@@ -160,7 +160,7 @@ def issuer(frame: FrameType | None) -> str:
 
 
 def came_through_wrappers(frame: FrameType | None) -> bool:
-    """Whether that many frames, from the caller of a group's method outwards, are torch's."""
+    """Whether the `WRAPPER_FRAMES` frames from a method's caller outwards are torch's."""
     for _ in range(WRAPPER_FRAMES):
         if frame is None or not frame.f_code.co_filename.endswith(_WRAPPERS):
             return False

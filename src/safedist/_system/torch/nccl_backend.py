@@ -37,7 +37,7 @@ class NcclLog:
             self._last_error.restype = ctypes.c_char_p
 
     def has_never_warned(self) -> bool:
-        """NCCL warns of every fault of the network. False also where that cannot be known."""
+        """Whether NCCL is known to have given no warning, as it does for any network fault."""
         return self._last_error is not None and not self._last_error(None)
 
     def warnings(self) -> list[str]:
@@ -60,7 +60,7 @@ class NcclLog:
 
 
 def backend_of(process_group: Any) -> Any:
-    """Before torch 2.0 a group is its own backend, and in DETAIL mode a wrapper is."""
+    """The group's backend for CUDA, without DETAIL mode's wrapper. Before 2.0, the group itself."""
     if hasattr(process_group, "_get_backend"):
         process_group = process_group._get_backend(torch.device("cuda"))
     return getattr(process_group, "wrapped_pg", process_group)
@@ -73,17 +73,17 @@ def recorder_of(process_group: Any) -> str:
 
 
 def key_in_recorder(process_group: Any) -> str:
-    """For the classic backend."""
+    """The key of the group's counters in the classic backend's flight recorder."""
     return str(getattr(backend_of(process_group), "uid", ""))
 
 
 def sequence_number(process_group: Any) -> int | None:
-    """For a group of several backends, whose own count is that of any one of them."""
+    """NCCL's count in a group of several backends, whose own count is that of any one of them."""
     return groups.sequence_number(backend_of(process_group))
 
 
 def has_watchdog() -> bool:
-    """With blocking waits, no thread of torch's notes that a call has completed."""
+    """Whether a thread of torch's notes that calls complete. With blocking waits, none does."""
     return nccl_variable(os.environ, "BLOCKING_WAIT")[1] in ("", "0")
 
 
@@ -105,7 +105,7 @@ def error_of(process_group: Any, nccl_log: NcclLog) -> Error | None:
 
 
 def aborts_after_error(process_group: Any) -> bool:
-    """In the other modes, the script is left to deal with it."""
+    """Whether torch ends the process after an error, and does not leave it to the script."""
     is_recoverable = getattr(backend_of(process_group).options, "enable_reconfigure", False)
     mode = nccl_variable(os.environ, "ASYNC_ERROR_HANDLING")[1]
     return mode in ("", "1", "3") and not is_recoverable

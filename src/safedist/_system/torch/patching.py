@@ -96,7 +96,7 @@ def hide_from_compiler(*functions: Any) -> None:
 
 
 def hide_package_from_compiler() -> None:
-    """Before torch could skip a function with all that it calls, each has to be named."""
+    """Hide all of safedist's functions, where torch cannot skip one with all that it calls."""
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     if not hasattr(frames, "skip_code") or hasattr(frames, "set_code_exec_strategy"):
         return

@@ -72,9 +72,9 @@ class Rendezvous:
         return float(0.8 * limit)
 
     def own_client(self, least_timeout: float) -> Any:
-        """None for a job of one node, and while a static rendezvous has no store yet.
+        """A second client of the rendezvous' store, which gives up no sooner than torch's own.
 
-        It gives up on a call no sooner than torch's own client does.
+        None for a job of one node, and while a static rendezvous has no store yet.
         """
         has_peers = self.is_elastic or self.static_nodes > 1
         store = getattr(self._handler, "_store", None)
@@ -114,11 +114,11 @@ class Rendezvous:
             self._call_or_give_up(lambda: self._expire([self.name], only_in=None))
 
     def keep_open(self) -> None:
-        """torchrun closes the rendezvous for all nodes as it ends."""
+        """Keep torchrun from closing the rendezvous for all nodes as it ends."""
         self._handler.shutdown = lambda: True
 
     def answer_for_waiting_nodes(self, count: Callable[[], int]) -> None:
-        """The agent's loop restarts its workers, and spends nothing, when this is above 0."""
+        """Let `count` tell the agent how many nodes wait. Above 0, it restarts for free."""
         self._handler.num_nodes_waiting = count
 
     def _newcomers(self) -> set[Any]:
@@ -168,7 +168,7 @@ class Rendezvous:
         executor._add_to_participants = add_to_participants
 
     def _call_or_give_up(self, call: Callable[[], _Result]) -> _Result | None:
-        """A call to a store whose host has vanished can hang for ever, and the agent must not."""
+        """The call's result, or None if it fails or hangs, as when the store's host is gone."""
 
         def run() -> _Result | None:
             try:

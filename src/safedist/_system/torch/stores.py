@@ -1,4 +1,4 @@
-"""Opening torch's stores."""
+"""Opening torch's stores, and finding out where one leads."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool
 
 
 def file_store(path: str, users: int | None) -> Any:
-    """The last of the `users` to close it deletes the file; with None, nobody does."""
+    """Open a file store. The last of `users` to close it deletes the file; with None, nobody."""
     # It will hold stacks, and torch would create it for all to read. Any error is torch's to raise.
     with contextlib.suppress(OSError):
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
@@ -63,7 +63,7 @@ def is_store(value: object) -> bool:
 
 
 def grows_with_each_call(store: Any) -> bool:
-    """A file store appends to its file even for `add(key, 0)`."""
+    """Whether it is a file store, which appends to its file even for `add(key, 0)`."""
     return isinstance(_innermost(store), dist.FileStore)
 
 
@@ -85,19 +85,19 @@ def server_of(store: Any) -> Any:
 
 
 def ports_of(store: Any) -> list[int]:
-    """Empty unless it is a TCP store, and this torch tells its port."""
+    """The port of a TCP store, if this torch tells it; otherwise empty."""
     port = getattr(_innermost(store), "port", None)
     return [port] if isinstance(port, int) else []
 
 
 def likely_ports_of(store: Any) -> list[int]:
-    """Old torch hides the store of a group that the script has made, mostly from MASTER_PORT."""
+    """As `ports_of`, or else MASTER_PORT: old torch hides the store of the script's own group."""
     named = os.environ.get("MASTER_PORT", "")
     return ports_of(store) or ([int(named)] if named.isdecimal() else [])
 
 
 def address_of(store: Any) -> tuple[str, int] | None:
-    """None unless it is a TCP store, and this torch tells where."""
+    """The host and port of a TCP store, if this torch tells them; otherwise None."""
     inner = _innermost(store)
     return (inner.host, inner.port) if hasattr(inner, "port") else None
 
@@ -107,12 +107,6 @@ def share_server(store: Any, other: Any) -> bool:
     first, second = _innermost(store), _innermost(other)
     addresses = [[getattr(s, n, None) for n in ("host", "port", "path")] for s in (first, second)]
     return first is second or (any(addresses[0]) and addresses[0] == addresses[1])
-
-
-def _innermost(store: Any) -> Any:
-    while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return store
 
 
 def rendezvous(url: str, rank: int, world_size: int, timeout: timedelta) -> Any:
@@ -125,3 +119,9 @@ def rendezvous(url: str, rank: int, world_size: int, timeout: timedelta) -> Any:
 def rendezvous_schemes() -> list[str]:
     module = inspect.getmodule(dist.register_rendezvous_handler)
     return sorted(getattr(module, "_rendezvous_handlers", ("env", "file", "tcp")))
+
+
+def _innermost(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store

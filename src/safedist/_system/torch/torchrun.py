@@ -28,15 +28,15 @@ from . import cuda
 from .rendezvous import Rendezvous
 
 _launcher: Any = launcher_api
+#: torch's default for the seconds that an elastic rendezvous waits for further nodes.
 _LAST_CALL = 30
+#: The most seconds between the agent's looks at its workers.
 _SLOWEST_LOOK = 0.5
 #: What `launch` raises when the workers have failed, or the supervisor has given up on them.
 JOB_FAILURES = (ChildFailedError, SafedistError)
-
-
 _torchs_signal_error = getattr(multiprocessing_api, "SignalException", None)
-
 _NO_SHARING = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+#: The socket that holds the port for the workers' store.
 _reserved: list[socket.socket] = []
 
 
@@ -165,7 +165,7 @@ def launch(arguments: argparse.Namespace, supervisor: Supervision) -> None:
     arguments.monitor_interval = min(arguments.monitor_interval, _SLOWEST_LOOK)
     os.environ.update(cuda.variables_for_workers(os.environ))
     if arguments.rdzv_backend != "static" and _most_nodes(arguments) > 1:
-        give_workers_their_own_store(arguments.rdzv_backend)
+        _give_workers_their_own_store(arguments.rdzv_backend)
     _launcher.LocalElasticAgent = _supervised(_launcher.LocalElasticAgent, arguments, supervisor)
     # torchrun describes its failure in this file, if its own launcher has named one.
     run = record(torchrun.run) if os.environ.get("TORCHELASTIC_ERROR_FILE") else torchrun.run
@@ -263,14 +263,17 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisio
 
 
 def _unhealthy_workers(agent: Any, group: Any) -> tuple[list[int], float]:
-    """Their ranks, and the limit that they have passed. torch's result names neither."""
+    """The ranks that are in state D, and the limit that they have passed. torch names neither."""
     limit, now = agent._uninterruptible_state_timeout, time.monotonic()
     since = agent._uninterruptible_state_first_seen
     return [w.global_rank for w in group.workers if now - since.get(w.id, now) >= limit], limit
 
 
 def _set_static_timeout(handler: Any, seconds: int) -> None:
-    """torch 1.9 overwrites this timeout, and old agents wait for each other a fixed 300 s."""
+    """Set the timeout of a static rendezvous.
+
+    torch 1.9 overwrites this timeout, and old agents wait for each other a fixed 300 s.
+    """
     handler.timeout = timedelta(seconds=seconds)
     if hasattr(_launcher.LocalElasticAgent, "_share_and_gather"):
         store_util.synchronize.__defaults__ = (seconds,)
@@ -305,14 +308,17 @@ def _endpoint(arguments: argparse.Namespace) -> str:
 
 
 def _allow_time_to_end(context: Any, grace: Callable[[], float]) -> None:
-    """From SIGTERM to SIGKILL. No flag of torchrun's changes it for the siblings of a failure."""
+    """Allow `grace` from SIGTERM to SIGKILL. No flag does that for the siblings of a failure."""
     close = context._close
     if "timeout" in inspect.signature(close).parameters:
         context._close = lambda death_sig, timeout=30: close(death_sig, max(timeout, grace()))
 
 
-def give_workers_their_own_store(backend: str) -> None:
-    """With a shared store, a node that joins waits for an address that nobody publishes again."""
+def _give_workers_their_own_store(backend: str) -> None:
+    """Keep torch from sharing the agents' store with the workers.
+
+    With a shared store, a node that joins waits for an address that nobody publishes again.
+    """
     if _NO_SHARING in os.environ:
         return
     os.environ[_NO_SHARING] = "1"
@@ -322,7 +328,10 @@ def give_workers_their_own_store(backend: str) -> None:
 
 
 def _reserve_port() -> int:
-    """Linux hands a bound port to nobody else. While it is not listening, a store can open it."""
+    """Find a free port, and hold it.
+
+    Linux hands a bound port to nobody else. While it is not listening, a store can open it.
+    """
     while _reserved:
         _reserved.pop().close()
     holder = socket.socket()

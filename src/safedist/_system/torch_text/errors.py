@@ -28,25 +28,12 @@ _BARE = ("Connection reset by peer", "Broken pipe")
 _CLOSED = re.compile(r"closed|reset by peer|Broken pipe|Connection refused|remote process", re.I)
 _TIMEOUT = re.compile(r"time[d ]*out|monitoredBarrier", re.I)
 
-#: What recent torch calls their processes.
+#: What recent torch calls a DataLoader's worker processes.
 WORKER_NAME = "pt_data_worker"
 _WRAPPED = re.compile(r"Caught \S+ in DataLoader worker process \d+\.\nOriginal ")
 _START = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 _EXCEPTION = re.compile(r"^(\S.*)((?s:.*))", re.MULTILINE)
-
-
-def _may_be_torchs(error: BaseException) -> bool:
-    """Its words say nothing if the script, or a library that is not torch, has raised it."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    if trace is None or _COMMUNICATES.search(trace.tb_frame.f_code.co_filename):
-        return True
-    # The script also calls into torch's C++ directly, as in store.set().
-    was_raised_here = trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    is_distinct = type(error).__name__.startswith("Dist") or _DISTINCT.search(str(error))
-    return not was_raised_here and (bool(is_distinct) or str(error) in _BARE)
 
 
 def echo_of(error: BaseException) -> str:
@@ -67,9 +54,22 @@ def echo_of(error: BaseException) -> str:
     return ""
 
 
+def _may_be_torchs(error: BaseException) -> bool:
+    """Whether torch may have raised it. If not, its words say nothing about the job."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    if trace is None or _COMMUNICATES.search(trace.tb_frame.f_code.co_filename):
+        return True
+    # The script also calls into torch's C++ directly, as in store.set().
+    was_raised_here = trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    is_distinct = type(error).__name__.startswith("Dist") or _DISTINCT.search(str(error))
+    return not was_raised_here and (bool(is_distinct) or str(error) in _BARE)
+
+
 @dataclass
 class WorkerError:
-    """The worker's own exception."""
+    """The exception that a DataLoader's worker has raised."""
 
     headline: str
     #: File, line and function, innermost last.
@@ -77,7 +77,10 @@ class WorkerError:
 
 
 def error_of_worker(message: str) -> WorkerError | None:
-    """torch passes on the worker's traceback as text, with the exception at its very end."""
+    """A DataLoader worker's exception, if `message` passes one on.
+
+    torch includes the worker's traceback as text, with the exception at its very end.
+    """
     if not _WRAPPED.search(message):
         return None
     last = message.rpartition(_START)[2]

@@ -1,4 +1,4 @@
-"""What the stack or the name of a thread says about it."""
+"""What the stack or the name of a thread says about it, by the files of torch and its kin."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from types import FrameType
 from typing import Mapping, Sequence
 
 from ..._base.frames import Frame
+
+#: The phases of a step that `phase_of` tells apart.
+DATA, FORWARD, BACKWARD, OPTIMIZER = "data", "forward", "backward", "optimizer"
+COMPILING, SAVING = "compiling", "saving"
 
 # Code that never issues a collective: progress bars, pin-memory, queue feeders and log writers.
 _HARMLESS = (
@@ -45,24 +49,36 @@ _WAITS_FOR_COLLECTIVES = re.compile(
     r"|futures/|cuda/(__init__|streams)\.py|_ops\.py)|/torchinductor_"
 )
 
-# The code that they have compiled runs through these files too, so the function matters.
+# torch's compilers. The code that they have compiled runs through these files too,
+# so the function matters.
 _COMPILING = (
     ("/torch/_dynamo/convert_frame.py", "_compile"),
     ("/torch/_inductor/compile_fx.py", "compile_fx"),
     ("/torch/_inductor/compile_fx.py", "compile_fx_inner"),
 )
 
-DATA, FORWARD, BACKWARD, OPTIMIZER = "data", "forward", "backward", "optimizer"
-COMPILING, SAVING = "compiling", "saving"
-
 _SAVING = re.compile(r"/torch/distributed/checkpoint/|/safetensors/torch\.py")
 _LOADERS = re.compile(r"/torch/utils/data/dataloader\.py|/torchdata/stateful_dataloader/")
 
 #: The store's server, NCCL's watchdog and heartbeat monitor, and the debugging server.
 #: gloo's event loop wakes every 10 ms, and what it moves shows on its sockets.
-_THREADS = ("pt_tcpstore", "pt_nccl_watchdg", "pt_nccl_heartbt", "pt_workerserver", "gloo_tcp_loop")
-#: Plain "wandb" is its command line, which a script runs to get something done.
-_PROCESSES = ("wandb-core", "wandb-service", "wandb-xpu", "wandb_internal")
+_HOUSEKEEPING_THREADS = (
+    "pt_tcpstore",
+    "pt_nccl_watchdg",
+    "pt_nccl_heartbt",
+    "pt_workerserver",
+    "gloo_tcp_loop",
+)
+#: Plain "wandb" is no service but the command line, which a script runs to get something done.
+_LOGGING_SERVICES = ("wandb-core", "wandb-service", "wandb-xpu", "wandb_internal")
+
+
+def is_paused_in_debugger(file: str, function: str) -> bool:
+    """A script that merely runs under a debugger has no such frame on its stack."""
+    return any(function == name and file.endswith(end) for end, name in _PAUSED_IN)
+
+
+# Files
 
 
 def is_torchs(file: str) -> bool:
@@ -87,42 +103,6 @@ def may_wait_for_collective(file: str) -> bool:
     return is_torchs(file) and bool(_WAITS_FOR_COLLECTIVES.search(file))
 
 
-def is_in_c10d(stack: Sequence[Frame]) -> bool:
-    return any(frame.file.endswith("/torch/distributed/distributed_c10d.py") for frame in stack)
-
-
-def waiting_call(stack: Sequence[Frame]) -> str:
-    """The call of torch's in which a thread that stands still waits for other ranks, if any."""
-    for frame in stack:
-        if is_in_c10d([frame]):
-            return frame.function
-    file = stack[-1].file
-    if is_backward(file):
-        return "backward"
-    if is_ddp(file) or (len(stack) > 1 and is_ddp(stack[-2].file) and "/distributed/" in file):
-        return "DDP"
-    return stack[-1].function if is_torchs(file) and "/torch/distributed/" in file else ""
-
-
-def index_under_spawn(
-    stack: Sequence[Frame], variables: Mapping[tuple[str, str], str]
-) -> int | None:
-    """The number that mp.spawn has given to the process. Its loader's workers have none."""
-    index = variables.get(("_wrap", "i")) or ""
-    is_spawned = any(frame.file.endswith("/torch/multiprocessing/spawn.py") for frame in stack)
-    return int(index) if is_spawned and index.isdigit() and not fetching_part(stack) else None
-
-
-def count_of_spawn(variables: Mapping[tuple[str, str], str]) -> int:
-    """How many processes a thread that waits in mp.spawn has started, or 0."""
-    count = variables.get(("start_processes", "nprocs")) or ""
-    return int(count) if count.isdigit() else 0
-
-
-def is_in_cuda(stack: Sequence[Frame]) -> bool:
-    return "/torch/cuda/" in stack[-1].file
-
-
 def is_autograd(file: str) -> bool:
     return "/torch/autograd/" in file
 
@@ -140,78 +120,14 @@ def is_ddp_comm_hook(file: str) -> bool:
     return "/ddp_comm_hooks/" in file
 
 
-def is_in_ddp_step(stack: Sequence[Frame]) -> bool:
-    return any(is_autograd(frame.file) or "/nn/parallel/" in frame.file for frame in stack)
-
-
 def waits_for_thread(file: str) -> bool:
-    """On a GPU, backward runs on a thread of torch's while its caller waits."""
+    """Whether a thread that stands in this file waits for another, as backward does on a GPU."""
     return file in (threading.__file__, selectors.__file__) or is_autograd(file)
 
 
 def waits_for_process(file: str) -> bool:
     """Whether a thread that stands in this file is on a pipe or a lock between processes."""
     return file.endswith(_BETWEEN_PROCESSES) or "/filelock/" in file
-
-
-def is_paused_in_debugger(file: str, function: str) -> bool:
-    """A script that merely runs under a debugger has no such frame on its stack."""
-    return any(function == name and file.endswith(end) for end, name in _PAUSED_IN)
-
-
-def waits_for_batch(stack: Sequence[Frame]) -> bool:
-    return any(
-        frame.file.endswith("/utils/data/dataloader.py") and frame.function == "__next__"
-        for frame in stack
-    )
-
-
-def is_harmless(stack: Sequence[Frame]) -> bool:
-    """Judged by the code that the thread was started to run, which comes first in `stack`."""
-    own = [frame for frame in stack if not frame.file.endswith("/threading.py")]
-    if len(own) == 1 and own[0].file.endswith("/concurrent/futures/thread.py"):
-        return True  # an idle worker, and nobody is left to give it work
-    started = own[0].file if own else ""
-    return started.endswith(_HARMLESS) or any(name in started for name in _HARMLESS_PACKAGES)
-
-
-def is_ddp_issuing(frame: FrameType | None) -> bool:
-    """Whether C++ that is called from this frame, or on a thread with none, may be DDP's."""
-    return frame is None or frame.f_code.co_filename.endswith(_DDP_CALLERS)
-
-
-def is_ddp_stack(stack: Sequence[Frame]) -> bool:
-    return not stack or stack[-1].file.endswith(_DDP_CALLERS)
-
-
-def is_starting_loader_worker(frame: FrameType | None) -> bool:
-    """Whether this stack, which starts a process, is DataLoader's."""
-    while frame is not None:
-        if frame.f_code.co_filename.endswith("/torch/utils/data/dataloader.py"):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def fetching_part(stack: Sequence[Frame]) -> Sequence[Frame]:
-    """Of a loader worker's stack, what it runs for a batch. The rest is its parent's."""
-    starts = [at for at, frame in enumerate(stack) if frame.function == "_worker_loop"]
-    return stack[starts[-1] :] if starts else ()
-
-
-def loader_workers(frame: FrameType | None) -> list[int]:
-    """The pids of the workers for which a DataLoader waits in this stack."""
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "_try_get_data" and code.co_filename.endswith("/dataloader.py"):
-            return [worker.pid for worker in getattr(frame.f_locals.get("self"), "_workers", ())]
-        frame = frame.f_back
-    return []
-
-
-def is_async_checkpoint(caller: FrameType) -> bool:
-    """The child process of an asynchronous checkpoint makes a group, which is not the job."""
-    return str(caller.f_globals.get("__name__")).startswith("torch.distributed.checkpoint._async")
 
 
 def is_compiling(file: str, function: str) -> bool:
@@ -222,24 +138,8 @@ def is_building_extension(file: str, function: str) -> bool:
     return function == "_run_ninja_build" and file.endswith("/torch/utils/cpp_extension.py")
 
 
-def awaited_build_lock(frame: FrameType) -> str:
-    """The file for whose removal this frame waits, since another process seems to be building."""
-    code = frame.f_code
-    if code.co_name != "wait" or not code.co_filename.endswith("/torch/utils/file_baton.py"):
-        return ""
-    return str(getattr(frame.f_locals.get("self"), "lock_file_path", ""))
-
-
-def batches_yielded(frame: FrameType) -> int | None:
-    """If this is the frame in which a DataLoader fetches a batch: how many it has given so far."""
-    code = frame.f_code
-    if code.co_name != "__next__" or not code.co_filename.endswith("/utils/data/dataloader.py"):
-        return None
-    return getattr(frame.f_locals.get("self"), "_num_yielded", None)
-
-
 def phase_of(file: str, function: str) -> str:
-    """Empty for a function that decides nothing."""
+    """The phase of a step that this function stands for, or empty if it decides nothing."""
     if _LOADERS.search(file):
         return DATA
     if _SAVING.search(file) or (file.endswith("/torch/serialization.py") and function == "save"):
@@ -255,9 +155,129 @@ def phase_of(file: str, function: str) -> str:
     return OPTIMIZER if "/optim/" in file else ""
 
 
+# Stacks, with the innermost call last
+
+
+def is_in_c10d(stack: Sequence[Frame]) -> bool:
+    return any(frame.file.endswith("/torch/distributed/distributed_c10d.py") for frame in stack)
+
+
+def is_in_cuda(stack: Sequence[Frame]) -> bool:
+    return "/torch/cuda/" in stack[-1].file
+
+
+def is_in_ddp_step(stack: Sequence[Frame]) -> bool:
+    return any(is_autograd(frame.file) or "/nn/parallel/" in frame.file for frame in stack)
+
+
+def is_ddp_stack(stack: Sequence[Frame]) -> bool:
+    return not stack or stack[-1].file.endswith(_DDP_CALLERS)
+
+
+def waiting_call(stack: Sequence[Frame]) -> str:
+    """The call of torch's in which a thread that stands still waits for other ranks, if any."""
+    for frame in stack:
+        if is_in_c10d([frame]):
+            return frame.function
+    file = stack[-1].file
+    if is_backward(file):
+        return "backward"
+    if is_ddp(file) or (len(stack) > 1 and is_ddp(stack[-2].file) and "/distributed/" in file):
+        return "DDP"
+    return stack[-1].function if is_torchs(file) and "/torch/distributed/" in file else ""
+
+
+def waits_for_batch(stack: Sequence[Frame]) -> bool:
+    return any(
+        frame.file.endswith("/utils/data/dataloader.py") and frame.function == "__next__"
+        for frame in stack
+    )
+
+
+def fetching_part(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """Of a loader worker's stack, what it runs for a batch. The rest is its parent's."""
+    starts = [at for at, frame in enumerate(stack) if frame.function == "_worker_loop"]
+    return stack[starts[-1] :] if starts else ()
+
+
+def is_harmless(stack: Sequence[Frame]) -> bool:
+    """Whether the thread never issues a collective, by the code that it was started to run."""
+    own = [frame for frame in stack if not frame.file.endswith("/threading.py")]
+    if len(own) == 1 and own[0].file.endswith("/concurrent/futures/thread.py"):
+        return True  # an idle worker, and nobody is left to give it work
+    started = own[0].file if own else ""
+    return started.endswith(_HARMLESS) or any(name in started for name in _HARMLESS_PACKAGES)
+
+
+def index_under_spawn(
+    stack: Sequence[Frame], variables: Mapping[tuple[str, str], str]
+) -> int | None:
+    """The number that mp.spawn has given to the process. Its loader's workers have none."""
+    index = variables.get(("_wrap", "i")) or ""
+    is_spawned = any(frame.file.endswith("/torch/multiprocessing/spawn.py") for frame in stack)
+    return int(index) if is_spawned and index.isdigit() and not fetching_part(stack) else None
+
+
+def count_of_spawn(variables: Mapping[tuple[str, str], str]) -> int:
+    """How many processes a thread that waits in mp.spawn has started, or 0."""
+    count = variables.get(("start_processes", "nprocs")) or ""
+    return int(count) if count.isdigit() else 0
+
+
+# Live frames
+
+
+def is_ddp_issuing(frame: FrameType | None) -> bool:
+    """Whether C++ that is called from this frame, or on a thread with none, may be DDP's."""
+    return frame is None or frame.f_code.co_filename.endswith(_DDP_CALLERS)
+
+
+def is_starting_loader_worker(frame: FrameType | None) -> bool:
+    """Whether this stack, which starts a process, is DataLoader's."""
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("/torch/utils/data/dataloader.py"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def loader_workers(frame: FrameType | None) -> list[int]:
+    """The pids of the workers for which a DataLoader waits in this stack."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_try_get_data" and code.co_filename.endswith("/dataloader.py"):
+            return [worker.pid for worker in getattr(frame.f_locals.get("self"), "_workers", ())]
+        frame = frame.f_back
+    return []
+
+
+def batches_yielded(frame: FrameType) -> int | None:
+    """If this is the frame in which a DataLoader fetches a batch: how many it has given so far."""
+    code = frame.f_code
+    if code.co_name != "__next__" or not code.co_filename.endswith("/utils/data/dataloader.py"):
+        return None
+    return getattr(frame.f_locals.get("self"), "_num_yielded", None)
+
+
+def is_async_checkpoint(caller: FrameType) -> bool:
+    """Whether the caller is an asynchronous checkpoint's child, whose group is not the job's."""
+    return str(caller.f_globals.get("__name__")).startswith("torch.distributed.checkpoint._async")
+
+
+def awaited_build_lock(frame: FrameType) -> str:
+    """The file for whose removal this frame waits, since another process seems to be building."""
+    code = frame.f_code
+    if code.co_name != "wait" or not code.co_filename.endswith("/torch/utils/file_baton.py"):
+        return ""
+    return str(getattr(frame.f_locals.get("self"), "lock_file_path", ""))
+
+
+# Names of threads and processes
+
+
 def is_housekeeping_thread(name: str) -> bool:
-    return name.startswith(_THREADS)
+    return name.startswith(_HOUSEKEEPING_THREADS)
 
 
 def is_logging_service(process_name: str) -> bool:
-    return process_name.startswith(_PROCESSES)
+    return process_name.startswith(_LOGGING_SERVICES)

@@ -34,7 +34,7 @@ _KNOWN = (
 
 
 def purpose_of(below_script: Sequence[Frame]) -> str:
-    """Empty if none of these frames is known."""
+    """What the call below the script is for, or empty if none of these frames is known."""
     return _find(below_script)[0]
 
 

@@ -21,7 +21,7 @@ _OPS = {
     "_all_gather_base": "all_gather_into_tensor",
     "_reduce_scatter_base": "reduce_scatter_tensor",
 }
-#: The members of the others may rightly pass different sizes.
+#: The calls whose input must have one size on all members.
 _SIZED = re.compile(r"broadcast|reduce|all_?reduce\w*|all_?gather_into\w+|reduce_scatter_tensor\w*")
 _DTYPES = {
     "Half": "float16",
@@ -37,27 +37,27 @@ _DTYPES = {
 
 @dataclass
 class Record:
-    """One call."""
+    """One call in a dump."""
 
     group: str
     backend: str
     op: str
     #: Its place among the group's collectives. A send or recv has none of its own.
     sequence: int
-    #: On the rank's wall clock.
+    #: When it was issued, on the rank's wall clock.
     issued_at: float
     timeout: float | None
     #: On gloo, a call that has failed is over too.
     is_over: bool
-    #: Of its input, where all members must agree on that.
+    #: The dtype and shape of its input, where all members must agree on them.
     dtype: str = ""
     shape: list[int] | None = None
-    #: Of a send or recv, as the group numbers it; -1 where an old release does not say.
+    #: The other end of a send or recv in the group; -1 where an old release does not say.
     peer: int | None = None
     #: Innermost call last. JSON has no stacks, and neither has autograd's thread.
     stack: tuple[Frame, ...] = ()
     is_of_autograd: bool = False
-    #: The sends and receives of one batch share it.
+    #: A number that the sends and receives of one batch share.
     batch: int = 0
 
 
@@ -66,15 +66,15 @@ class Dump:
     """One rank's latest calls, oldest first, and what it says of the groups."""
 
     records: list[Record]
-    #: As in "[0, 1]". gloo's dumps have none.
+    #: The ranks of each group, as in "[0, 1]". gloo's dumps have none.
     members: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
-    #: 0 if nothing shows it.
+    #: 0 if nothing in the dump shows the size.
     world_size: int = 0
 
 
 def read_dump(data: Any) -> Dump:
-    """From the unpickled or parsed file. Raises ValueError for anything else."""
+    """Interpret an unpickled or parsed file. Raises ValueError if it is no dump."""
     top = {"entries": data} if isinstance(data, list) else data
     if not isinstance(top, dict) or not top.keys() & {"entries", "pg_config"}:
         raise ValueError("it is not a dump of torch's flight recorder")
@@ -178,7 +178,10 @@ _shared_frame = lru_cache(maxsize=4096)(Frame)
 
 
 def _gathered_from(entry: Any) -> int:
-    """gloo's all_gather has a row for each member, and DDP's constructor makes one."""
+    """The world size that an entry shows, or 0.
+
+    gloo's all_gather has a row for each member, and DDP's constructor makes one.
+    """
     if entry["profiling_name"] != "gloo:all_gather" or _group_of(entry) != DEFAULT_GROUP:
         return 0
     given, gathered = _only_shape(entry, "input_sizes"), _only_shape(entry, "output_sizes")
@@ -186,7 +189,10 @@ def _gathered_from(entry: Any) -> int:
 
 
 def _merged(records: Iterator[Record]) -> list[Record]:
-    """Calls that were coalesced never complete themselves: an entry after them does."""
+    """Join the calls of each batch.
+
+    Calls that were coalesced never complete themselves: an entry after them does.
+    """
     merged: list[Record] = []
     batch: list[Record] = []
     for record in records:
