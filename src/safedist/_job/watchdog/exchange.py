@@ -199,7 +199,7 @@ class Exchange:
                 verdict, is_the_end, lambda wanted: self._post_details(number, own, wanted)
             )
         this_round.announce(verdict)
-        this_round.tidy()
+        this_round.discard_old_keys()
         return verdict, own
 
     def _await_verdict(self, number: int, own: Snapshot) -> Verdict | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from ..._base.codec import decode, to_json
 from ..._base.store import MOST_POLLS, StoreClient
@@ -21,23 +21,33 @@ from ..._findings.verdict import Verdict
 _PATIENCE_AGAIN = EVENT_PERIOD + 0.1
 #: The values of a round's stage counter.
 DETAILS_WANTED, DECIDED = 1, 1 << 8
-_KEYS = ("judge", "started", "answers", "stage", "verdict")
-_TIMES = ("idle", "quiet", "usual_step", "seconds_at_rest")
+#: The keys that each round makes, and for how many rounds they are kept.
+_KEYS_OF_ROUND = ("judge", "started", "answers", "stage", "verdict")
 _ROUNDS_KEPT = 16
-_FEW = 64
+#: The fields of a snapshot that differ between ranks in the same situation.
+_TIMES = ("idle", "quiet", "usual_step", "seconds_at_rest")
+#: Up to this many ranks, the judge reads their states without first waiting for their count.
+_FEW_RANKS = 64
 
 
 def post_state(
     client: StoreClient, number: int, own: Snapshot, unresponsive: Sequence[Snapshot] = ()
 ) -> None:
-    """With its `unresponsive` neighbours'. A rank that has gone cannot be asked for more later."""
+    """Post this rank's outline, and the states of its `unresponsive` neighbours.
+
+    A rank that has gone posts its whole state, since it cannot be asked for more later.
+    """
     client.set(
         f"state/{own.rank}", encode_state(number, own if own.gone else own.outline(), unresponsive)
     )
 
 
 def encode_state(number: int, own: Snapshot, unresponsive: Sequence[Snapshot]) -> dict[str, Any]:
-    """Most ranks are in the same situation. Kept apart from who they are, it is parsed once."""
+    """The entry that a rank posts.
+
+    Most ranks are in the same situation. That is kept apart from who they are, so that the judge
+    parses it once.
+    """
     waits = [replace(wait, seconds=0.0) for wait in own.waits]
     times = {name: getattr(own, name) for name in _TIMES}
     shared = Snapshot(**{**vars(own), **dict.fromkeys(_TIMES, 0)})
@@ -51,8 +61,13 @@ def encode_state(number: int, own: Snapshot, unresponsive: Sequence[Snapshot]) -
     }
 
 
+def final_states(client: StoreClient, ranks: list[int]) -> list[Snapshot]:
+    """What is known of ranks that do not answer now."""
+    return [_gone_or_silent(earlier) for earlier, _ in _StateReader(client).read(ranks)]
+
+
 def poller_count(world_size: int) -> int:
-    """However large the job, a round's steps are looked at once a second."""
+    """How many ranks count as polling. The cap lets each look at a round once a second."""
     return min(world_size, MOST_POLLS)
 
 
@@ -69,14 +84,14 @@ class Round:
         self._from_neighbours: dict[int, Snapshot] = {}
         #: The latest state of each rank that has not answered, and the round that it was for.
         self._silent: dict[int, tuple[int, Snapshot]] = {}
-        self._situations: dict[str, Snapshot] = {}
+        self._reader = _StateReader(client)
         self._ranks: list[Snapshot] = []
 
     def gather(self, expected: int, unresponsive: Callable[[], list[Snapshot]]) -> None:
         """Wait for the `expected` answers. `unresponsive` gives the judge's own neighbours."""
         clock = self._client.clock
         began, allowance = clock.now(), self._world_size / MOST_POLLS
-        if self._world_size > _FEW:
+        if self._world_size > _FEW_RANKS:
             key = f"answers/{self._number}"
             self._client.wait_for_count(key, expected, _PATIENCE_AGAIN + allowance, pollers=1)
 
@@ -94,16 +109,8 @@ class Round:
 
         clock.wait_until(is_complete, began + ANSWER_PATIENCE + allowance - clock.now(), 0.03)
 
-    def final_states(self, ranks: list[int]) -> list[Snapshot]:
-        """What is known of ranks that do not answer now."""
-        self._read(ranks)
-        return [
-            s if (s := self._best(r)).gone else Snapshot(r, s.host, s.pid, Presence.SILENT)
-            for r in ranks
-        ]
-
     def judge(self, own: Snapshot) -> Verdict:
-        """`own` is the judge's state now, since its wait may have ended meanwhile."""
+        """Judge the answers. `own` is the judge's state now: its wait may have ended meanwhile."""
         self._answers[own.rank] = own
         self._ranks = [self._best(rank) for rank in range(self._world_size)]
         return judge(self._ranks, earlier=self._earlier)
@@ -141,14 +148,14 @@ class Round:
         self._client.set(f"verdict/{self._number}", verdict)
         self._client.add(f"stage/{self._number}", DECIDED)
 
-    def tidy(self) -> None:
-        """A healthy job with slow steps may hold rounds for months."""
-        for key in _KEYS if self._number > _ROUNDS_KEPT else ():
+    def discard_old_keys(self) -> None:
+        """Delete an old round's keys: a healthy job with slow steps may hold rounds for months."""
+        for key in _KEYS_OF_ROUND if self._number > _ROUNDS_KEPT else ():
             self._client.discard(f"{key}/{self._number - _ROUNDS_KEPT}")
 
     def _read(self, ranks: list[int]) -> None:
-        for rank, posted in zip(ranks, self._client.get_many([f"state/{rank}" for rank in ranks])):
-            snapshot, is_fresh = self._decode(rank, posted), posted["round"] >= self._number
+        for snapshot, posted in self._reader.read(ranks):
+            rank, is_fresh = snapshot.rank, posted["round"] >= self._number
             if is_fresh or not snapshot.can_wait:
                 self._answers[rank] = snapshot
                 self._silent.pop(rank, None)
@@ -159,26 +166,37 @@ class Round:
                     (s["rank"], decode(Snapshot, s)) for s in posted["unresponsive"]
                 )
 
-    def _decode(self, rank: int, posted: dict[str, Any]) -> Snapshot:
-        text, (host, pid, ages) = posted["situation"], posted["who"]
-        if text not in self._situations:
-            self._situations[text] = decode(Snapshot, json.loads(text))
-        shared = self._situations[text]
-        waits = [Wait(**{**vars(wait), "seconds": age}) for wait, age in zip(shared.waits, ages)]
-        own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted["times"]}
-        return Snapshot(**{**vars(shared), **own})
-
     def _best(self, rank: int) -> Snapshot:
-        """A rank's own answer counts, unless it has died since."""
+        """The state to judge a rank by: its own answer, unless it has died since."""
         own, from_neighbour = self._answers.get(rank), self._from_neighbours.get(rank)
         if from_neighbour is not None and (
             own is None or (from_neighbour.presence == Presence.DEAD and not own.gone)
         ):
             return from_neighbour
-        if own is not None:
-            return own
-        # What it said in an earlier round tells nothing of where it is now.
-        earlier = self._silent[rank][1]
-        if earlier.gone:
-            return earlier
-        return Snapshot(rank, earlier.host, earlier.pid, Presence.SILENT)
+        return _gone_or_silent(self._silent[rank][1]) if own is None else own
+
+
+class _StateReader:
+    """Reads what `post_state` has written. Owns the situations that it has parsed so far."""
+
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
+        self._situations: dict[str, Snapshot] = {}
+
+    def read(self, ranks: list[int]) -> Iterator[tuple[Snapshot, dict[str, Any]]]:
+        """Each rank's latest state, with the entry that it was posted in."""
+        for rank, posted in zip(ranks, self._client.get_many([f"state/{rank}" for rank in ranks])):
+            text, (host, pid, ages) = posted["situation"], posted["who"]
+            if text not in self._situations:
+                self._situations[text] = decode(Snapshot, json.loads(text))
+            shared = self._situations[text]
+            waits = [Wait(**{**vars(w), "seconds": age}) for w, age in zip(shared.waits, ages)]
+            own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted["times"]}
+            yield Snapshot(**{**vars(shared), **own}), posted
+
+
+def _gone_or_silent(earlier: Snapshot) -> Snapshot:
+    """A state from an earlier round tells nothing of where a rank is now, unless it has gone."""
+    if earlier.gone:
+        return earlier
+    return Snapshot(earlier.rank, earlier.host, earlier.pid, Presence.SILENT)

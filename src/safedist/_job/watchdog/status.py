@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -28,7 +27,7 @@ from ..._system.boxes.folder import ANSWER_SCHEMA, REQUESTS
 from ..._system.boxes.neighbours import Neighbours
 from ..._system.boxes.replay import arrivals_in
 from .exchange import Exchange
-from .rounds import Round
+from .rounds import final_states
 
 #: While it waits, the asker posts its clock this often, and each rank reads it a few times.
 _TICK, _READINGS = 0.005, 5
@@ -95,7 +94,7 @@ class StatusRound:
                 )
                 entries[rank] = posted
         missing = [rank for rank in range(exchange.world_size) if rank not in entries]
-        for last in Round(client, sys.maxsize, exchange.world_size).final_states(missing):
+        for last in final_states(client, missing):
             seen = unresponsive.get(last.rank, last)
             entries[last.rank] = {
                 "snapshot": last if last.gone and seen.presence != Presence.DEAD else seen
