@@ -7,7 +7,7 @@ import pytest
 from safedist._base.timing import QUIET_FOR
 from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Snapshot, Wait
 from safedist._findings.verdict import Verdict
-from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, Look
+from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, OwnState
 
 WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, firm=True)
 OTHERS_TIMED_OUT = Verdict(overdue=True, ending={"key": "1"})
@@ -31,7 +31,7 @@ def test_a_proven_wait_is_ended_once(mode, ends):
 def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
     policy = after(Verdict(ending={"key": "0"}, hurry=595), waits=[WAIT])
     policy.waits_to_end([WAIT])
-    looks = [Look(Snapshot(0), [replace(WAIT, seconds=age)]) for age in (630, 700)]
+    looks = [OwnState(Snapshot(0), [replace(WAIT, seconds=age)]) for age in (630, 700)]
     assert [policy.must_exit(100, look) for look in looks] == [False, True]
 
 
@@ -48,18 +48,18 @@ def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
     ids=["last", "they coped", "one still saves", "no hang", "works alone", "in its handler"],
 )
 def test_a_rank_that_does_not_wait_is_ended_last(verdicts, status, ends):
-    look = Look(Snapshot(0, **status), seconds_without_writing=QUIET_FOR)
+    look = OwnState(Snapshot(0, **status), seconds_without_writing=QUIET_FOR)
     assert after(*verdicts).must_exit(101, look) == ends
 
 
 @pytest.mark.parametrize(("timeout", "allowed"), [(5, SHORTEST_AFTERMATH), (600, 600)])
 def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
     policy = after(OTHERS_TIMED_OUT, THEY_HAVE_GONE, timeout=timeout)
-    ends = [policy.must_exit(100 + allowed + later, Look(Snapshot(0))) for later in (0, 1)]
+    ends = [policy.must_exit(100 + allowed + later, OwnState(Snapshot(0))) for later in (0, 1)]
     assert ends == [False, True]
 
 
 def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
     policy, failed = after(OTHERS_TIMED_OUT), Snapshot(0, phase=Phase.FAILED)
-    assert not policy.must_exit(1e6, Look(failed, seconds_without_writing=1e6))
-    assert policy.must_exit(101, Look(failed, seconds_at_rest=QUIET_FOR))
+    assert not policy.must_exit(1e6, OwnState(failed, seconds_without_writing=1e6))
+    assert policy.must_exit(101, OwnState(failed, seconds_at_rest=QUIET_FOR))

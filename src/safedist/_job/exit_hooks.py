@@ -46,7 +46,7 @@ class ExitHooks:
         close: Callable[[], None],
         before_hard_exit: Callable[[], None],
     ) -> None:
-        """`close` ends the session in order. Before os._exit there is time only for the other."""
+        """`close` ends the session in order. `before_hard_exit` does what os._exit has time for."""
         self._lifecycle, self._recorder = lifecycle, recorder
         self._close, self._before_hard_exit = close, before_hard_exit
         self._pid = os.getpid()

@@ -1,4 +1,4 @@
-"""init and shutdown."""
+"""init and shutdown: from the script's arguments to a watched process group, and back."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .session import Session
 from .start.backend import Backend, choose_backend, is_known
 from .start.connect import Connector, job_prefix
 from .start.join import Joiner
-from .start.membership import announce, check_in, local_rank_of, membership_of
+from .start.membership import check_in, local_rank_of, log_start, membership_of
 from .start.plan import Plan, make_plan
 from .start.preflight import examine
 
@@ -77,8 +77,18 @@ def init(
     return job
 
 
+def shutdown() -> None:
+    """Destroy the process group, if there is one, and undo every patch. Calling it is optional."""
+    running = sessions.current()
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+    if running is not None:
+        running.shut_down()
+    stand_ins.uninstall()
+
+
 def init_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    """For a script that has called init_process_group, and expects all that torch accepts."""
+    """The stand-in for init_process_group, which must accept all that torch accepts."""
     given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     backend = given.pop("backend", None)
     with stand_ins.bypassed():
@@ -97,7 +107,7 @@ def init_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
 
 
 def _torch_refuses(backend: object, given: dict[str, Any]) -> bool:
-    """Scripts catch these errors, to fall back from NCCL to gloo or to a single process."""
+    """Whether torch would raise an error that scripts catch, to fall back to gloo or one rank."""
     if is_known(backend) and choose_backend(backend, None).lack:
         return True
     reads_variables = given.get("store") is None and given.get("init_method") in (None, "env://")
@@ -138,49 +148,16 @@ def _init(
         if not disabled:
             log.warn_once("backend", f"backend {chosen.name!r} has no store, so it is not watched")
         given = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
-        return init_unwatched(chosen, settings.timeout, None, {**options, **given})
+        return _init_unwatched(chosen, settings.timeout, None, {**options, **given})
     placement = detect(os.environ, settings.detect_scheduler)
     schemes = stores.rendezvous_schemes()
     plan = make_plan(
         os.environ, placement, init_method, world_size, rank, store is not None, schemes
     )
     if disabled:
-        return init_unwatched(chosen, settings.timeout, plan, {**options, "store": store})
+        return _init_unwatched(chosen, settings.timeout, plan, {**options, "store": store})
     log.configure(settings.log_format, rank=plan.rank)
     return _init_watched(chosen, plan, settings, store, options)
-
-
-def shutdown() -> None:
-    """Destroy the process group, if there is one, and undo every patch. Calling it is optional."""
-    running = sessions.current()
-    if dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()
-    if running is not None:
-        running.shut_down()
-    stand_ins.uninstall()
-
-
-def _probe(job: Job) -> None:
-    total = torch.ones(1, device=job.device)
-    dist.all_reduce(total)
-    if total.item() != job.world_size:
-        raise SafedistError(
-            f"the transport gives wrong results: {job.world_size} ranks added 1 each, and rank "
-            f"{job.rank} got {total.item()}. Run `safedist doctor` on these hosts."
-        )
-
-
-def _for_torch(**arguments: Any) -> dict[str, Any]:
-    """The arguments that pass through. Those that this torch lacks must be at their defaults."""
-    known = groups.init_parameters()
-    optional = ("_ranks", "enable_reconfigure")
-    for name, value in arguments.items():
-        if name not in known and (value or name not in optional):
-            raise ConfigError(
-                f"{name}={value!r} is not accepted: init_process_group of torch "
-                f"{torch.__version__} takes {', '.join(sorted(known))}."
-            )
-    return {name: value for name, value in arguments.items() if name in known}
 
 
 def _init_watched(
@@ -231,11 +208,11 @@ def _init_watched(
         # After torch's init, whose own excepthook would otherwise hold back the traceback.
         started.exit_hooks.patch()
     if job.rank == 0:
-        announce(job, plan, settings, nccl.note if backend.uses_gpu else "")
+        log_start(job, plan, settings, nccl.note if backend.uses_gpu else "")
     return job
 
 
-def init_unwatched(
+def _init_unwatched(
     backend: Backend, timeout: float, plan: Plan | None, options: dict[str, Any]
 ) -> Job:
     local_rank = 0
@@ -266,3 +243,26 @@ def _store_arguments(plan: Plan) -> dict[str, Any]:
     if store.kind == "tcp":
         return {"init_method": f"tcp://{store}" + ("" if store.libuv else "?use_libuv=0")}
     return {"init_method": f"file://{store.address}" if store.kind == "file" else store.address}
+
+
+def _for_torch(**arguments: Any) -> dict[str, Any]:
+    """The arguments that pass through. Those that this torch lacks must be at their defaults."""
+    known = groups.init_parameters()
+    optional = ("_ranks", "enable_reconfigure")
+    for name, value in arguments.items():
+        if name not in known and (value or name not in optional):
+            raise ConfigError(
+                f"{name}={value!r} is not accepted: init_process_group of torch "
+                f"{torch.__version__} takes {', '.join(sorted(known))}."
+            )
+    return {name: value for name, value in arguments.items() if name in known}
+
+
+def _probe(job: Job) -> None:
+    total = torch.ones(1, device=job.device)
+    dist.all_reduce(total)
+    if total.item() != job.world_size:
+        raise SafedistError(
+            f"the transport gives wrong results: {job.world_size} ranks added 1 each, and rank "
+            f"{job.rank} got {total.item()}. Run `safedist doctor` on these hosts."
+        )

@@ -161,7 +161,7 @@ class Lifecycle:
         self._sign_off.finish(HARD_EXIT)
 
     def describe_exit(self, code: int, error: BaseException | None) -> Exit:
-        """On the thread that calls sys.exit."""
+        """Describe a sys.exit, on the thread that calls it."""
         return Exit(code, error, stacks.here(), self._observer.own_stack(), _is_in_handler())
 
     def finish(self, how: Exit) -> None:
@@ -203,7 +203,7 @@ class Lifecycle:
         self.block_if_aborting()
 
     def _judge_failing_exit(self) -> None:
-        """If every rank exits so, nobody waits and there is nothing to report."""
+        """Await a verdict on an exit with an error code, unless all leave and none waits."""
         exchange = self._exchange
 
         def have_all_left() -> bool:
@@ -236,7 +236,10 @@ class Lifecycle:
                 self._run_hooks()
 
     def _has_nobody_to_stay_for(self) -> bool:
-        """One that has left too soon stays to hear whether the others' scripts cope with that."""
+        """Whether this rank may go.
+
+        One that has left too soon stays to hear whether the others' scripts cope with that.
+        """
         if self._has_left_too_soon():
             return self._policy.has_job_failed
         return self._reporter.has_failed
@@ -249,7 +252,7 @@ class Lifecycle:
         return bool(is_culprit) and self._policy.may_abort_early
 
     def _is_ended_by_safedist(self) -> bool:
-        """A peer's release can reach this rank before the verdict that has led to it."""
+        """Whether safedist ends the job. A peer's release can arrive before its verdict does."""
         report, policy = self._reporter.report, self._policy
         is_hang = (
             report is not None and self._reporter.has_failed and report.kind not in kinds.FINAL

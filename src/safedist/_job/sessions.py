@@ -10,13 +10,13 @@ from .._core.evidence.pace import PHASES
 from .session import Session
 
 _latest: Session | None = None
-# Kept in a forked child for good: their destructors would stop the parent's store.
+# A forked child keeps its parent's sessions for good: their destructors would stop the store.
 _inherited: list[Session] = []
 _forking = threading.local()
 
 
 def current() -> Session | None:
-    """It outlives its process group for as long as other ranks need this one."""
+    """The session, which outlives its process group for as long as other ranks need this one."""
     return _latest
 
 

@@ -23,7 +23,7 @@ from ..session import Session
 from ..start.backend import device_type_for
 from ..start.connect import Connector
 from ..start.join import Joiner
-from ..start.membership import announce, check_in, local_rank_of, membership_of
+from ..start.membership import check_in, local_rank_of, log_start, membership_of
 from ..start.plan import make_plan
 from . import protection
 
@@ -63,10 +63,10 @@ def attach(
     store = groups.default_store()
     in_force = groups.timeout_in_force(groups.world()) or store.timeout.total_seconds()
     settings = read_settings(os.environ, seconds or in_force, stand_ins.stall_timeout)
-    return watch_existing_group(settings, in_force, store)
+    return _watch_existing_group(settings, in_force, store)
 
 
-def watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job:
+def _watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job:
     world, margin = groups.world(), margin_for(settings.timeout)
     uses_gpu = "nccl" in groups.backends_of(world) and cuda.gpu_count() > 0
     placement = detect(os.environ, settings.detect_scheduler)
@@ -112,7 +112,7 @@ def watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job
     started.exit_hooks.patch()
     if rank == 0:
         note = "safedist enforces the timeout, which NCCL on this torch may ignore"
-        announce(job, plan, settings, note if uses_gpu and timeouts.nccl is None else "")
+        log_start(job, plan, settings, note if uses_gpu and timeouts.nccl is None else "")
     return job
 
 

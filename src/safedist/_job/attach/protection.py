@@ -6,25 +6,32 @@ own, so they load the rest of safedist only when they are called.
 
 from __future__ import annotations
 
+import atexit
 import functools
+import multiprocessing
 import os
 import sys
 from typing import Any
 
+from ..._base.log import log
 from ..._base.settings import is_disabled
 from ..._system.torch import stand_ins
 from ..._system.torch.stand_ins import Function
 from ..._system.torch_text.frames import is_async_checkpoint
-from . import unused
+
+_has_seen_group = False
 
 
 def install(for_good: bool = False) -> None:
-    """With `for_good`, `shutdown` leaves them: the script has not asked for them."""
+    """Put the stand-ins in place.
+
+    With `for_good`, `shutdown` leaves them there, since the script has not asked for them.
+    """
     import torch.distributed as dist
 
     stand_ins.are_permanent |= for_good
     if dist.is_available() and dist.is_initialized():
-        unused.note_group()
+        _note_group()
     if stand_ins.are_installed() or not dist.is_available():
         return
     for name, original, protected in (
@@ -34,14 +41,14 @@ def install(for_good: bool = False) -> None:
     ):
         stand_ins.put_in_place(name, original, _stand_in(original, protected))
     if not for_good:
-        unused.warn_at_exit()
+        _warn_at_exit_if_unused()
 
 
 def _stand_in(original: Function, protected: Function) -> Function:
     @functools.wraps(original)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if protected is _init:
-            unused.note_group()
+            _note_group()
             if is_async_checkpoint(sys._getframe(1)):
                 return original(*args, **kwargs)
         if stand_ins.are_bypassed() or not stand_ins.are_installed() or is_disabled(os.environ):
@@ -67,3 +74,34 @@ def _construct(original: Function, args: Any, kwargs: Any) -> None:
     from ..wrap.wrap import construct_as_torch
 
     construct_as_torch(original, args, kwargs)
+
+
+def _note_group() -> None:
+    global _has_seen_group
+    _has_seen_group = True
+
+
+def _warn_at_exit_if_unused() -> None:
+    """Arrange the warning for an `attach` after which no process group came."""
+    # Helpers run the top of the script, or Ray's setup hook, too, and rightly have no group.
+    is_importing_for_parent = getattr(multiprocessing.current_process(), "_inheriting", False)
+    is_child = is_importing_for_parent or multiprocessing.parent_process() is not None
+    if not is_child and "RAY_RAYLET_PID" not in os.environ:
+        atexit.register(_warn_if_unused, os.getpid())
+
+
+def _warn_if_unused(pid: int) -> None:
+    if _has_seen_group or pid != os.getpid() or hasattr(sys, "last_value"):
+        return
+    if "ray.train" in sys.modules:
+        fix = (
+            "Ray makes the group in its workers, so call it there: "
+            'ray.init(runtime_env={"worker_process_setup_hook": "safedist.attach"})'
+        )
+    elif "multiprocessing.popen_fork" in sys.modules:
+        return  # it has started children, which may have been the ranks, as with mp.spawn
+    else:
+        fix = "Call it in each process that calls init_process_group"
+    log.warn_once(
+        "unused", f"attach() protected nothing, since this process made no process group. {fix}"
+    )

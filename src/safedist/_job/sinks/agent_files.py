@@ -18,27 +18,12 @@ from ..._findings.report import Report
 from ..._system.proc.procfs import threads_of
 
 #: Set by the agent for its workers.
-_FOLDER = "SAFEDIST_MAILBOX"
-#: sitecustomize has it too. It is not that of the black box, which a rank takes only if it is free.
+_FOLDER_VARIABLE = "SAFEDIST_MAILBOX"
+#: The signal that makes a worker write its stacks before init; sitecustomize has the number too. It
+#: is not the black box's, which a rank takes only if it is free.
 EARLY_STACK_SIGNAL = signal.SIGRTMIN + 10 if hasattr(signal, "SIGRTMIN") else 0
 #: Set by a rank for the processes that it starts.
-_RANK_PID = "SAFEDIST_RANK_PID"
-
-
-def claim_launcher_files() -> None:
-    """A job that this rank starts in a subprocess inherits its variables, and is another job."""
-    os.environ.setdefault(_RANK_PID, str(os.getpid()))
-
-
-def release_launcher_files() -> None:
-    if os.environ.get(_RANK_PID) == str(os.getpid()):
-        del os.environ[_RANK_PID]
-
-
-def launcher_path(variable: str) -> str:
-    """Empty in a subprocess of a rank, which must not speak for that rank."""
-    is_own = os.environ.get(_RANK_PID, str(os.getpid())) == str(os.getpid())
-    return os.environ.get(variable, "") if is_own else ""
+_RANK_PID_VARIABLE = "SAFEDIST_RANK_PID"
 
 
 @dataclass
@@ -53,7 +38,7 @@ class WorkerInfo:
     #: The path of its black box without the suffix; empty if it has none.
     stem: str
     hook_timeout: float = 0.0
-    #: 0 if it is off.
+    #: 0 if there is no stall timeout.
     stall_timeout: float = 0.0
 
 
@@ -64,7 +49,7 @@ class Arrival:
     rank: int
     pid: int
     world_size: int = 0
-    #: The store's.
+    #: The store's port.
     port: int = 0
     #: Its threads then, if the script had none that could start more: later ones are safedist's.
     only_threads: List[int] = field(default_factory=list)
@@ -79,7 +64,7 @@ class AgentFiles:
 
     @classmethod
     def of_this_process(cls) -> AgentFiles:
-        return cls(launcher_path(_FOLDER))
+        return cls(launcher_path(_FOLDER_VARIABLE))
 
     @property
     def stacks_path(self) -> str:
@@ -87,16 +72,16 @@ class AgentFiles:
         return os.path.join(self.folder, "stacks")
 
     def hand_to_workers(self) -> None:
-        """From the agent, which may itself have been started by a rank of another job."""
-        os.environ[_FOLDER] = self.folder
-        os.environ.pop(_RANK_PID, None)
+        """Name the folder to the workers. The agent may be the child of another job's rank."""
+        os.environ[_FOLDER_VARIABLE] = self.folder
+        os.environ.pop(_RANK_PID_VARIABLE, None)
 
     def offer_stacks_file(self) -> None:
-        """From the agent. sitecustomize sets up faulthandler only if this file exists."""
+        """Make the file, without which sitecustomize does not set up faulthandler in a worker."""
         with log.guard("prepare for the workers' stacks"):
             write_private(self.stacks_path, "")
 
-    def announce_roll_call(self, rank: int, world_size: int = 0) -> None:
+    def announce_roll_call(self, rank: int, world_size: int) -> None:
         if self.folder:
             pid, port = os.getpid(), os.environ.get("MASTER_PORT", "")
             threads = threads_of(pid) if len(threads_of_script()) == 1 else []
@@ -108,14 +93,14 @@ class AgentFiles:
         self._write(f"seat-{info.rank}", info)
 
     def announce_regrouping(self) -> None:
-        """From the agent, before it stops its workers only to start them again."""
+        """Tell the workers that the agent stops them only to start them again."""
         self._write("regrouping", {})
 
     def is_regrouping(self) -> bool:
         return bool(self.folder) and bool(self._read("regrouping"))
 
     def announce_webhook(self) -> None:
-        """From an agent that posts failures itself, as it also sees those that kill its ranks."""
+        """Tell the workers that the agent posts failures, as it also sees those that kill them."""
         self._write("webhook", {})
 
     def has_webhook(self) -> bool:
@@ -153,3 +138,19 @@ class AgentFiles:
             with contextlib.suppress(OSError, ValueError), open(path) as file:
                 found.append(json.load(file))
         return found
+
+
+def claim_launcher_files() -> None:
+    """Mark the launcher's files as this rank's: a job that it starts inherits their variables."""
+    os.environ.setdefault(_RANK_PID_VARIABLE, str(os.getpid()))
+
+
+def release_launcher_files() -> None:
+    if os.environ.get(_RANK_PID_VARIABLE) == str(os.getpid()):
+        del os.environ[_RANK_PID_VARIABLE]
+
+
+def launcher_path(variable: str) -> str:
+    """The path in `variable`. It is empty in a rank's subprocess, which must not speak for it."""
+    is_own = os.environ.get(_RANK_PID_VARIABLE, str(os.getpid())) == str(os.getpid())
+    return os.environ.get(variable, "") if is_own else ""

@@ -14,8 +14,7 @@ from ..._system.boxes.folder import NodeFolder
 from . import hooks
 from .webhook import DEADLINE, Webhook
 
-_PATIENCE = 1.5
-
+_CLAIM_PATIENCE = 1.5
 #: A culprit's state may be spoilt, so the other ranks get the first chance to run the hooks.
 _CULPRITS_DELAY = 0.5
 
@@ -40,7 +39,7 @@ class Election:
         client, claims = self._client, []
         if client is not None and not client.is_cut_off():
             self._background.attempt(
-                "claim", lambda: claims.append(client.add(f"claim/{task}")), _PATIENCE
+                "claim", lambda: claims.append(client.add(f"claim/{task}")), _CLAIM_PATIENCE
             )
         return not claims or claims[0] == 1
 
@@ -64,7 +63,7 @@ class Alerts:
         self._deliveries: list[threading.Thread] = []
 
     def tell_of_failure(self, report: Report, occasion: str, is_first_on_node: bool) -> None:
-        """The ranks are chosen now, while the store's host still waits for all to report."""
+        """Post the report, and choose the rank for the `once` hooks while the store stands."""
         task = f"failure {occasion}"
         posts = is_first_on_node and not self._agent_posts_failures
         if self._webhook and posts and self._election.wins(f"post {task}"):
@@ -75,14 +74,14 @@ class Alerts:
             self._runner.is_chosen = self._election.wins(f"hooks {task}")
 
     def tell_of_notice(self, topic: str, notice: Notice) -> None:
-        """Notices of one `topic` are the same, on whichever rank. It returns at once."""
+        """Deliver a notice on a thread of its own. The job delivers one for each `topic`."""
         if self._webhook or hooks.has_notice_hooks():
             with log.guard("pass on a notice"):
                 delivery = start_thread("notice", lambda: self._deliver(topic, notice))
                 self._deliveries = [*(t for t in self._deliveries if t.is_alive()), delivery]
 
     def wait(self) -> None:
-        """Before the process ends, for what is under way."""
+        """Wait for the deliveries that are under way, before the process ends."""
         deadline = CLOCK.now() + DEADLINE
         for delivery in self._deliveries:
             CLOCK.join(delivery, max(deadline - CLOCK.now(), 0))

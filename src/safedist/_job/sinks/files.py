@@ -17,11 +17,10 @@ from ..._findings.machine import cause
 from ..._findings.report import Report, render_full
 from ..._system.launchers.schedulers import detect_scheduler
 
-_USUAL_PATH = "/dev/termination-log"
+_TERMINATION_LOG = "/dev/termination-log"
 #: Of a longer file the kubelet keeps the end, and the summary is at the start.
-_MOST_BYTES = 4096
-
-#: A bug is met by the same rank each time, and says nothing of that rank's host.
+_LONGEST_TERMINATION_MESSAGE = 4096
+#: The causes that may lie in a host. A bug is met by the same rank each time, wherever it runs.
 _MAY_BE_THE_HOSTS = (causes.MACHINE, causes.UNKNOWN)
 
 
@@ -32,7 +31,7 @@ def write_file(path: str, content: str | bytes) -> None:
 
 
 def _hide_from_git(folder: str, umask: int) -> None:
-    """Only an attempt's folder is safedist's alone: those above it may hold the user's files."""
+    """Have git ignore an attempt's folder. The folders above it may hold the user's files."""
     path = os.path.join(folder, ".gitignore")
     if os.path.basename(folder).startswith("attempt-") and not os.path.exists(path):
         write_private(path, "*\n", umask)
@@ -51,10 +50,12 @@ def write_report(report: Report) -> None:
 
 
 def write_termination_message(report: Report) -> None:
-    """Only where the kubelet has put the file. It is a mount, so it cannot be replaced."""
-    path = variable(os.environ, "SAFEDIST_TERMINATION_LOG") or _USUAL_PATH
+    """Fill the kubelet's file, if there is one. It is a mount, so it cannot be replaced."""
+    path = variable(os.environ, "SAFEDIST_TERMINATION_LOG") or _TERMINATION_LOG
     if os.path.isfile(path):
-        data = f"safedist: {report}\n".encode(errors="backslashreplace")[:_MOST_BYTES]
+        data = f"safedist: {report}\n".encode(errors="backslashreplace")[
+            :_LONGEST_TERMINATION_MESSAGE
+        ]
         with open(path, "w", encoding="utf-8") as file:
             file.write(data.decode(errors="ignore"))
 
@@ -65,7 +66,7 @@ def with_cause_and_exclusion(report: Report) -> Report:
 
 
 def may_repeat_a_host(report: Report) -> bool:
-    """In a job of one host, every culprit is on it."""
+    """Whether earlier attempts are worth reading. In a job of one host, every culprit is on it."""
     is_alone = report.cause != causes.MACHINE and len(report.overview.get("hosts", ())) == 1
     return report.cause in _MAY_BE_THE_HOSTS and bool(report.culprit_hosts) and not is_alone
 

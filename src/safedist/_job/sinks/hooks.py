@@ -21,7 +21,7 @@ from ..._findings.report import Report
 Hook = TypeVar("Hook", bound=Callable[[Report], object])
 NoticeHook = TypeVar("NoticeHook", bound=Callable[[Notice], object])
 
-#: Each with whether it runs on one rank only.
+#: The hooks of on_abort, each with whether it runs on one rank only.
 _hooks: list[tuple[Callable[[Report], object], bool]] = []
 _notice_hooks: list[Callable[[Notice], object]] = []
 _NOT_GIVEN: Any = object()

@@ -16,10 +16,9 @@ from ..._system.boxes.folder import NodeFolder
 from ..._system.torch_text.errors import error_file_text
 from . import files
 from .agent_files import AgentFiles, launcher_path
-from .files import write_file, write_report, write_state, write_termination_message
 
 _PATIENCE = 2.0
-#: The console waits for this, so it is short.
+#: The time for reading earlier attempts. It is short, since the console waits for that.
 _HISTORY_PATIENCE = 0.5
 
 
@@ -54,11 +53,14 @@ class Publisher:
             return first
 
     def say(self, log_it: Callable[[], None]) -> None:
-        """stderr may be a pipe that nobody reads."""
+        """Log, and do not wait long for it: stderr may be a pipe that nobody reads."""
         self._attempt("console", log_it)
 
     def publish(self, report: Report, occasion: str = "") -> Report:
-        """Returns the report with its path. Without an `occasion`, a repeat is not printed."""
+        """Print and store the report, and return it with its path.
+
+        Without an `occasion`, a repeat is not printed.
+        """
         self._published_at = time.time()
         report = files.with_cause_and_exclusion(report)
         report = dataclasses.replace(report, path=os.path.join(self._folder, "report.txt"))
@@ -73,7 +75,7 @@ class Publisher:
                 self.agent_files.put_report(report)
                 self._write(lambda: self._store(report))
                 self._attempt(
-                    "write the termination message", lambda: write_termination_message(report)
+                    "write the termination message", lambda: files.write_termination_message(report)
                 )
         self._published.append(report)
         self.write_error_file(report, self._rank, self.error_file)
@@ -82,12 +84,12 @@ class Publisher:
         return report
 
     def dump(self, snapshot: Snapshot) -> None:
-        self._write(lambda: write_state(self._folder, snapshot))
+        self._write(lambda: files.write_state(self._folder, snapshot))
 
     def keep_trace(self, trace: bytes) -> None:
         if trace:
             path = os.path.join(self._folder, f"torch-trace-{self._rank}")
-            self._write(lambda: write_file(path, trace))
+            self._write(lambda: files.write_file(path, trace))
 
     def write_error_file(self, report: Report, rank: int, path: str) -> None:
         if path and not path.startswith(os.devnull):
@@ -115,8 +117,8 @@ class Publisher:
         """The latest failure has the usual name. Those that the job recovered from are numbered."""
         for number, earlier in enumerate((r for r in self._published if r is not report), 1):
             path = os.path.join(self._folder, f"earlier-{number}.txt")
-            write_report(dataclasses.replace(earlier, path=path))
-        write_report(report)
+            files.write_report(dataclasses.replace(earlier, path=path))
+        files.write_report(report)
 
     def _write(self, task: Callable[[], None]) -> None:
         topic = f"write to {self._folder}"

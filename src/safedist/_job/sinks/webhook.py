@@ -17,7 +17,7 @@ from ..._base.timing import CLOCK
 from ..._findings.notice import Notice
 from ..._findings.report import SCHEMA, Report
 
-#: For all tries of one post. A process that is ending waits no longer for it.
+#: The time for all tries of one post. A process that is ending waits no longer for it.
 DEADLINE = 3.0
 #: Slack splits a longer message, and the second part would be outside the code block.
 _LONGEST_TEXT = 3500
@@ -25,11 +25,11 @@ _FIELDS = ("kind", "cause", "culprits", "culprit_hosts", "summary", "advice", "p
 
 
 class _PostError(Exception):
-    """Its text never has the address."""
+    """A post has failed. The text never has the address."""
 
 
 class _PassingError(_PostError):
-    """Another try may succeed."""
+    """A post has failed, and another try may succeed."""
 
 
 class Webhook:
@@ -50,7 +50,7 @@ class Webhook:
         self._post("notice", str(notice), folder, fields)
 
     def wait(self) -> None:
-        """Until each post is through, or its time is up."""
+        """Wait until each post is through, or its time is up."""
         for done, deadline in list(self._posts):
             done.wait(max(deadline - CLOCK.now(), 0))
 

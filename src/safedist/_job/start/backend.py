@@ -22,22 +22,8 @@ class NcclPlan:
 
     variables: dict[str, str]
     enforced: bool
-    #: For the start-up line.
+    #: What the start-up line says of NCCL's timeout.
     note: str
-
-
-def plan_nccl(environ: Mapping[str, str], enforced_by_default: bool) -> NcclPlan:
-    """Make NCCL obey the timeout, without overriding what the user has set."""
-    blocking = find_nccl_variable(environ, "BLOCKING_WAIT", enforced_by_default)
-    handling = find_nccl_variable(environ, "ASYNC_ERROR_HANDLING", enforced_by_default)
-    if blocking[1] not in ("", "0"):
-        return NcclPlan({}, True, "NCCL enforces it through {}={}".format(*blocking))
-    if handling[1] == "0":
-        return NcclPlan({}, False, f"NCCL itself does not enforce it, because {handling[0]}=0")
-    if handling[1] or enforced_by_default:
-        return NcclPlan({}, True, "NCCL enforces it")
-    note = "set NCCL_ASYNC_ERROR_HANDLING=1, without which this torch ignores the timeout"
-    return NcclPlan({"NCCL_ASYNC_ERROR_HANDLING": "1"}, True, note)
 
 
 @dataclass(frozen=True)
@@ -46,12 +32,12 @@ class Backend:
 
     name: str
     uses_gpu: bool
-    #: As the caller gave it.
+    #: init's argument, as the caller gave it.
     device_id: Any
-    #: Why NCCL, which it needs, cannot be used.
+    #: Why NCCL cannot be used, if this backend needs it.
     lack: str = ""
     is_left_to_torch: bool = False
-    #: For a script that has called torch's function, and so may count on the GPU that torch picks.
+    #: Whether the script has called torch's function, and so may count on the GPU that torch picks.
     follows_torchs_gpu: bool = False
 
     @property
@@ -82,15 +68,6 @@ class Backend:
         """Whether this rank ends up on device 0 if device 0 counts as the script's choice."""
         return self.uses_gpu and self._gpu(local_rank or 0, crowded=False) == 0
 
-    def _take_gpu(self, local_rank: int, crowded: bool) -> int | None:
-        """Make this rank's GPU the current device. Never binds one for gloo."""
-        if not self.uses_gpu:
-            return None
-        gpu = self._gpu(local_rank, crowded)
-        if cuda.chosen_gpu() != gpu:
-            torch.cuda.set_device(gpu)
-        return gpu
-
     def take_device(self, local_rank: int, crowded: bool) -> tuple[str, int | None]:
         """The kind of device that the backend is for, and for NCCL this rank's GPU."""
         if "nccl" in self.names:
@@ -111,6 +88,15 @@ class Backend:
         if self.device_id is None and gpu is not None and cuda.binds_device_itself(self.name):
             return {"device_id": torch.device("cuda", gpu)}
         return {"device_id": self.device_id}
+
+    def _take_gpu(self, local_rank: int, crowded: bool) -> int | None:
+        """Make this rank's GPU the current device. Never binds one for gloo."""
+        if not self.uses_gpu:
+            return None
+        gpu = self._gpu(local_rank, crowded)
+        if cuda.chosen_gpu() != gpu:
+            torch.cuda.set_device(gpu)
+        return gpu
 
     def _gpu(self, local_rank: int, crowded: bool) -> int:
         if self.given_gpu is not None:
@@ -137,6 +123,20 @@ def choose_backend(backend: object, device_id: object) -> Backend:
     return Backend(backend.lower(), uses_gpu, device_id)
 
 
+def plan_nccl(environ: Mapping[str, str], enforced_by_default: bool) -> NcclPlan:
+    """Make NCCL obey the timeout, without overriding what the user has set."""
+    blocking = find_nccl_variable(environ, "BLOCKING_WAIT", enforced_by_default)
+    handling = find_nccl_variable(environ, "ASYNC_ERROR_HANDLING", enforced_by_default)
+    if blocking[1] not in ("", "0"):
+        return NcclPlan({}, True, "NCCL enforces it through {}={}".format(*blocking))
+    if handling[1] == "0":
+        return NcclPlan({}, False, f"NCCL itself does not enforce it, because {handling[0]}=0")
+    if handling[1] or enforced_by_default:
+        return NcclPlan({}, True, "NCCL enforces it")
+    note = "set NCCL_ASYNC_ERROR_HANDLING=1, without which this torch ignores the timeout"
+    return NcclPlan({"NCCL_ASYNC_ERROR_HANDLING": "1"}, True, note)
+
+
 def gpu_for_barrier(
     recorder: Recorder, local_rank: int, after_init: int | None, process_group: Any
 ) -> int | None:
@@ -159,7 +159,7 @@ def barrier_gpu(current: int, after_init: int | None, used: int | None) -> int:
 
 
 def device_type_for(backend: str) -> str:
-    """ "cpu" also where the backend's kind of device is missing, which torch will complain of."""
+    """The backend's kind of device. If that is missing it is "cpu", and torch will complain."""
     kind = groups.device_type_of(backend)
     devices = getattr(torch, kind, None)
     is_usable = hasattr(devices, "is_initialized") and devices.device_count() > 0  # type: ignore[union-attr]

@@ -15,8 +15,8 @@ from ..._base.store import StoreClient
 from ..._system.torch import stores
 from .plan import Plan, StoreAddress
 
-#: Other threads keep the deadlines, and a call that times out while Python shuts down aborts the
-#: process. It still fits the milliseconds of poll().
+#: The timeout of safedist's client. Other threads keep the deadlines, and a call that times out
+#: while Python shuts down aborts the process. This much still fits the milliseconds of poll().
 _NEVER = timedelta(days=20)
 
 
@@ -28,7 +28,7 @@ class UnreachableError(Exception):
 class Connection:
     """The store as torch gets it, and safedist's own client of it."""
 
-    #: For torch. Where this process serves the store, it is the server. None once let go.
+    #: torch's store: the server, where this process serves it. None once it has been let go.
     store: Any
     client: StoreClient
     serves: bool = False
@@ -87,7 +87,7 @@ class Connector:
         return Connection(self._store, client, is_private=own_store is not None)
 
     def for_attempt(self, roll_call: Connection, token: str) -> Connection:
-        """The keys of one attempt, which no other attempt reads."""
+        """A connection to the keys of one attempt, which no other attempt reads."""
         if token not in self._attempts:
             connection, master = roll_call, self._plan.store_address
             if master.kind == "file":

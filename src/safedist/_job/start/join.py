@@ -23,7 +23,6 @@ from ..._findings.startup.checkin import CheckIn
 from ..._findings.startup.compare import find_problems, refusal
 from ..._findings.startup.probe_network import impossible_master, unresolved_master
 from ..._findings.startup.probe_resources import can_serve
-from ..._findings.startup.roll_call import still_waiting
 from ..._system.boxes.folder import NodeFolder
 from ..sinks.agent_files import AgentFiles
 from ..sinks.alerts import Election
@@ -97,17 +96,17 @@ class Joiner:
             self._fail(self._own_refusal, None)
 
     def _wait_for(self, thread: threading.Thread) -> None:
-        roll_call, timeout = self._roll_call, self._settings.timeout
+        call, timeout = self._roll_call, self._settings.timeout
         notice_at, has_warned = min(10.0, timeout / 3), False
-        while thread.is_alive() and roll_call.waited < timeout + ANSWER_GRACE + 1:
+        while thread.is_alive() and call.waited < timeout + ANSWER_GRACE + 1:
             thread.join(0.25)
             if self._is_waiting_in_vain():
                 return
-            if self._connector.is_unresolved and roll_call.waited > 2 and not has_warned:
+            if self._connector.is_unresolved and call.waited > 2 and not has_warned:
                 has_warned = True
                 self._say_once("master", "suspect", self._unresolved_master())
-            if thread.is_alive() and notice_at <= roll_call.waited < timeout:
-                text = still_waiting(self._obstacle(), roll_call.waited, timeout)
+            if thread.is_alive() and notice_at <= call.waited < timeout:
+                text = roll_call.still_waiting(self._obstacle(), call.waited, timeout)
                 self._say_once(f"waiting {notice_at}", "roll-call", text)
                 notice_at *= 3
 
@@ -163,7 +162,7 @@ class Joiner:
         return self._roll_call.obstacle
 
     def _own_report(self) -> Report:
-        """For when no answer has come from rank 0."""
+        """This rank's own report, for when no answer has come from rank 0."""
         me, trouble = self._me, self._connector.port_trouble
         if trouble:
             return roll_call.cannot_listen(me, self._plan.store_address.port, trouble)

@@ -23,6 +23,7 @@ from ..job import Job
 from .plan import Plan
 from .rollcall import RollCallResult
 
+#: The variables that a report shows: those that begin so, and those with the names below.
 _PREFIXES = ("NCCL_", "RCCL_", "GLOO_", "TORCH_", "TORCHELASTIC_", "PYTORCH_", "SAFEDIST_")
 _NAMES = (
     "CUDA_DEVICE_ORDER",
@@ -57,7 +58,7 @@ class Membership:
     first_host: str
     #: What the checks at start-up have warned of.
     suspects: list[str]
-    #: 0 unless the launcher or the script has named one.
+    #: The store's port; 0 unless the launcher or the script has named one.
     store_port: int
 
 
@@ -87,7 +88,8 @@ def membership_of(
     )
 
 
-def announce(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
+def log_start(job: Job, plan: Plan, settings: Settings, nccl_note: str) -> None:
+    """Print the job's one line at start-up."""
     seconds = {k: v.total_seconds() for k, v in vars(job.timeouts).items() if v is not None}
     ours, group, store = (format_duration(seconds[k]) for k in ("job", "process_group", "store"))
     torchs = f"and store {store}" if group == store else f"{group}, store {store}"
@@ -135,6 +137,7 @@ def check_in(plan: Plan, host: str, on_first_gpu: bool, setup: Setup | None) -> 
 
 
 def facts_of(job: Job, launcher: str) -> dict[str, Any]:
+    """What a report shows of this rank's setup."""
     timeouts = {name: value for name, value in vars(job.timeouts).items() if value is not None}
     return {
         "local_rank": job.local_rank,
@@ -147,11 +150,11 @@ def facts_of(job: Job, launcher: str) -> dict[str, Any]:
             **cuda.versions(),
         },
         "timeouts": {name: format_duration(t.total_seconds()) for name, t in timeouts.items()},
-        "variables": relevant_variables(os.environ),
+        "variables": _relevant_variables(os.environ),
     }
 
 
-def relevant_variables(environ: Mapping[str, str]) -> dict[str, str]:
+def _relevant_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: REDACTED if hints_at_secret(name) else excerpt(value, 200)
         for name, value in sorted(environ.items())

@@ -12,6 +12,8 @@ from ..._base.errors import ConfigError
 from ..._base.settings import variable
 from ..._system.launchers.placement import Placement, number
 
+_NO_LAUNCHER = Placement("", None, None)
+
 
 @dataclass(frozen=True)
 class StoreAddress:
@@ -23,7 +25,7 @@ class StoreAddress:
     address: str = ""
     port: int = 0
     libuv: bool = True
-    #: What gave the host.
+    #: The variable or argument that gave the host.
     source: str = ""
 
     def __str__(self) -> str:
@@ -43,9 +45,6 @@ class Plan:
     placement: Placement
 
 
-_NO_LAUNCHER = Placement("", None, None)
-
-
 def make_plan(
     environ: Mapping[str, str],
     placement: Placement | None,
@@ -55,7 +54,7 @@ def make_plan(
     has_store: bool,
     schemes: Collection[str],
 ) -> Plan:
-    """Explicit arguments win over the launcher."""
+    """Settle the rank, the world size and the store. Explicit arguments win over the launcher."""
     placement = placement or _NO_LAUNCHER
     if has_store and init_method is not None:
         raise ConfigError(f"init_method={init_method!r} and store= exclude each other. Pass one.")

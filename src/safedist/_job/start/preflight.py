@@ -76,7 +76,10 @@ def _examine_network(setup: Setup, plan: Plan) -> None:
 
 
 def _gpu_view(plan: Plan) -> str:
-    """Asking the driver for a GPU's identity would open a context on it."""
+    """A digest of what decides which GPUs this rank sees.
+
+    Asking the driver for a GPU's identity would open a context on it.
+    """
     view = str(plan.rank) if any(name in os.environ for name in _GPUS_PER_TASK) else ""
     with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
         view += file.read() + os.readlink("/proc/self/ns/mnt")

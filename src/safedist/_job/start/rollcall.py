@@ -25,11 +25,10 @@ from ..._findings.report import Report
 from ..._findings.startup import roll_call
 from ..._findings.startup.checkin import CheckIn, Problem
 from ..._findings.startup.compare import find_problems, refusal
-from ..._findings.startup.roll_call import outdated
 from ..watchdog.rounds import post_state
 
 #: After a contradiction, the time for the remaining ranks to come and hear of it.
-_STRAGGLERS = 6.0
+_TIME_FOR_LATE_RANKS = 6.0
 #: The time to check in that ranks get even after the timeout, since rank 0 may be the late one.
 _SHORTEST_CALL = 2.0
 #: After its own timeout, how long a rank waits to hear from rank 0 who is missing.
@@ -38,87 +37,11 @@ ANSWER_GRACE = 3.0
 _own_jobs: set[str] = set()
 
 
-class Attendance:
-    """Opens an epoch, and owns its check-ins. It runs on rank 0's roll call thread."""
-
-    def __init__(self, client: StoreClient, leader: CheckIn) -> None:
-        self._client = client
-        self.epoch = client.add("epoch")
-        self._opened_at = client.clock.now()
-        self._by_ticket = {0: leader}
-        self._news: list[str] = []
-        #: The check-ins of this attempt, and those of processes left over from an earlier one.
-        self.current: list[CheckIn] = [leader]
-        self.leftovers: set[CheckIn] = set()
-
-    @property
-    def age(self) -> float:
-        return self._client.clock.now() - self._opened_at
-
-    def collect(self) -> None:
-        for ticket in range(1, self._client.read_counter(f"{self.epoch}/tickets") + 1):
-            if ticket in self._by_ticket:
-                continue
-            if fields := self._client.get_if_published(f"{self.epoch}/in/{ticket}"):
-                self._by_ticket[ticket] = decode(CheckIn, fields)
-        self.leftovers = outdated(list(self._by_ticket.values()))
-        self.current = [c for c in self._by_ticket.values() if c not in self.leftovers]
-
-    def is_superseded(self) -> bool:
-        return self._client.read_counter("epoch") != self.epoch
-
-    def has_anyone_given_up(self) -> bool:
-        return self._client.read_counter(f"{self.epoch}/gave-up") > 0
-
-    def announce(self, obstacle: str) -> None:
-        """Tell the waiting ranks what holds things up, and the leftovers that they are such."""
-        news = [obstacle, self.outdated_tickets()]
-        if news != self._news and self.age > 1:
-            self._news = news
-            self._client.publish(f"{self.epoch}/news", news)
-
-    def is_complete(self) -> bool:
-        return len(self.current) >= max(c.world_size for c in self.current)
-
-    def missing_ranks(self) -> set[int]:
-        return set(range(self._by_ticket[0].world_size)) - {c.rank for c in self.current}
-
-    def tickets(self) -> str:
-        return pack_ranks(self._by_ticket)
-
-    def outdated_tickets(self) -> str:
-        return pack_ranks(ticket for ticket, c in self._by_ticket.items() if c in self.leftovers)
-
-    def has_certain_problem(self) -> bool:
-        return any(p.certain for c in self.current if c.setup for p in c.setup.problems)
-
-    def is_crowded(self) -> bool:
-        """Whether several ranks would share a first GPU unless they are moved."""
-        first_gpus = Counter(
-            (c.host, c.on_first_gpu_of) for c in self.current if c.on_first_gpu_of is not None
-        )
-        return any(count > 1 for count in first_gpus.values())
-
-    def hosts_by_key(self) -> dict[str, dict[str, str]]:
-        """Each host's packed ranks. Two hosts can have the same key."""
-        ranks: dict[str, list[int]] = defaultdict(list)
-        for check_in in self.current:
-            ranks[check_in.host].append(check_in.rank)
-        hosts: dict[str, dict[str, str]] = defaultdict(dict)
-        for host, on_host in ranks.items():
-            hosts[host_key(host)][host] = pack_ranks(on_host)
-        return hosts
-
-
-def host_key(host: str) -> str:
-    return f"host/{file_name(host)}"
-
-
 @dataclass
 class RollCallResult:
     """Rank 0's answer to one epoch, as it is stored. With a `report`, the job must not start."""
 
-    #: The tickets that it is for, and those among them that belong to an earlier attempt.
+    #: The tickets that this answer is for, and those among them of an earlier attempt.
     tickets: str
     outdated: str = ""
     token: str = ""
@@ -178,11 +101,11 @@ class RollCall:
         return self._clock.now() - self._began
 
     def attend(self, client: StoreClient, may_lead: bool) -> RollCallResult | None:
-        """Returns None if no answer came in time."""
+        """Take part, and return rank 0's answer. Returns None if none came in time."""
         answer = self._take_part(client, may_lead and self._me.rank == 0)
         if answer is not None and answer.report is None:
             _own_jobs.add(answer.token)
-            hosts = self._client_for(answer.token).get_existing(host_key(self._me.host))
+            hosts = self._client_for(answer.token).get_existing(_host_key(self._me.host))
             answer.on_host = sorted(unpack_ranks(hosts[self._me.host]))
         return answer
 
@@ -191,10 +114,10 @@ class RollCall:
         return answer or self._follow(client, leads)
 
     def _lead(self, client: StoreClient) -> RollCallResult | None:
-        """Returns None if another process has opened a newer epoch: it claims rank 0 too."""
+        """Call the roll. Returns None if another process claims rank 0 with a newer epoch."""
         attendance, called_again_at = None, float("-inf")
         while not self.is_abandoned:
-            attendance = attendance or Attendance(client, self._me)
+            attendance = attendance or _Attendance(client, self._me)
             attendance.collect()
             if attendance.is_superseded():
                 return None
@@ -203,7 +126,7 @@ class RollCall:
                 client.publish(f"{attendance.epoch}/answer", RollCallResult(tickets=""))
                 return self._left_over()
             report = roll_call.contradiction(attendance.current)
-            if report and self.waited - called_again_at > 2 * _STRAGGLERS:
+            if report and self.waited - called_again_at > 2 * _TIME_FOR_LATE_RANKS:
                 # One of the two may have died since it checked in, so call the roll again.
                 attendance, called_again_at = None, self.waited
                 continue
@@ -216,15 +139,15 @@ class RollCall:
             self._clock.sleep(pause_after(attendance.age) / 4)
         return None
 
-    def _is_time_to_answer(self, attendance: Attendance, has_failed: bool) -> bool:
-        if attendance.is_complete() or (has_failed and attendance.age > _STRAGGLERS):
+    def _is_time_to_answer(self, attendance: _Attendance, has_failed: bool) -> bool:
+        if attendance.is_complete() or (has_failed and attendance.age > _TIME_FOR_LATE_RANKS):
             return True
         if attendance.age <= _SHORTEST_CALL:
             return False
         return self.waited >= self._timeout or attendance.has_anyone_given_up()
 
     def _answer(
-        self, client: StoreClient, attendance: Attendance, report: Report | None
+        self, client: StoreClient, attendance: _Attendance, report: Report | None
     ) -> RollCallResult:
         me, token, problems = self._me, secrets.token_hex(6), _problems(attendance)
         if report is None and not attendance.is_complete():
@@ -306,6 +229,78 @@ class RollCall:
         return RollCallResult(tickets="", report=roll_call.left_over(self._me))
 
 
+class _Attendance:
+    """Opens an epoch, and owns its check-ins. It runs on rank 0's roll call thread."""
+
+    def __init__(self, client: StoreClient, leader: CheckIn) -> None:
+        self._client = client
+        self.epoch = client.add("epoch")
+        self._opened_at = client.clock.now()
+        self._by_ticket = {0: leader}
+        self._news: list[str] = []
+        #: The check-ins of this attempt, and those of processes left over from an earlier one.
+        self.current: list[CheckIn] = [leader]
+        self.leftovers: set[CheckIn] = set()
+
+    @property
+    def age(self) -> float:
+        return self._client.clock.now() - self._opened_at
+
+    def collect(self) -> None:
+        for ticket in range(1, self._client.read_counter(f"{self.epoch}/tickets") + 1):
+            if ticket in self._by_ticket:
+                continue
+            if fields := self._client.get_if_published(f"{self.epoch}/in/{ticket}"):
+                self._by_ticket[ticket] = decode(CheckIn, fields)
+        self.leftovers = roll_call.outdated(list(self._by_ticket.values()))
+        self.current = [c for c in self._by_ticket.values() if c not in self.leftovers]
+
+    def is_superseded(self) -> bool:
+        return self._client.read_counter("epoch") != self.epoch
+
+    def has_anyone_given_up(self) -> bool:
+        return self._client.read_counter(f"{self.epoch}/gave-up") > 0
+
+    def announce(self, obstacle: str) -> None:
+        """Tell the waiting ranks what holds things up, and which tickets are outdated."""
+        news = [obstacle, self.outdated_tickets()]
+        if news != self._news and self.age > 1:
+            self._news = news
+            self._client.publish(f"{self.epoch}/news", news)
+
+    def is_complete(self) -> bool:
+        return len(self.current) >= max(c.world_size for c in self.current)
+
+    def missing_ranks(self) -> set[int]:
+        return set(range(self._by_ticket[0].world_size)) - {c.rank for c in self.current}
+
+    def tickets(self) -> str:
+        return pack_ranks(self._by_ticket)
+
+    def outdated_tickets(self) -> str:
+        return pack_ranks(ticket for ticket, c in self._by_ticket.items() if c in self.leftovers)
+
+    def has_certain_problem(self) -> bool:
+        return any(p.certain for c in self.current if c.setup for p in c.setup.problems)
+
+    def is_crowded(self) -> bool:
+        """Whether several ranks would share a first GPU unless they are moved."""
+        first_gpus = Counter(
+            (c.host, c.on_first_gpu_of) for c in self.current if c.on_first_gpu_of is not None
+        )
+        return any(count > 1 for count in first_gpus.values())
+
+    def hosts_by_key(self) -> dict[str, dict[str, str]]:
+        """Each host's packed ranks. Two hosts can have the same key."""
+        ranks: dict[str, list[int]] = defaultdict(list)
+        for check_in in self.current:
+            ranks[check_in.host].append(check_in.rank)
+        hosts: dict[str, dict[str, str]] = defaultdict(dict)
+        for host, on_host in ranks.items():
+            hosts[_host_key(host)][host] = pack_ranks(on_host)
+        return hosts
+
+
 class _MissedJob:
     """A roll call that closed without this process. Its job may be running, or long dead.
 
@@ -335,6 +330,10 @@ def wait_for_readers(client: StoreClient, answer: RollCallResult) -> None:
         client.wait_for_count(key, readers, 2.5)
 
 
+def _host_key(host: str) -> str:
+    return f"host/{file_name(host)}"
+
+
 def _unread_answer(client: StoreClient, ticket: _Ticket) -> RollCallResult | None:
     if not ticket.epoch or ticket.missed is not None:
         return None
@@ -342,15 +341,15 @@ def _unread_answer(client: StoreClient, ticket: _Ticket) -> RollCallResult | Non
     return decode(RollCallResult, posted) if posted else None
 
 
-def _write_first_keys(attempt: StoreClient, attendance: Attendance) -> None:
-    """So that ranks can read every state, and their host's ranks, without asking if they exist."""
+def _write_first_keys(attempt: StoreClient, attendance: _Attendance) -> None:
+    """Post each rank's state and each host's ranks, so that readers know those keys to exist."""
     for check_in in attendance.current:
         post_state(attempt, 0, Snapshot(check_in.rank, check_in.host, check_in.pid))
     for key, hosts in attendance.hosts_by_key().items():
         attempt.set(key, hosts)
 
 
-def _problems(attendance: Attendance) -> list[Problem]:
+def _problems(attendance: _Attendance) -> list[Problem]:
     with log.guard("compare the ranks' settings"):
         return find_problems(attendance.current, attendance.is_crowded())
     return []

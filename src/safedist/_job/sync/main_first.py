@@ -1,4 +1,4 @@
-"""main_first."""
+"""main_first: a block that one rank runs before the others, with its waits on the store."""
 
 from __future__ import annotations
 
@@ -63,14 +63,13 @@ class _Turn:
     def __init__(self, group_store: GroupStore, timeout: float | None, per_node: bool) -> None:
         self._store, self._client = group_store, group_store.client()
         self._timeout = timeout or group_store.job_timeout()
-        self.is_first, self._first, circle = _find_first(per_node)
+        self.is_first, self._first, self._followers = _find_first(per_node)
         self._key, self._previous = group_store.next_key(MAIN_FIRST)
-        self._circle = circle
 
     def await_first(self) -> None:
         if self.is_first:
             return
-        signs = f"{self._key}/{self._circle}", f"{self._key}/failure?"
+        signs = f"{self._key}/{self._followers}", f"{self._key}/failure?"
         try:
             with self._store.waiting(MAIN_FIRST, self._timeout, self._first) as wait_until:
                 wait_until(lambda: any(map(self._client.read_counter, signs)))
@@ -106,7 +105,7 @@ class _Turn:
     def _release(self) -> None:
         if self.is_first:
             with self._store.waiting(MAIN_FIRST, self._timeout):
-                self._client.add(f"{self._key}/{self._circle}")
+                self._client.add(f"{self._key}/{self._followers}")
 
     def _leave(self, stays: bool) -> None:
         # The next collective would have waited for the job's timeout, so this never allows less.
@@ -114,7 +113,7 @@ class _Turn:
         if self._store.meet(END_OF_MAIN_FIRST, timeout, stays):
             self._client.discard(f"{self._previous}/failure?")
         if self.is_first and stays:
-            self._client.discard(f"{self._key}/{self._circle}")
+            self._client.discard(f"{self._key}/{self._followers}")
 
 
 def _find_first(per_node: bool) -> tuple[bool, int | None, str]:

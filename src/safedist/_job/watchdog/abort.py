@@ -62,7 +62,7 @@ class Aborter:
                     time.sleep(0.5)
 
     def put_off_alarm(self) -> None:
-        """SIGTERM has set it, and it would cut the hooks short."""
+        """Put off the alarm that SIGTERM has set, which would cut the hooks short."""
         signal.alarm(int(self._budget) + 15)
 
     def abort(self, report: Report, only_children: Collection[int] | None = None) -> NoReturn:
@@ -73,7 +73,7 @@ class Aborter:
         _exit(ABORT_CODE)
 
     def run_hooks(self, report: Report) -> None:
-        """For a process that goes on. A hook that never gives up the GIL still ends it."""
+        """Run the hooks in a process that goes on. One that never gives up the GIL ends it."""
         self._arm_last_resort()
         self._hooks.run(report)
         if not self._ending.locked():
@@ -118,7 +118,7 @@ class Aborter:
             self._remove_black_box()
 
     def _arm_last_resort(self) -> None:
-        """This timer needs no GIL. It exits with code 1, and only if the rest hangs."""
+        """Start a timer that needs no GIL. It exits with code 1, and only if the rest hangs."""
         with log.guard("arm the last-resort exit"):
             # It writes stacks first, and stderr may be the very thing that hangs.
             nowhere = os.open(os.devnull, os.O_WRONLY)

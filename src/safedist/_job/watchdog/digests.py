@@ -46,7 +46,7 @@ class DigestCheck:
             self._check(min(due, key=lambda group: self._done.get(group.name, (0, 0.0))[1]))
 
     def finish(self) -> None:
-        """A script may end sooner after a mismatch than the next step would come."""
+        """Compare what is left, since a script may end before the next step would come."""
 
         def is_through() -> bool:
             for group in self._due():
@@ -65,7 +65,7 @@ class DigestCheck:
         ]
 
     def _settled(self, group: Group) -> int:
-        """A call that still blocks is the watchdog's business."""
+        """How many of the group's calls have returned. One that blocks is left to the watchdog."""
         calls = self._recorder.open_calls()
         inside = [c.number - 1 for c in calls if c.group is group and c.site.signature]
         return min([group.calls, *inside])
@@ -108,7 +108,7 @@ class DigestCheck:
         return agreed
 
     def _explain(self, group: Group, numbers: range) -> str:
-        """The digests agree before the calls with these `numbers`, and differ after them."""
+        """Word a mismatch. The digests agree before the calls with these `numbers`, not after."""
         posted = self._client.get_existing(f"digests/{group.name}/firsts")
         theirs = {s: (n, frame and decode(Frame, frame)) for s, (n, frame) in posted.items()}
         firsts = {group.members[0]: theirs, self._rank: group.firsts}

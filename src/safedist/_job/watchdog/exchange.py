@@ -115,7 +115,7 @@ class Exchange:
         result.handled.set()
 
     def submit(self, task: Callable[[], object]) -> threading.Event:
-        """Have store calls made, and read the event counter more often for a while."""
+        """Run `task` on the store thread, and read the event counter more often for a while."""
         self._hurried_at = self.client.clock.now()
         return self._worker.submit(task)
 
@@ -149,7 +149,7 @@ class Exchange:
             self.on_idle()
 
     def _start_round(self, number: int) -> bool:
-        """Returns whether this rank is its judge, which the first to ask for it is."""
+        """Start the round. Returns whether this rank is its judge, as the first to ask is."""
         client = self.client
         is_judge = client.add(f"judge/{number}") == 1
         # The judge announces it. If it has died since, one of those that lost to it does.

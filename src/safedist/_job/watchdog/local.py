@@ -24,7 +24,7 @@ from .notices import Notices
 from .policy import EndingPolicy
 from .reporter import Reporter
 
-#: Long enough for the neighbours to notice the loss too, and to put their stacks in their boxes.
+#: The wait before judging, in which the neighbours notice the loss and record their stacks.
 _HEAD_START = 1.5
 _LONGEST_ROUND = 30.0
 _WARN_AFTER = 5.0

@@ -1,4 +1,4 @@
-"""Saying that a wait is long, and that it has ended, without saying so every epoch."""
+"""Telling of trouble that is short of a failure, once for each topic and not in every epoch."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _MUCH_LONGER = 1.5
 
 
 @dataclass
-class _LongWait:
-    """One that this rank is part of."""
+class _CurrentWait:
+    """A long wait that this rank is part of."""
 
     notice: WaitNotice
     began: float
@@ -49,7 +49,7 @@ class Notices:
         self._publisher, self._timeout, self._may_abort = publisher, timeout, may_abort
         self._warnings, self._clock, self._pass_on = warnings, clock, pass_on
         self._passed_on: set[str] = set()
-        self._current: _LongWait | None = None
+        self._current: _CurrentWait | None = None
         self._longest: dict[str, float] = {}
         self._teardown_began: float | None = None
         self._has_announced_lost_store = False
@@ -57,9 +57,9 @@ class Notices:
         self._put_off: tuple[str | None, float] = None, 0.0
 
     def announce(self, verdict: Verdict, own: Snapshot) -> None:
-        """Whatever in a verdict is short of a failure."""
+        """Tell whatever in a verdict is short of a failure."""
         if verdict.notice and own.rank in unpack_ranks(verdict.notice.involved):
-            self._consider(verdict.notice, own)
+            self._consider_wait(verdict.notice, own)
         if likely := verdict.suspicion:
             task = f"suspicion {likely.kind} {verdict.suspected_places}"
             text = notice.suspicion(likely)
@@ -80,7 +80,7 @@ class Notices:
         self._tell(f"shortage {sign.kind}", "shortage", text, resource=sign.kind)
 
     def consider_put_off(self, put_off: Announcement | None, occasion: str) -> None:
-        """Told only if it lasts, since a rank is often just about to join the others."""
+        """Say what puts off the end, if that lasts: a rank is often about to join the others."""
         topic, now = put_off.topic if put_off else None, self._clock.now()
         if topic != self._put_off[0]:
             self._put_off = topic, now
@@ -96,7 +96,7 @@ class Notices:
             self._publisher.say_once("lost the store", "store-lost", notice.LOST_STORE)
 
     def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:
-        """A destroy may wait for the `running` ranks of its host, with no timeout and no fault."""
+        """Tell of a slow destroy. It may wait for its host's `running` ranks, with no timeout."""
         now = self._clock.now()
         self._teardown_began = self._teardown_began or now
         waited = now - self._teardown_began
@@ -121,31 +121,31 @@ class Notices:
             self._publisher.say(lambda: log.info("wait-ended", text, seconds=round(lasted, 1)))
 
     def forget_wait(self) -> None:
-        """It has turned into a failure."""
+        """Drop the long wait without a word, since it has turned into a failure."""
         self._current = None
 
     def _tell(self, topic: str, event: str, text: str, **fields: object) -> bool:
-        """Returns whether this rank has printed it for its node."""
+        """Print a notice, and pass it on. Returns whether this rank has printed it for its node."""
         if topic not in self._passed_on:
             self._passed_on.add(topic)
             summary, *details = redact(text).splitlines()
             self._pass_on(topic, Notice(event, summary, details))
         return self._publisher.say_once(topic, event, text, **fields)
 
-    def _consider(self, notice: WaitNotice, own: Snapshot) -> None:
-        if self._current is None or self._current.notice.place != notice.place:
-            began = self._clock.now() - notice.seconds
-            self._current = _LongWait(notice, began, _keys(own.waits, notice.group))
-        current, usual = self._current, self._longest.get(notice.place, 0.0)
-        if current.is_announced or notice.seconds < usual * _MUCH_LONGER:
+    def _consider_wait(self, wait: WaitNotice, own: Snapshot) -> None:
+        if self._current is None or self._current.notice.place != wait.place:
+            began = self._clock.now() - wait.seconds
+            self._current = _CurrentWait(wait, began, _keys(own.waits, wait.group))
+        current, usual = self._current, self._longest.get(wait.place, 0.0)
+        if current.is_announced or wait.seconds < usual * _MUCH_LONGER:
             return
         current.is_announced = True
-        warnings = self._warnings() if notice.advice else []
+        warnings = self._warnings() if wait.advice else []
         current.is_announced_by_this_rank = self._tell(
-            f"notice {notice.place} {notice.position}",
+            f"notice {wait.place} {wait.position}",
             "long-wait",
-            long_wait(notice, self._may_abort, warnings),
-            seconds=round(notice.seconds, 1),
+            long_wait(wait, self._may_abort, warnings),
+            seconds=round(wait.seconds, 1),
         )
 
 

@@ -15,9 +15,9 @@ from ..._findings.pace.probe import OwnPace
 from ..._findings.pace.slowdown import Past
 from ..._findings.pace.stragglers import Stragglers, find_stragglers, largest_excess, largest_pause
 
-#: Reading a rank's pace takes the judge a few thousandths of this.
+#: The time between comparisons, for each rank. Reading its pace takes a few thousandths of this.
 _SECONDS_PER_RANK = 0.1
-#: No more at once, so that the judge is never late for a round.
+#: The most paces that the judge reads in one step, so that it is never late for a round.
 _READ_AT_ONCE = 128
 _CLEARLY_WORSE = 0.2
 _MOST_NOTICES = 5
@@ -36,7 +36,7 @@ class PaceCheck:
     ) -> None:
         self._client, self._rank, self._world_size = client, rank, world_size
         self._own, self._announce = own, announce
-        # Rank 0 has enough to do.
+        # The last rank judges, since rank 0 has enough to do.
         self._is_judge = rank == world_size - 1
         self._slices_apart = math.ceil(world_size * _SECONDS_PER_RANK / own.timeline.slice_seconds)
         self._due, self._posts = BLOCKS, 0

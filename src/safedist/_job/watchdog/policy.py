@@ -21,7 +21,7 @@ _LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
 _TEARDOWNS_TURN = 8.0
 
 
-class Look(NamedTuple):
+class OwnState(NamedTuple):
     """What the watchdog has just seen of its own rank."""
 
     status: Snapshot
@@ -41,7 +41,7 @@ class EndingPolicy:
         self.forget()
 
     def forget(self) -> None:
-        """The job has recovered."""
+        """Start afresh, as when the job has recovered."""
         #: When safedist began to end the job.
         self.ending_since: float | None = None
         #: Whether some rank has failed, and all that have met an error are through with it.
@@ -68,7 +68,7 @@ class EndingPolicy:
             self._last_at = min(self._last_at, now)
 
     def waits_to_end(self, waits: Sequence[Wait]) -> list[Wait]:
-        """Each is returned once: when its time has come, or when this rank's launcher would act."""
+        """Return each wait once: when its time has come, or when this rank's launcher would act."""
         is_last = self._last_at < math.inf
         found = [
             wait
@@ -79,7 +79,7 @@ class EndingPolicy:
         self._ended.update(wait.key for wait in found)
         return found
 
-    def must_exit(self, now: float, look: Look) -> bool:
+    def must_exit(self, now: float, look: OwnState) -> bool:
         """Whether this rank is ended from outside its script, since no error will end it."""
         if self.ending_since is None:
             return False
@@ -98,7 +98,7 @@ class EndingPolicy:
             now, look, since + _TEARDOWNS_TURN * (status.phase == Phase.LEAVING)
         )
 
-    def must_send_sigterm(self, now: float, look: Look) -> bool:
+    def must_send_sigterm(self, now: float, look: OwnState) -> bool:
         """True once, for a rank that is ended last and whose script may save on that signal."""
         is_due = look.handles_sigterm and self._signalled_at == math.inf
         if is_due and self._is_left_over(now, look, self._last_at + _LAUNCHERS_TURN):
@@ -106,7 +106,7 @@ class EndingPolicy:
             return True
         return False
 
-    def _is_left_over(self, now: float, look: Look, since: float) -> bool:
+    def _is_left_over(self, now: float, look: OwnState, since: float) -> bool:
         """Whether the script still runs, with no error that would end it and nothing to write."""
         if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
@@ -123,7 +123,7 @@ def _holds(wait: Wait) -> bool:
 
 
 def _is_torch_late(wait: Wait) -> bool:
-    """Its error is due one margin after the timeout."""
+    """Whether torch's error, which is due one margin after the timeout, is long overdue."""
     if wait.timeout is None or not wait.cannot_be_dropped:
         return False
     return wait.seconds > wait.timeout + 3 * margin_for(wait.timeout)

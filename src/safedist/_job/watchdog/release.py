@@ -38,7 +38,7 @@ class Releaser:
         return bool(is_on_store and not is_split) or bool(group and group.traits.raises_errors)
 
     def release(self, wait: Wait) -> None:
-        """Only for a wait that `raises`. NCCL's own is left to torch, and never cancelled."""
+        """End a wait that `raises`. One of NCCL's is left to torch, and never cancelled."""
         group = self._recorder.groups.by_name.get(wait.group)
         if wait.op in _MAKING_A_GROUP:
             self._disconnect_from_store(wait)
@@ -53,12 +53,12 @@ class Releaser:
         return any((call.site.meeting, call.number) in self._meetings for call in calls)
 
     def has_script_missed_error(self) -> bool:
-        """Only `wait` raises. To a script that polls, an ended call looks like a completed one."""
+        """Whether the script has polled an ended call, which looks done: only `wait` raises."""
         call = self._recorder.polled_failure
         return call is not None and call.state == ISSUED
 
     def close_unused_groups(self) -> None:
-        """For a rank that stays after its script's end, when its exit would have closed them."""
+        """Close gloo's idle groups, as the exit would have, in a rank that stays after its end."""
         in_use = {call.group for call in self._recorder.open_calls()}
         for group in self._recorder.groups.all():
             if group.backend == "gloo" and group not in in_use and group.has_awaited_all:
@@ -75,7 +75,7 @@ class Releaser:
                 groups.close(process_group)
 
     def _disconnect_from_store(self, wait: Wait) -> None:
-        """A group that is being made has no connections yet, and waits for a key of the store."""
+        """End the wait of a group that is being made: it has no connections, and awaits a key."""
         threads = (c.thread for c in self._recorder.open_calls() if c.site.meeting == wait.meeting)
         for thread in threads:
             call = syscalls.syscall_of(os.getpid(), native_id_of(thread))

@@ -22,78 +22,8 @@ from ..sinks.publisher import Publisher
 from .exchange import Exchange, RoundResult
 from .policy import EndingPolicy
 
-_PATIENCE = 1.0
-
+_DUMP_PATIENCE = 1.0
 _VERDICT_PATIENCE, _OTHER_REPORTS_PATIENCE = 12.0, 4.0
-
-
-class AbortDelay:
-    """Only for a process whose backend has failed, and which torch is about to abort.
-
-    torch's hook for that takes the GIL, so with the GIL held the abort would never come. libc's
-    sleep(), as the handler of SIGABRT, is called with the signal's number and sleeps for 6 s.
-    """
-
-    def __init__(self) -> None:
-        self._sleep = ctypes.cast(ctypes.CDLL(None).sleep, ctypes.c_void_p).value
-        self._replaced: int | None = None
-
-    def begin(self) -> None:
-        if get_handler(signal.SIGABRT) != self._sleep:
-            self._replaced = set_handler(signal.SIGABRT, self._sleep)
-
-    def end(self) -> None:
-        if get_handler(signal.SIGABRT) == self._sleep:
-            set_handler(signal.SIGABRT, self._replaced)
-
-
-class Dumps:
-    """Owns the state that was written last. It runs on the thread that reports or aborts."""
-
-    def __init__(
-        self,
-        publisher: Publisher,
-        neighbours: Neighbours,
-        groups: GroupRegistry,
-        background: Background,
-    ) -> None:
-        self._publisher, self._neighbours = publisher, neighbours
-        self._groups, self._background = groups, background
-        self._own: Snapshot | None = None
-
-    def write_states(self, report: Report, own: Snapshot) -> None:
-        """This rank's, and those of the neighbours that cannot write their own."""
-        self._publisher.dump(own)
-        self._own = own
-        for rank, neighbour in self._neighbours.with_presence(
-            Presence.DEAD, Presence.SILENT
-        ).items():
-            if not neighbour.left_in_order():
-                self._publisher.dump(neighbour.snapshot())
-                self._publisher.write_error_file(report, rank, neighbour.error_file)
-        if not self._groups.has_device_group():
-            self._write_flight_recorder()
-
-    def write_devices(self) -> None:
-        """Each of these can hang with the GIL held: only under the last-resort exit."""
-        if self._groups.has_device_group():
-            self._write_flight_recorder()
-        own, gpu = self._own, self._groups.gpu_in_use()
-        if own is not None and gpu is not None:
-            self._background.attempt("memory", lambda: self._write_memory(own, gpu), _PATIENCE)
-
-    def _write_flight_recorder(self) -> None:
-        recorded = [group for group in self._groups.all() if group.traits.recorder]
-        if recorded:
-            # On a job that uses both, torchfrtrace is wanted for the device's backend.
-            name = min(recorded, key=lambda group: group.waits_on_host).traits.recorder
-            self._background.attempt(
-                "trace", lambda: self._publisher.keep_trace(flight_recorder.dump(name)), _PATIENCE
-            )
-
-    def _write_memory(self, own: Snapshot, gpu: int) -> None:
-        facts = {**own.facts, "device_memory": cuda.device_memory(gpu)}
-        self._publisher.dump(dataclasses.replace(own, facts=facts))
 
 
 class Reporter:
@@ -117,13 +47,13 @@ class Reporter:
         self.occasion = ""
         self._result: RoundResult | None = None
         self._progress_at_report = 0
-        self._abort_delay = AbortDelay()
+        self._abort_delay = _AbortDelay()
         self._lock = threading.Lock()
         self._is_closed = False
 
     @property
     def has_failed(self) -> bool:
-        """A model mismatch does not count: the script may have caught it."""
+        """Whether a failure stands. A model mismatch is none: the script may have caught it."""
         return self.report is not None and self.report.kind != kinds.MODEL_MISMATCH
 
     def publish(
@@ -144,7 +74,7 @@ class Reporter:
             return self.report
 
     def retract_if_recovered(self, waits: Sequence[Wait]) -> None:
-        """A later failure then gets a report of its own."""
+        """Withdraw the report if the job has gone on, so that a later failure gets its own."""
         if self.report is None or self.report.kind in kinds.FINAL or is_held(waits):
             return
         if self._observer.progress > self._progress_at_report + 2:
@@ -188,13 +118,87 @@ class Reporter:
         self._abort_delay.end()
 
 
+class Dumps:
+    """Writes the files that follow a report. It runs on the thread that reports or aborts."""
+
+    def __init__(
+        self,
+        publisher: Publisher,
+        neighbours: Neighbours,
+        groups: GroupRegistry,
+        background: Background,
+    ) -> None:
+        self._publisher, self._neighbours = publisher, neighbours
+        self._groups, self._background = groups, background
+        self._own: Snapshot | None = None
+
+    def write_states(self, report: Report, own: Snapshot) -> None:
+        """Write this rank's state, and those of the neighbours that cannot write their own."""
+        self._publisher.dump(own)
+        self._own = own
+        for rank, neighbour in self._neighbours.with_presence(
+            Presence.DEAD, Presence.SILENT
+        ).items():
+            if not neighbour.left_in_order():
+                self._publisher.dump(neighbour.snapshot())
+                self._publisher.write_error_file(report, rank, neighbour.error_file)
+        if not self._groups.has_device_group():
+            self._write_flight_recorder()
+
+    def write_devices(self) -> None:
+        """Write the devices' traces and memory.
+
+        Reading those can hang with the GIL held, so call this only under the last-resort exit.
+        """
+        if self._groups.has_device_group():
+            self._write_flight_recorder()
+        own, gpu = self._own, self._groups.gpu_in_use()
+        if own is not None and gpu is not None:
+            self._background.attempt("memory", lambda: self._write_memory(own, gpu), _DUMP_PATIENCE)
+
+    def _write_flight_recorder(self) -> None:
+        recorded = [group for group in self._groups.all() if group.traits.recorder]
+        if recorded:
+            # On a job that uses both, torchfrtrace is wanted for the device's backend.
+            name = min(recorded, key=lambda group: group.waits_on_host).traits.recorder
+            self._background.attempt(
+                "trace",
+                lambda: self._publisher.keep_trace(flight_recorder.dump(name)),
+                _DUMP_PATIENCE,
+            )
+
+    def _write_memory(self, own: Snapshot, gpu: int) -> None:
+        facts = {**own.facts, "device_memory": cuda.device_memory(gpu)}
+        self._publisher.dump(dataclasses.replace(own, facts=facts))
+
+
+class _AbortDelay:
+    """Puts off the abort that torch begins once a backend has failed, so that the report is made.
+
+    torch's hook for that takes the GIL, so with the GIL held the abort would never come. libc's
+    sleep(), as the handler of SIGABRT, is called with the signal's number and sleeps for 6 s.
+    """
+
+    def __init__(self) -> None:
+        self._sleep = ctypes.cast(ctypes.CDLL(None).sleep, ctypes.c_void_p).value
+        self._replaced: int | None = None
+
+    def begin(self) -> None:
+        if get_handler(signal.SIGABRT) != self._sleep:
+            self._replaced = set_handler(signal.SIGABRT, self._sleep)
+
+    def end(self) -> None:
+        if get_handler(signal.SIGABRT) == self._sleep:
+            set_handler(signal.SIGABRT, self._replaced)
+
+
 def is_held(waits: Sequence[Wait]) -> bool:
-    """Where the host runs ahead, calls return although none completes."""
+    """Whether a call is unfinished or broken. On a GPU, calls return although none completes."""
     return any(wait.is_unfinished or wait.evidence == Evidence.BROKEN for wait in waits)
 
 
 def _is_regrouping(report: Report) -> bool:
-    """The job goes on, and the agent has said why its workers stop."""
+    """Whether the agent stops its workers only to start them again, and has said so itself."""
     return report.kind == kinds.TERMINATED and any(s["signal"] == REGROUPING for s in report.ranks)
 
 

@@ -12,7 +12,7 @@ from ..._core.snapshot import Evidence, Snapshot, Wait
 from ..._findings.idle.stalls import OUTLASTS_A_LOOK, all_idle_notice_after, idle_notice_after
 from ..._findings.verdict import Verdict
 
-#: Most waits are over by now, so a departure matters only to those that are not.
+#: Most waits are over at this age, so a departure matters only to older ones.
 _WORTH_ASKING = 0.5
 #: A wait this old may be part of a mismatch or a deadlock, so it gets an early look.
 _WORTH_A_LOOK = 0.8
@@ -71,7 +71,10 @@ class RoundSchedule:
         )
 
     def is_idleness_news(self, idle: float, usual_step: float, stall_timeout: float | None) -> bool:
-        """At each mark, and then ever more rarely: others may have come to wait meanwhile."""
+        """Whether idleness deserves a round: at each mark, and then ever more rarely.
+
+        The later rounds are for other ranks, which may have come to wait meanwhile.
+        """
         seen = self._idle_seen = self._idle_seen if idle >= self._idle_seen else 0.0
         if idle == seen:
             return False
@@ -83,7 +86,7 @@ class RoundSchedule:
         return any(seen < mark <= idle for mark in marks)
 
     def _is_new_silence(self, silence: float) -> bool:
-        """That neighbour may wait with the GIL held, and so be unable to ask for itself."""
+        """Whether to ask for a silent neighbour, which may wait with the GIL held and so cannot."""
         self._silence_seen = min(self._silence_seen, silence)
         if silence < max(notice_after(self._timeout), 2 * self._silence_seen):
             return False
@@ -91,7 +94,7 @@ class RoundSchedule:
         return True
 
     def _is_time_to_recheck(self, now: float, waits: Sequence[Wait]) -> bool:
-        """Another rank's wait has run out, unless this rank has moved since the last round."""
+        """Whether another rank's wait has run out, and this rank has not moved since the round."""
         if now < self._recheck_at:
             return False
         self._recheck_at = math.inf
@@ -116,7 +119,10 @@ class RoundSchedule:
 
 
 def _has_passed_a_mark(wait: Wait, seen: float, is_firmer: bool) -> bool:
-    """Since its age was `seen`: its timeout, or the time for a notice or a doubling of that."""
+    """Whether the wait has passed a mark since its age was `seen`.
+
+    The marks are its timeout, the time for a notice, and each doubling of that.
+    """
     if wait.timeout is not None and wait.has_expired:
         return seen < wait.timeout or (is_firmer and wait.seconds > 2 * seen)
     mark = notice_after(wait.timeout)
@@ -126,7 +132,7 @@ def _has_passed_a_mark(wait: Wait, seen: float, is_firmer: bool) -> bool:
 
 
 def _looks_deserved(wait: Wait) -> int:
-    """One for what can be proved, and a later one for a deadlock that is only likely."""
+    """How many early rounds a wait gets: one for a proof, and one for a likely deadlock."""
     may_be_proved = wait.cannot_be_dropped and wait.seconds >= _WORTH_A_LOOK
     may_be_likely = (
         wait.evidence != Evidence.ISSUED and not wait.firm and wait.seconds >= LIKELY_AFTER

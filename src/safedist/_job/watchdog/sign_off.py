@@ -38,7 +38,7 @@ _SERVER_CLOSING = 0.5
 _AFTER_CONNECTIONS = 0.05
 
 
-class Ending(NamedTuple):
+class WayToLeave(NamedTuple):
     """One way to leave the job."""
 
     #: The longest that the rank stays because others need it.
@@ -50,10 +50,10 @@ class Ending(NamedTuple):
     begins_anew: bool = False
 
 
-HARD_EXIT = Ending(0.5)
-FAILURE = Ending(1.5)
-NEW_JOB = Ending(2.0, begins_anew=True)
-SHUTDOWN = Ending(2.0, ends_script=False)
+HARD_EXIT = WayToLeave(0.5)
+FAILURE = WayToLeave(1.5)
+NEW_JOB = WayToLeave(2.0, begins_anew=True)
+SHUTDOWN = WayToLeave(2.0, ends_script=False)
 
 
 class SignOff:
@@ -86,10 +86,10 @@ class SignOff:
         """Whether the script has had its time to crash or begin anew, since it departed."""
         return self._clock.now() - self._departed_at > _AFTERMATH
 
-    def success(self, timeout: float) -> Ending:
+    def success(self, timeout: float) -> WayToLeave:
         """The ending of a script that has finished."""
         is_needed = self._hosts_store or self._several_agents
-        return Ending(timeout if is_needed else 3.0, waits_for_other_agents=True)
+        return WayToLeave(timeout if is_needed else 3.0, waits_for_other_agents=True)
 
     def depart(self, still_waits: bool = False) -> threading.Event:
         """Post this rank's final state. The event is set when that is done.
@@ -123,16 +123,16 @@ class SignOff:
             return False
         began = self._clock.now()
         self._exchange.submit(task)
-        ending = Ending(_STRAGGLERS + _DETACHING)
+        ending = WayToLeave(_STRAGGLERS + _DETACHING)
         self.wait_until_unneeded(ending, lambda: self._has_error or is_someone_late())
         return self.may_exit.is_set()
 
-    def finish(self, ending: Ending, gives_up: Callable[[], bool] = lambda: False) -> bool:
+    def finish(self, ending: WayToLeave, gives_up: Callable[[], bool] = lambda: False) -> bool:
         """Leave in that way. Returns False if another rank still needs this one."""
         self.announce(ending)
         return self.wait_until_unneeded(ending, gives_up)
 
-    def announce(self, ending: Ending) -> None:
+    def announce(self, ending: WayToLeave) -> None:
         def task() -> None:
             self._pass("ended", self._exchange.rank)
             self._is_idle &= not ending.begins_anew
@@ -145,7 +145,7 @@ class SignOff:
             self._exchange.submit(task)
 
     def wait_until_unneeded(
-        self, ending: Ending, gives_up: Callable[[], bool] = lambda: False
+        self, ending: WayToLeave, gives_up: Callable[[], bool] = lambda: False
     ) -> bool:
         deadline = self._clock.now() + ending.linger
         while not self._clock.wait(self.may_exit, 0.05):

@@ -31,13 +31,14 @@ from .rounds import final_states
 
 #: While it waits, the asker posts its clock this often, and each rank reads it a few times.
 _TICK, _READINGS = 0.005, 5
-#: Of all ranks together, so that the answer of a large job stays within what `status` reads.
+#: Limits for all ranks together, so that a large job's answer stays within what `status` reads.
 _MOST_ARRIVALS, _MOST_PACES = 1 << 19, 2048
-#: The straggler that is asked about may be one that holds the GIL, and so answers late.
+#: The extra time for answers: the straggler in question may hold the GIL, and so answer late.
 _FOR_SLOW_RANKS = 6.0
-
+#: How often the server looks for requests.
 _PERIOD = 0.5
-_REMEMBERED = 16
+#: How many claims of requests stay in the store.
+_CLAIMS_KEPT = 16
 
 
 class StatusRound:
@@ -193,7 +194,7 @@ class StatusServer:
                 self._seen = {request, *(self._seen if len(self._seen) < 1024 else ())}
                 if self._round.claim(request):
                     self._claimed.append(request)
-                    if len(self._claimed) > _REMEMBERED:
+                    if len(self._claimed) > _CLAIMS_KEPT:
                         self._round.forget(self._claimed.popleft())
                     self._answer(os.path.join(folder, request))
 

@@ -20,7 +20,7 @@ from .abort import Aborter
 from .exchange import Exchange, RoundResult
 from .local import LocalJudge
 from .notices import Notices
-from .policy import EndingPolicy, Look
+from .policy import EndingPolicy, OwnState
 from .release import Releaser
 from .reporter import Reporter, is_held
 from .schedule import RoundSchedule
@@ -84,7 +84,7 @@ class Watchdog:
             self._notices.end_wait()
 
     def deliver(self, result: RoundResult) -> None:
-        """Any thread may call this."""
+        """Hand over a round's result. Any thread may call this."""
         self._results.append(result)
         self._wake.set()
 
@@ -190,7 +190,7 @@ class Watchdog:
         return self._schedule.is_idleness_news(idle, usual_step, observer.status.stall_timeout)
 
     def _awaits_end_of_others(self) -> bool:
-        """A rank that is killed, or has lost the store, holds no round to tell of its end."""
+        """Whether to ask again: a rank that is killed, or has lost the store, tells of no end."""
         since, now = self._policy.ending_since, self._clock.now()
         if since is None or self._observer.status.error:
             return False
@@ -200,7 +200,7 @@ class Watchdog:
         observer, rest = self._observer, self._rest.read()
         ending = self._policy.waits_to_end(waits)
         handles = self._signals.is_sigterm_the_scripts()
-        look = Look(observer.status, waits, rest.seconds, rest.seconds_without_writing, handles)
+        look = OwnState(observer.status, waits, rest.seconds, rest.seconds_without_writing, handles)
         if handles:
             self._sigterm.watch()
         if self._policy.must_send_sigterm(self._clock.now(), look):
@@ -226,7 +226,7 @@ class Watchdog:
             self._run_hooks_before_torchs_abort(report)
 
     def _run_hooks_before_torchs_abort(self, report: Report) -> None:
-        """NCCL has failed, and work on another rank puts off an ending that would run them."""
+        """Run the hooks once NCCL has failed, since work on another rank may put off the ending."""
         failed = self._observer.failed_group
         will_abort = failed is not None and failed.traits.aborts_after_error
         if will_abort and self._policy.may_abort and not self._has_run_hooks:

@@ -194,13 +194,13 @@ class ModelCheck:
         return self._observer.snapshot().to_dict()
 
     def _enforce_timeout(self, waited: float) -> None:
-        """With no backend to raise, this does so: when the watchdog says, or as torch would."""
+        """Raise when the watchdog says so, or when torch would: no backend times this wait."""
         timeout = self._group.timeout or self._job_timeout
         if self._is_released() or waited > timeout + margin_for(timeout):
             raise _OutOfTimeError(f"not every rank reached wrap_ddp in {format_duration(timeout)}")
 
     def _unless_store_hangs(self, calls: Callable[[], _Result]) -> _Result:
-        """DDP itself needs no store, so the script's thread must not be the one that hangs."""
+        """Run `calls` on another thread: DDP needs no store, so the script must not hang in one."""
         patience = min(max(self._job_timeout / 3, 3.0), 30.0)
         is_hung = functools.partial(self._client.hangs, patience)
         try:

@@ -53,17 +53,12 @@ def digest_strides(parameters: Sequence[torch.Tensor]) -> str:
 
 
 def even_out_size_1_strides(parameters: Sequence[torch.Tensor]) -> None:
-    """DDP's constructor refuses ranks that differ in them, though no element lies elsewhere."""
+    """Give dimensions of size 1 their usual stride.
+
+    DDP's constructor refuses ranks that differ in those strides, though no element lies elsewhere.
+    """
     for parameter in parameters:
         usual = torch.empty(parameter.shape, device="meta").stride()
         steps = zip(parameter.shape, parameter.stride(), usual)
         stride = [default if size == 1 else step for size, step, default in steps]
         parameter.data = parameter.data.as_strided(parameter.shape, stride)
-
-
-def only_gpu(module: torch.nn.Module) -> int | None:
-    """The GPU that holds all of the parameters, if there is one."""
-    first = next(module.parameters(), None)
-    if first is None or not first.is_cuda:
-        return None
-    return first.device.index if len({p.device for p in module.parameters()}) == 1 else None

@@ -1,4 +1,4 @@
-"""check_in_sync."""
+"""check_in_sync: comparing the values of a model's parameters across ranks."""
 
 from __future__ import annotations
 

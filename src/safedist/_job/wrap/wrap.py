@@ -1,4 +1,4 @@
-"""wrap_ddp."""
+"""wrap_ddp, and the stand-in for DDP's constructor. Both first compare the ranks' models."""
 
 from __future__ import annotations
 
@@ -18,10 +18,9 @@ from ..._findings import kinds
 from ..._system.torch import ddp, stand_ins
 from .. import sessions
 from .check import ModelCheck
-from .manifest import only_gpu
 
 #: Stored with the wait in DDP's constructor.
-MODELS_MATCH = "models match"
+_MODELS_MATCH = "models match"
 
 
 def wrap_ddp(
@@ -41,7 +40,7 @@ def wrap_ddp(
     if not isinstance(module, torch.nn.Module):
         raise ConfigError(f"wrap_ddp needs a torch.nn.Module, not a {type(module).__name__}.")
     call = ddp.bind_arguments(module, args, kwargs)
-    gpu = only_gpu(module)
+    gpu = _only_gpu(module)
     if gpu is not None:
         call.arguments.setdefault("device_ids", [gpu])
     is_unwatched = sessions.watching() is None and not is_disabled(os.environ)
@@ -76,7 +75,7 @@ def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> 
     if running is None or group is None:
         yield
         return
-    gpu = only_gpu(module)
+    gpu = _only_gpu(module)
     group.gpu = group.gpu if gpu is None else gpu
     check = ModelCheck(
         group,
@@ -89,7 +88,7 @@ def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> 
         is_released=running.lifecycle.is_released,
         give_up=running.lifecycle.give_up,
     )
-    detail = MODELS_MATCH if check.run(module, arguments, verify) else ""
+    detail = _MODELS_MATCH if check.run(module, arguments, verify) else ""
     try:
         with running.recorder.waiting_for_members(group, DDP_CONSTRUCTOR, detail=detail) as number:
             group.note_constructor(number)
@@ -100,3 +99,11 @@ def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> 
         if report is not None and report.kind == kinds.TRANSPORT_STALL:
             raise SafedistError(f"{report.summary}. {report.advice}") from error
         raise
+
+
+def _only_gpu(module: torch.nn.Module) -> int | None:
+    """The GPU that holds all of the parameters, if there is one."""
+    first = next(module.parameters(), None)
+    if first is None or not first.is_cuda:
+        return None
+    return first.device.index if len({p.device for p in module.parameters()}) == 1 else None
