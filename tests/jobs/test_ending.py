@@ -7,11 +7,12 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -224,7 +225,11 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
     assert job.codes == [0 if handles_it else ABORTED] * 2
 
 
-@pytest.mark.parametrize("saver", ["timer", "idle queue", "asyncio", "asyncio child", "command &"])
+IN_RANK = ["timer", "idle queue", "asyncio", "alarm"]
+IN_CHILD = ["asyncio child", "command &", "child's idle queue", "child's thread"]
+
+
+@pytest.mark.parametrize("saver", IN_RANK + IN_CHILD)
 def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
     def script(rank):
         def save():
@@ -239,12 +244,28 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
             asyncio.run(asyncio.sleep(9))
             save()
 
+        def flush_childs_queue():
+            with pytest.raises(queue.Empty):
+                fork.Queue().get(timeout=9)
+            save()
+
+        def back_off_on_thread():
+            ThreadPoolExecutor(1).submit(back_off).result()
+
         safedist.init(timeout=600)
-        loop = asyncio.new_event_loop()
+        loop, fork = asyncio.new_event_loop(), multiprocessing.get_context("fork")
+        children = {
+            "asyncio child": back_off,
+            "child's idle queue": flush_childs_queue,
+            "child's thread": back_off_on_thread,
+        }
         if rank == 1 and saver == "command &":
             os.system("(sleep 9; touch cue-saved) &")
-        elif rank == 1 and saver == "asyncio child":
-            multiprocessing.get_context("fork").Process(target=back_off, daemon=True).start()
+        elif rank == 1 and saver in children:
+            fork.Process(target=children[saver], daemon=True).start()
+        elif rank == 1 and saver == "alarm":
+            signal.signal(signal.SIGALRM, lambda *_: save())
+            signal.alarm(9)
         elif rank == 1:
             loop.call_later(9, lambda: (save(), loop.stop()))
             work = loop.run_forever if saver == "asyncio" else flush_when_idle
@@ -376,3 +397,51 @@ def test_a_finished_rank_exits_before_its_launcher_could_kill_its_child(job):
     job.start(script).wait(job.processes[0])
     job.give("go")
     assert job.wait().codes == [0, 0]
+
+
+def test_a_pools_worker_that_awaits_its_server_puts_off_the_end(job):
+    def script(rank):
+        def upload():
+            with socket.create_connection(("127.0.0.1", port)) as link:
+                link.recv(1)
+
+        safedist.init(timeout=600)
+        pool = multiprocessing.get_context("fork").Pool(1, upload if rank else None)
+        dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+        pool.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        job.start(script, port=port).wait_for_log(PUT_OFF)
+        time.sleep(3)
+        assert job.codes == [None] * 2
+        server.accept()[0].close()
+    assert job.wait().codes == [ABORTED] * 2
+
+
+def test_a_rank_that_nobody_waits_for_is_left_to_finish(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        pair = dist.new_group([0, 1])
+        if rank == 0:
+            dist.barrier(pair)
+        time.sleep(600) if rank == 1 else cues.wait_for("go")
+
+    job.start(script, ranks=3).wait(*job.processes[:2])
+    time.sleep(3)
+    job.give("go")
+    assert job.wait().codes == [ABORTED, ABORTED, 0]
+
+
+def test_a_late_rank_that_computes_is_ended_only_afterwards(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        while rank == 1 and not cues.was_given("go"):
+            sorted(str(number) for number in range(1000))
+        cues.give(f"saved {rank}")
+        dist.barrier()
+
+    job.start(script).wait(job.processes[0])
+    time.sleep(4)
+    job.give("go")
+    assert job.wait().gave("saved 1") and 0 not in job.codes

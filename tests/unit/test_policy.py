@@ -48,7 +48,7 @@ def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
     ids=["last", "they coped", "one still saves", "no hang", "works alone", "in its handler"],
 )
 def test_a_rank_that_does_not_wait_is_ended_last(verdicts, status, ends):
-    look = OwnState(Snapshot(0, **status), seconds_without_writing=QUIET_FOR)
+    look = OwnState(Snapshot(0, **status), seconds_without_work=QUIET_FOR)
     assert after(*verdicts).must_exit(101, look) == ends
 
 
@@ -61,5 +61,5 @@ def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
 
 def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
     policy, failed = after(OTHERS_TIMED_OUT), Snapshot(0, phase=Phase.FAILED)
-    assert not policy.must_exit(1e6, OwnState(failed, seconds_without_writing=1e6))
+    assert not policy.must_exit(1e6, OwnState(failed, seconds_without_work=1e6))
     assert policy.must_exit(101, OwnState(failed, seconds_at_rest=QUIET_FOR))

@@ -222,9 +222,14 @@ class Session:
             wait_for_alerts=self._alerts.wait,
             remove_black_box=self.recording.remove_black_box,
             tell_of_end=self.reporter.tell_of_end,
+            store_ports=self._store_ports,
         )
         rest = RestMeter(
-            observer.script_at_rest, observer.stage, self._neighbours.pids, self._store_ports
+            observer.script_at_rest,
+            observer.stage,
+            self._neighbours.pids,
+            self._signals.loader_workers,
+            self._store_ports,
         )
         releaser = Releaser(self.recorder, self._background, self._store_ports)
         local_judge = LocalJudge(

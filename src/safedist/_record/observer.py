@@ -201,7 +201,11 @@ class Observer:
                 stands_still = self._finder.seconds_standing_still() > 0
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
             name = f"thread {script.name_of(working[0])}" if working else ""
-            return ScriptAtRest(is_blocked, name, waiting | {trainer} if is_blocked else waiting)
+            left = (seen.wait.timeout - seen.wait.seconds for seen in found if seen.wait.timeout)
+            if self._signals.seconds_until_alarm() < max(left, default=0.0):
+                name = name or "the timer of its SIGALRM handler"
+            may_spin = is_blocked and any(seen.wait.runs_on_device for seen in found)
+            return ScriptAtRest(is_blocked, name, waiting | {trainer} if may_spin else waiting)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""

@@ -23,7 +23,8 @@ class Rest(NamedTuple):
     """For how long a rank has done nothing. The default is one that has not been measured."""
 
     seconds: float = 0.0
-    seconds_without_writing: float = 0.0
+    #: The same without the need to be blocked: a rank that sleeps does no work.
+    seconds_without_work: float = 0.0
     #: What was seen at work at the latest look, such as "thread saver".
     at_work: str = ""
 
@@ -32,8 +33,8 @@ class ScriptAtRest(NamedTuple):
     """What the stacks show of the script's threads."""
 
     is_trainer_blocked: bool
-    #: The name of a thread beside the trainer that may be saving or uploading something.
-    working_thread: str
+    #: A thread beside the trainer, or a timer, that may yet save or upload something.
+    at_work: str
     #: The threads that wait in a call of torch's, where CUDA may spin.
     waiting: Collection[int]
 
@@ -46,13 +47,14 @@ class RestMeter:
         script: Callable[[], ScriptAtRest],
         stage: Callable[[], object],
         other_ranks: Callable[[], Collection[int]],
+        loader_workers: Callable[[], Collection[int]],
         store_ports: Collection[int],
     ) -> None:
         """`stage` changes when the script gets an error or ends. No rest carries over that.
 
         `other_ranks` gives pids to leave out: under Lightning, the ranks are children of rank 0.
         """
-        self._other_ranks = other_ranks
+        self._other_ranks, self._loader_workers = other_ranks, loader_workers
         self._script, self._stage, self._store_ports = script, stage, store_ports
         #: The time of the latest reading, the script's stage then, and the reading.
         self._latest: tuple[float, object, Rest] = 0.0, None, Rest()
@@ -101,20 +103,20 @@ class RestMeter:
         activity = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
         children: dict[int, Activity] = {}
         activity.has_worked()  # the first reading, with which the next is compared
-        worked_at = wrote_at = time.monotonic()
+        unblocked_at = worked_at = time.monotonic()
         while self._is_wanted.is_set() and not self._is_closed:
             time.sleep(_PERIOD)
             stage, script = self._stage(), self._script()
             has_worked, has_moved_data = activity.work_and_data()
             child = self._busy_child(children)
-            at_work = script.working_thread or child
+            at_work = script.at_work or child
             at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
             now = time.monotonic()
             if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
+                unblocked_at = now
+            if has_worked or has_moved_data:
                 worked_at = now
-            if has_moved_data:
-                wrote_at = now
-            self._latest = now, stage, Rest(now - worked_at, now - wrote_at, at_work)
+            self._latest = now, stage, Rest(now - unblocked_at, now - worked_at, at_work)
         self._latest = 0.0, None, Rest()
 
     def busy_child(self) -> str:
@@ -127,22 +129,22 @@ class RestMeter:
 
     def _busy_child(self, followed: dict[int, Activity]) -> str:
         """The name of a child that is at work. `followed` keeps the readings between calls."""
-        own = _own_children()
-        managers = [child.pid for child in own if _is_manager(child)]
-        # A loader's workers keep their connections open, and poll for the next batch.
-        daemons = [child.pid for child in own if child.daemon]
+        managers = [child.pid for child in _own_children() if _is_manager(child)]
+        # A loader's workers poll for the next batch and keep their connections open, so only
+        # what they are measured to do counts.
+        loading = self._loader_workers()
         busy = []
         for pid, name in busy_children.started_by_rank([*managers, *self._other_ranks()]).items():
-            if pid not in followed:
-                followed[pid] = Activity(pid, ignored_ports=self._store_ports)
-                followed[pid].has_worked()
-            elif followed[pid].has_worked():
-                busy.append(f"child process {pid} ({name})")
-            if busy_children.will_go_on(pid, may_poll=pid in daemons) or (
-                pid not in daemons and busy_children.has_own_connection(pid, self._store_ports)
-            ):
+            is_new = pid not in followed
+            activity = followed.setdefault(pid, Activity(pid, ignored_ports=self._store_ports))
+            has_worked = activity.has_worked() and not is_new
+            if has_worked or (pid not in loading and self._may_work_later(pid)):
                 busy.append(f"child process {pid} ({name})")
         return next(iter(busy), "")
+
+    def _may_work_later(self, pid: int) -> bool:
+        is_connected = busy_children.has_own_connection(pid, self._store_ports)
+        return is_connected or busy_children.will_go_on(pid)
 
 
 def _own_children() -> list[Any]:

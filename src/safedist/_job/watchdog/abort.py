@@ -44,7 +44,9 @@ class Aborter:
         wait_for_alerts: Callable[[], None],
         remove_black_box: Callable[[], None],
         tell_of_end: Callable[[], None],
+        store_ports: Collection[int],
     ) -> None:
+        self._store_ports = store_ports
         self._signals, self._observer, self._neighbours = signals, observer, neighbours
         self._sign_off, self._hooks, self._dumps = sign_off, hooks, dumps
         self._publisher, self._remove_black_box = publisher, remove_black_box
@@ -81,7 +83,7 @@ class Aborter:
 
     def end_frozen_culprits(self, report: Report) -> None:
         with log.guard("end frozen neighbours"):
-            self._neighbours.kill_frozen(report.culprits)
+            self._neighbours.kill_frozen(report.culprits, self._store_ports)
 
     def terminate(self, report: Report | None) -> NoReturn:
         """End by the signal that has come."""
@@ -97,7 +99,8 @@ class Aborter:
             self._signals.stop_dumping()
         with log.guard("end frozen neighbours"):
             others = self._neighbours.all().items()
-            self._neighbours.kill_frozen([r for r, n in others if is_abort or n.got_sigterm()])
+            doomed = [rank for rank, other in others if is_abort or other.got_sigterm()]
+            self._neighbours.kill_frozen(doomed, self._store_ports)
         with log.guard("tell the other ranks that this one has left"):
             self._observer.leave(Phase.FAILED, [])
             self._observer.mark_ending()

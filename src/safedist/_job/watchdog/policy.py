@@ -10,11 +10,11 @@ from typing import NamedTuple, Sequence
 
 from ..._base.ranks import unpack_ranks
 from ..._base.timing import QUIET_FOR, margin_for
-from ..._core.snapshot import Evidence, Phase, Snapshot, Wait
+from ..._core.snapshot import UNRECORDED_WAITS, Evidence, Phase, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.verdict import Verdict
 
-#: A rank that is ended last may go on writing for the timeout, and for at least this long.
+#: A rank that is ended last may go on working for the timeout, and for at least this long.
 SHORTEST_AFTERMATH = 60.0
 #: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
 _LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
@@ -27,7 +27,7 @@ class OwnState(NamedTuple):
     status: Snapshot
     waits: Sequence[Wait] = ()
     seconds_at_rest: float = 0.0
-    seconds_without_writing: float = 0.0
+    seconds_without_work: float = 0.0
     handles_sigterm: bool = False
 
 
@@ -49,6 +49,7 @@ class EndingPolicy:
         #: For each of this rank's waits that is to end, the age at which it does.
         self._due: dict[str, float] = {}
         self._ended: set[str] = set()
+        self._is_bystander = False
         self._last_at = self._signalled_at = math.inf
 
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
@@ -58,7 +59,8 @@ class EndingPolicy:
         is_hang = verdict.report is not None and verdict.report.kind in kinds.AT_TIMEOUT
         is_over = verdict.overdue or (is_hang and self.has_job_failed)
         if self.may_abort if is_over else self.may_abort_early and verdict.ending:
-            self.ending_since = self.ending_since or now
+            if self.ending_since is None:
+                self.ending_since, self._is_bystander = now, _is_bystander(verdict, own)
             for wait in own.waits:
                 if wait.timeout and own.rank in unpack_ranks(verdict.ending.get(wait.key, "")):
                     due = wait.timeout - verdict.hurry
@@ -107,15 +109,25 @@ class EndingPolicy:
         return False
 
     def _is_left_over(self, now: float, look: OwnState, since: float) -> bool:
-        """Whether the script still runs, with no error that would end it and nothing to write."""
+        """Whether the script still runs, with no error that would end it and no work to finish."""
+        if self._is_bystander and look.status.phase == Phase.RUNNING:
+            return False  # not every launcher would end it, and its next wait does
         if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
-        return look.seconds_without_writing >= QUIET_FOR or now > since + self._aftermath
+        return look.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""
         known = (wait for wait in waits if wait.evidence != Evidence.ISSUED or wait.is_unfinished)
         return self.may_abort and any(wait.has_expired for wait in known)
+
+
+def _is_bystander(verdict: Verdict, own: Snapshot) -> bool:
+    """Whether this rank has no part in the hang: others are blamed, and it waits for nobody."""
+    culprits = verdict.report.culprits if verdict.report else ()
+    waits = any(wait.evidence != Evidence.ISSUED or wait.is_unfinished for wait in own.waits)
+    is_involved = own.rank in culprits or waits or own.activity in UNRECORDED_WAITS
+    return bool(culprits) and not is_involved
 
 
 def _holds(wait: Wait) -> bool:

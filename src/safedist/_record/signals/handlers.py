@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
+import math
 import os
 import signal
 import sys
@@ -33,6 +34,7 @@ class Signals:
         #: By signal, the addresses of the handlers that write stacks to the fault file.
         self._handlers: dict[int, int] = {}
         self._patches = Patches()
+        self._workers: list[int] = []
 
     def install(self, stem: str) -> None:
         """Take the signals that nobody else has. Stacks go to `stem`.fault and .workers."""
@@ -52,6 +54,15 @@ class Signals:
             faulthandler.enable(self._fault_file)
             self._handlers[signal.SIGSEGV] = get_handler(signal.SIGSEGV)
         self._patches.wrap(BaseProcess, "start", self._start_process)
+
+    def loader_workers(self) -> list[int]:
+        """The pids of the DataLoader workers that were started since `install`."""
+        return self._workers
+
+    def seconds_until_alarm(self) -> float:
+        """Until a timer runs the script's handler of SIGALRM. Infinite if none will."""
+        left = signal.getitimer(signal.ITIMER_REAL)[0]
+        return left if left and callable(signal.getsignal(signal.SIGALRM)) else math.inf
 
     def stack_of_worker(self, pid: int) -> str:
         """A loader worker's dump of its stack, or nothing.
@@ -116,16 +127,19 @@ class Signals:
         self._fault_file = -1
 
     def _start_process(self, original: AnyFunction) -> AnyFunction:
-        """Have a loader's worker answer requests for its stack.
+        """Note a loader's worker, and have it answer requests for its stack.
 
         One that is spawned, or comes from a fork server, inherits no handler from the rank.
         """
 
-        def start(process: Any) -> Any:
+        def start(process: Any) -> None:
             target = getattr(process, "_target", None)
             if self._fault_file >= 0 and target and is_starting_loader_worker(sys._getframe()):
                 process._target = functools.partial(_run_worker, self._workers_path, target)
-            return original(process)
+                original(process)
+                self._workers = [*filter(procfs.process, self._workers), process.pid]
+            else:
+                original(process)
 
         return start
 

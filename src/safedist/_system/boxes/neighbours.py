@@ -218,7 +218,7 @@ class Neighbours:
             for rank, neighbour in self.with_presence(Presence.SILENT).items()
         }
 
-    def kill_frozen(self, ranks: Collection[int]) -> None:
+    def kill_frozen(self, ranks: Collection[int], store_ports: Collection[int]) -> None:
         """End those of `ranks` that cannot end themselves and have nothing to lose.
 
         A rank is silent too during Python's own exit, and during a save that holds the GIL.
@@ -226,7 +226,7 @@ class Neighbours:
         silent = {
             r: n for r, n in self.with_presence(Presence.SILENT).items() if not n.left_in_order()
         }
-        frozen = {n: Activity(n.pid) for r, n in silent.items() if n.pid and r in ranks}
+        frozen = {n: Activity(n.pid, ignored_ports=store_ports) for r, n in silent.items() if n.pid and r in ranks}
         for activity in frozen.values():
             activity.has_moved_data()
         time.sleep(_WRITING_LOOK if frozen else 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Collection
 
-from ..torch_text.frames import is_logging_service
+from ..torch_text.frames import COMPILER_POOL, is_housekeeping_thread, is_logging_service
 from . import descriptors, procfs, syscalls
 
 _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect")
@@ -24,21 +24,28 @@ def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
 
 
 def _is_helper(pid: int, name: str) -> bool:
-    return is_logging_service(name) or procfs.is_cleaner(pid)
+    is_compiler = procfs.has_in_command(pid, COMPILER_POOL)
+    return is_compiler or is_logging_service(name) or procfs.is_cleaner(pid)
 
 
-def will_go_on(pid: int, may_poll: bool) -> bool:
-    """Whether it runs or waits for a timer or a disk, and not for a request that may never come.
+def will_go_on(pid: int) -> bool:
+    """Whether some thread of the process runs, or waits for a timer or a disk.
 
-    With `may_poll`, a poll is such a request although it has a limit, as a loader's worker's has.
+    Any other wait is for a request that may never come.
     """
-    call = syscalls.syscall_of(pid, pid)
+    return any(_will_thread_go_on(pid, thread) for thread in procfs.threads_of(pid))
+
+
+def _will_thread_go_on(pid: int, thread: int) -> bool:
+    call, stat = syscalls.syscall_of(pid, thread), procfs.stat_of(pid, thread)
+    if stat is None or is_housekeeping_thread(stat.name):
+        return False
     if call is None:
-        return procfs.runs_or_awaits_disk(pid)
+        return stat.state in ("R", "D")
     if call.name == "read":
         source = descriptors.target_of(pid, call.integer(0))
         return not source.startswith(("pipe:", "socket:", "/dev/"))
-    return (call.has_timer and not (may_poll and call.name == "poll")) or call.name in _FILE_CALLS
+    return call.has_timer or call.name in _FILE_CALLS
 
 
 def has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:

@@ -210,10 +210,6 @@ def is_stopped(pid: int) -> bool:
     return _state_of(pid) in ("T", "t")
 
 
-def runs_or_awaits_disk(pid: int) -> bool:
-    return _state_of(pid) in ("R", "D")
-
-
 def state(pid: int) -> str:
     """What a process is doing, in words, as far as the kernel says."""
     letter = _state_of(pid)
@@ -242,14 +238,14 @@ def sleeps_with_handler(pid: int, number: int) -> bool:
 
 
 def is_cleaner(pid: int) -> bool:
-    """Whether the process is one that removes shared memory once its parent is gone.
+    """Whether the process is one that removes shared memory once its parent is gone."""
+    return has_in_command(pid, _CLEANERS)
 
-    False in state D: reading cmdline hangs with a process that faults on a dead mount.
-    """
-    if _state_of(pid) == "D":
-        return False
-    command = read(f"/proc/{pid}/cmdline")
-    return any(name in command for name in _CLEANERS)
+
+def has_in_command(pid: int, texts: Collection[str]) -> bool:
+    """False in state D: reading cmdline hangs with a process that faults on a dead mount."""
+    command = "" if _state_of(pid) == "D" else read(f"/proc/{pid}/cmdline")
+    return any(text in command for text in texts)
 
 
 def main_thread_cpu() -> float | None:

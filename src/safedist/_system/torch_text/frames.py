@@ -71,6 +71,8 @@ _HOUSEKEEPING_THREADS = (
 )
 #: Plain "wandb" is no service but the command line, which a script runs to get something done.
 _LOGGING_SERVICES = ("wandb-core", "wandb-service", "wandb-xpu", "wandb_internal")
+#: In the command lines of torch.compile's pool, whose workers check on their parent each second.
+COMPILER_POOL = ("torch/_inductor/compile_worker",)
 
 
 def is_paused_in_debugger(file: str, function: str) -> bool:
