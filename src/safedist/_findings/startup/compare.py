@@ -127,6 +127,7 @@ def _differences(ranks: _Ranks) -> Iterator[Problem]:
             lambda setup, name=name: setup.versions.get(name, ""),  # type: ignore[misc]
             "Different releases may be unable to talk to each other.",
             "Use one environment on every node.",
+            certain=name == "safedist",  # its releases use different keys of the store
         )
     yield from _differ(
         ranks,

@@ -226,7 +226,11 @@ class Neighbours:
         silent = {
             r: n for r, n in self.with_presence(Presence.SILENT).items() if not n.left_in_order()
         }
-        frozen = {n: Activity(n.pid, ignored_ports=store_ports) for r, n in silent.items() if n.pid and r in ranks}
+        frozen = {
+            n: Activity(n.pid, ignored_ports=store_ports)
+            for r, n in silent.items()
+            if n.pid and r in ranks
+        }
         for activity in frozen.values():
             activity.has_moved_data()
         time.sleep(_WRITING_LOOK if frozen else 0)
