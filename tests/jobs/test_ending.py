@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import fcntl
 import multiprocessing
 import os
 import queue
@@ -417,6 +418,20 @@ def test_a_pools_worker_that_awaits_its_server_puts_off_the_end(job):
         assert job.codes == [None] * 2
         server.accept()[0].close()
     assert job.wait().codes == [ABORTED] * 2
+
+
+def test_a_child_that_awaits_the_lock_on_a_file_puts_off_the_end(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        subprocess.Popen(["flock", "lock", "touch", f"cue-saved-{rank}"])
+        dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+
+    with open(job.folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        job.start(script).wait_for_log(PUT_OFF)
+        time.sleep(3)
+        assert job.codes == [None] * 2
+    assert job.wait().codes == [ABORTED] * 2 and job.gave("saved-0") and job.gave("saved-1")
 
 
 def test_a_rank_that_nobody_waits_for_is_left_to_finish(job):

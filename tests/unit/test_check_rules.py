@@ -115,6 +115,11 @@ def test_an_odd_name_that_resolves_is_a_good_master(monkeypatch):
     assert probe_network.impossible_master("head.invalid", "MASTER_ADDR") is None
 
 
+def test_releases_of_safedist_must_agree():
+    setups = (Setup(["gloo"], versions={"safedist": version}) for version in ("0.1.0", "0.2.0"))
+    assert [problem.certain for problem in problems_of(*setups)] == [True]
+
+
 def test_backends_must_agree_and_versions_should():
     old, new = (Setup(["gloo"], versions={"torch": version}) for version in ("1.12", "2.13"))
     assert [(p.certain, p.ranks) for p in problems_of(new, old, new)] == [(False, "1")]

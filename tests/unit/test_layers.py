@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from pathlib import Path
 
 import safedist
@@ -77,3 +78,9 @@ def test_diagnosis_has_no_clock_no_files_and_no_torch():
         for other in IMPORTS[module]
         if not (is_pure(other) or other.startswith(pure_parts) or other in libraries.split())
     ] == []
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    page = Path(__file__).parents[2] / "docs/contributing/architecture.md"
+    named = re.findall(r"`(_[a-z]+/[\w/.]+)`", page.read_text())
+    assert named and [path for path in named if not (ROOT / path).exists()] == []

@@ -9,6 +9,8 @@ from ..torch_text.frames import COMPILER_POOL, is_housekeeping_thread, is_loggin
 from . import descriptors, procfs, syscalls
 
 _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect")
+#: A process outside the job may hold the lock, and let go of it at any time.
+_LOCK_CALLS = ("flock", "fcntl")
 
 
 def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
@@ -29,7 +31,7 @@ def _is_helper(pid: int, name: str) -> bool:
 
 
 def will_go_on(pid: int) -> bool:
-    """Whether some thread of the process runs, or waits for a timer or a disk.
+    """Whether some thread of the process runs, or waits for a timer, a disk or a file's lock.
 
     Any other wait is for a request that may never come.
     """
@@ -45,7 +47,7 @@ def _will_thread_go_on(pid: int, thread: int) -> bool:
     if call.name == "read":
         source = descriptors.target_of(pid, call.integer(0))
         return not source.startswith(("pipe:", "socket:", "/dev/"))
-    return call.has_timer or call.name in _FILE_CALLS
+    return call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS)
 
 
 def has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:
