@@ -73,7 +73,7 @@ def test_those_in_main_first_wait_for_the_first_rank_alone(job):
         with safedist.main_first(timeout=3):  # shown
             time.sleep(600)  # shown
 
-    job.run(script, 3).assert_verdict("rank-stuck", [0])
+    job.start(script, 3).wait(*job.processes[:2]).assert_verdict("rank-stuck", [0])
     assert "main_first(timeout=...)" in job.report["advice"]
 
 
