@@ -115,7 +115,7 @@ def test_a_batch_of_sends_and_receives_waits_for_the_rank_that_is_missing(gpu_jo
             for work in dist.batch_isend_irecv([send, receive]):  # shown
                 work.wait()
         x.item()
-        time.sleep(600)
+        dist.barrier()
 
     gpu_job.run(script, 3).assert_verdict("rank-stuck", [2])
     assert_ended_first(gpu_job)
@@ -177,9 +177,12 @@ def test_a_group_that_was_split_off_has_the_timeout_and_is_watched(gpu_job, own_
         x.sum().item()
         time.sleep(600)
 
-    gpu_job.run(script, 3).assert_verdict("rank-stuck", [2])
-    assert_ended_first(gpu_job)
-    assert "(timeout 7s)" in gpu_job.log and "on group pair (ranks 1-2)" in gpu_job.log
+    gpu_job.start(script, 3).wait(*gpu_job.processes[1:]).assert_verdict("rank-stuck", [2])
+    assert (
+        gpu_job.codes[1:] == [ABORTED] * 2
+        and "(timeout 7s)" in gpu_job.log
+        and "on group pair (ranks 1-2)" in gpu_job.log
+    )
 
 
 def test_a_rank_outside_a_new_group_can_hold_up_its_making(gpu_job):

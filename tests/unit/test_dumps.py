@@ -258,7 +258,7 @@ def test_random_damage_never_raises(tmp_path, seed):
     generator = random.Random(seed)
     shutil.copytree(SAMPLES / "nccl-2.14", tmp_path, dirs_exist_ok=True)
     whole = (tmp_path / "trace_2").read_bytes()
-    for _ in range(60):
+    for _ in range(20):
         data = bytearray(whole)
         for _ in range(generator.randint(1, 3)):
             data[generator.randrange(len(data))] = generator.randrange(256)

@@ -6,6 +6,7 @@ import pytest
 
 from safedist._base.timing import QUIET_FOR
 from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Snapshot, Wait
+from safedist._findings.report import Report
 from safedist._findings.verdict import Verdict
 from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, OwnState
 
@@ -57,6 +58,13 @@ def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
     policy = after(OTHERS_TIMED_OUT, THEY_HAVE_GONE, timeout=timeout)
     ends = [policy.must_exit(100 + allowed + later, OwnState(Snapshot(0))) for later in (0, 1)]
     assert ends == [False, True]
+
+
+@pytest.mark.parametrize(("without_work", "ends"), [(599, False), (601, True)])
+def test_a_rank_that_is_not_blamed_is_ended_only_after_a_timeout_of_idleness(without_work, ends):
+    blames_other = replace(OTHERS_TIMED_OUT, report=Report("rank-stuck", [2], "", ""))
+    look = OwnState(Snapshot(0), seconds_without_work=without_work)
+    assert after(blames_other, THEY_HAVE_GONE).must_exit(1e6, look) == ends
 
 
 def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():

@@ -110,10 +110,11 @@ class EndingPolicy:
 
     def _is_left_over(self, now: float, look: OwnState, since: float) -> bool:
         """Whether the script still runs, with no error that would end it and no work to finish."""
-        if self._is_bystander and look.status.phase == Phase.RUNNING:
-            return False  # not every launcher would end it, and its next wait does
         if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
+        if self._is_bystander and look.status.phase == Phase.RUNNING:
+            # Not every launcher would end it, and it may have a result of its own to save.
+            return min(look.seconds_without_work, now - since) > self._aftermath
         return look.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
