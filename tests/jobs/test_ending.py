@@ -4,7 +4,8 @@ import asyncio
 import atexit
 import ctypes
 import fcntl
-import multiprocessing
+import logging.handlers
+import multiprocessing.managers
 import os
 import queue
 import signal
@@ -112,6 +113,9 @@ def test_helpers_that_wait_for_work_do_not_put_off_the_end(job):
         assert pool.apply(int) == executor.submit(int).result()
         batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
         server = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        manager, (_, theirs) = multiprocessing.get_context("fork").Manager(), multiprocessing.Pipe()
+        manager.list().append(rank)
+        multiprocessing.get_context("fork").Process(target=theirs.recv, daemon=True).start()
         dist.barrier() if rank else dist.all_reduce(next(batches) + server.pid)
 
     job.run(script)
@@ -226,8 +230,9 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
     assert job.codes == [0 if handles_it else ABORTED] * 2
 
 
-IN_RANK = ["timer", "idle queue", "asyncio", "alarm"]
+IN_RANK = ["timer", "idle queue", "asyncio", "alarm", "log handler"]
 IN_CHILD = ["asyncio child", "command &", "child's idle queue", "child's thread"]
+IN_CHILD += ["class named Manager", "manager", "loader's worker"]
 
 
 @pytest.mark.parametrize("saver", IN_RANK + IN_CHILD)
@@ -253,6 +258,17 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
         def back_off_on_thread():
             ThreadPoolExecutor(1).submit(back_off).result()
 
+        class SlowHandler(logging.Handler):
+            def emit(self, record):
+                back_off()
+
+        class CheckpointManager(multiprocessing.get_context("fork").Process):
+            def run(self):
+                back_off()
+
+        def slow_second_batch(batch):
+            return back_off() if batch == [1] else batch
+
         safedist.init(timeout=600)
         loop, fork = asyncio.new_event_loop(), multiprocessing.get_context("fork")
         children = {
@@ -264,6 +280,21 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
             os.system("(sleep 9; touch cue-saved) &")
         elif rank == 1 and saver in children:
             fork.Process(target=children[saver], daemon=True).start()
+        elif rank == 1 and saver == "class named Manager":
+            CheckpointManager().start()
+        elif rank == 1 and saver == "manager":
+            manager = multiprocessing.managers.BaseManager(ctx=fork)
+            manager.start(threading.Timer(9, save).start)
+        elif rank == 1 and saver == "loader's worker":
+            loader = torch.utils.data.DataLoader(
+                [0, 1], num_workers=1, collate_fn=slow_second_batch
+            )
+            batches = iter(loader)
+            next(batches)
+        elif rank == 1 and saver == "log handler":
+            listener = logging.handlers.QueueListener(queue.Queue(), SlowHandler())
+            listener.start()
+            listener.queue.put(logging.makeLogRecord({}))
         elif rank == 1 and saver == "alarm":
             signal.signal(signal.SIGALRM, lambda *_: save())
             signal.alarm(9)
@@ -432,6 +463,20 @@ def test_a_child_that_awaits_the_lock_on_a_file_puts_off_the_end(job):
         time.sleep(3)
         assert job.codes == [None] * 2
     assert job.wait().codes == [ABORTED] * 2 and job.gave("saved-0") and job.gave("saved-1")
+
+
+def test_what_a_wrapper_script_has_started_beside_the_rank_puts_off_the_end(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+
+    job.write(script)
+    wrapper = f"until [ -e cue-go ]; do sleep 0.5; done & {sys.executable} train.py"
+    job.start_command(["sh", "-c", wrapper], env={"RANK": 0, "WORLD_SIZE": 2, **job.master})
+    job.start_rank(1, 2, fresh=True)
+    job.wait_for_log(PUT_OFF)
+    job.give("go")
+    assert job.wait().codes == [ABORTED] * 2
 
 
 def test_a_rank_that_nobody_waits_for_is_left_to_finish(job):

@@ -271,3 +271,24 @@ def test_ctrl_c_while_the_agent_connects(job):
             agent.send_signal(signal.SIGINT)
     assert job.wait().codes == [1]
     assert "stopped from outside by SIGINT" in job.node(1).last_word
+
+
+def test_a_long_monitor_interval_is_the_survivors_time_to_save(job):
+    def script(rank):
+        dist.init_process_group("gloo")
+        if rank == 1:
+            cues.wait_for("die")
+            os.kill(os.getpid(), signal.SIGKILL)
+        cues.give("ready")
+        with pytest.raises(RuntimeError):
+            dist.barrier()
+        time.sleep(3)
+        cues.give("saved")
+        time.sleep(600)
+
+    job.write(script)
+    job.agent("--monitor_interval=600")
+    job.wait_for("ready")
+    job.give("die")
+    job.wait_for("saved")
+    assert job.codes == [None]

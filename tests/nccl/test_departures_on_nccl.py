@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import fakegpu
@@ -195,3 +196,26 @@ def test_the_others_outlast_a_crashed_rank_that_exits_slowly_while_its_child_wor
     assert (waiter.poll(), crashed.poll()) == (ABORTED, 1)
     gpu_job.give("go")
     gpu_job.wait().assert_verdict("rank-crashed", [1])
+
+
+@pytest.mark.rig_only
+def test_a_thread_that_awaits_its_gpu_puts_off_the_end(gpu_job):
+    def script(rank):
+        def save():
+            done.synchronize()
+            cues.give("saved")
+
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 0:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                fakegpu.busy(9)
+                done = torch.cuda.Event(blocking=True)
+                done.record()
+            threading.Thread(target=save).start()
+            dist.all_reduce(x)
+            x.item()
+
+    gpu_job.run(script).assert_verdict("collective-mismatch", [0])
+    assert gpu_job.gave("saved")

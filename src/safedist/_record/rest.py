@@ -129,22 +129,23 @@ class RestMeter:
 
     def _busy_child(self, followed: dict[int, Activity]) -> str:
         """The name of a child that is at work. `followed` keeps the readings between calls."""
-        managers = [child.pid for child in _own_children() if _is_manager(child)]
-        # A loader's workers poll for the next batch and keep their connections open, so only
-        # what they are measured to do counts.
-        loading = self._loader_workers()
         busy = []
-        for pid, name in busy_children.started_by_rank([*managers, *self._other_ranks()]).items():
+        for pid, name in busy_children.started_by_rank(self._other_ranks()).items():
             is_new = pid not in followed
             activity = followed.setdefault(pid, Activity(pid, ignored_ports=self._store_ports))
             has_worked = activity.has_worked() and not is_new
-            if has_worked or (pid not in loading and self._may_work_later(pid)):
+            if has_worked or self._may_work_later(pid):
                 busy.append(f"child process {pid} ({name})")
         return next(iter(busy), "")
 
     def _may_work_later(self, pid: int) -> bool:
-        is_connected = busy_children.has_own_connection(pid, self._store_ports)
-        return is_connected or busy_children.will_go_on(pid)
+        # An idle worker of a loader polls with a time limit, and keeps its connections open.
+        if pid in self._loader_workers() and busy_children.awaits_next_batch(pid):
+            return False
+        child = next((child for child in _own_children() if child.pid == pid), None)
+        return busy_children.has_own_connection(pid, self._store_ports) or busy_children.will_go_on(
+            pid, serves_rank=child is not None, is_manager=child is not None and _is_manager(child)
+        )
 
 
 def _own_children() -> list[Any]:
@@ -156,7 +157,8 @@ def _own_children() -> list[Any]:
 
 
 def _is_manager(child: Any) -> bool:
-    return "Manager-" in child.name
+    """multiprocessing names a manager's process after it. A script's own class may end so too."""
+    return "Manager-" in child.name and type(child).__module__.startswith("multiprocessing.")
 
 
 def _only_serves(child: Any) -> bool:

@@ -41,6 +41,9 @@ _PATTERNS = [
         rf"(--[\w-]{{0,40}}?{_NAME}(?: +(?:{_QUOTE})?|{_QUOTE}, ?{_QUOTE}))(?!-){_BARE}{_LONG}",
         rf"(--[\w-]{{0,40}}?{_PASSWORD}(?:[ =]|{_QUOTE}, ?{_QUOTE}))(?!-){_BARE}+",
         rf"((?<![\w-])(?:-u|--user)(?: |{_QUOTE}, ?{_QUOTE})[\w.@-]+:)(?!\d+\b){_BARE}+",
+        # The programs that take a password after a short option, such as sshpass -p ...
+        rf"(\b(?:sshpass|mysql\w*|mongo\w*|redis-cli|login)\b[^\n]{{0,200}}?(?<![\w-])(?-i:-[pa])"
+        rf"(?: |{_QUOTE}, ?{_QUOTE})?)(?![\d]+\b|[-{{$]){_BARE}+",
         # ?token=..., --token=... and TOKEN=..., but not the code in token=args.token or token=get()
         rf"({_NAME}=)(?!(?-i:[a-z_]+(?:\.[a-z_]+)+)(?!{_BARE})|[\w.]+[(\[]){_BARE}{_LONG}",
         # X-Api-Key: ... and api_key: ..., but not "unexpected key: ..."

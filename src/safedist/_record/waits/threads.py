@@ -13,7 +13,8 @@ from ..._base.secrets.redaction import redact
 from ..._system.boxes.blackbox import SLOTS
 from ..._system.proc import descriptors, procfs, syscalls
 from ..._system.python import stacks
-from ..._system.torch_text.frames import is_harmless, is_torchs, waits_for_thread
+from ..._system.torch import cuda
+from ..._system.torch_text.frames import is_harmless, is_torchs, is_writing_log, waits_for_thread
 from ..calls.recorder import Recorder
 from ..calls.steps import Steps
 from .stack_reading import read_stack
@@ -27,6 +28,8 @@ _ASLEEP = 0.15
 _WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchronize.py")
 #: A pool's managing threads wait for results from children, which are measured themselves.
 _POOLS = ("/concurrent/futures/process.py", "/multiprocessing/pool.py")
+#: The modules in which a thread waits for another thread or for a child.
+_PARKED_IN = ("/threading.py", "/futures/thread.py", "/subprocess.py", "/popen_fork.py")
 _WAITS_OF_POOLS = ("/selectors.py", "/multiprocessing/connection.py")
 
 _MOST_SIDE_FRAMES = 3
@@ -144,7 +147,8 @@ class ScriptThreads:
             ident
             for ident, stack in threads.items()
             if ident in self._threads and ident != self.trainer and ident not in waiting
-            if stack and not is_harmless(stack) and not self._awaits_threads(ident, stack)
+            if stack and not self._awaits_threads(ident, stack)
+            if is_writing_log(stack) or not is_harmless(stack)
             if not is_parked(ident, stack)
         ]
 
@@ -217,5 +221,7 @@ def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
     outside = [frame for frame in stack if not frame.file.endswith(_WAITS_OF_POOLS)]
     if outside and outside[-1].file.endswith(_POOLS):
         return True
+    if stack and cuda.is_in_use() and not stack[-1].file.endswith(_PARKED_IN):
+        return False  # it may sleep until its GPU is done
     call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
     return call is not None and (call.needs_own_process or call.name == "wait4")

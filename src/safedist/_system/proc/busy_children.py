@@ -11,12 +11,14 @@ from . import descriptors, procfs, syscalls
 _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect")
 #: A process outside the job may hold the lock, and let go of it at any time.
 _LOCK_CALLS = ("flock", "fcntl")
+#: A process that reads from one of these waits for the rank, for another child or for a person.
+_PASSIVE = ("pipe:", "/dev/", "anon_inode:")
 
 
 def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
     """The processes' names by pid, less `left_out`, helpers that save nothing, and all below."""
     rank, found = os.getpid(), {}
-    roots = [rank, *procfs.orphans_of(rank)]
+    roots = [rank, *procfs.companions_of(rank)]
     for pid in (pid for tree in procfs.trees(roots).values() for pid in tree if pid != rank):
         process = procfs.process(pid)
         is_below = process and (pid in roots or process.parent == rank or process.parent in found)
@@ -30,24 +32,35 @@ def _is_helper(pid: int, name: str) -> bool:
     return is_compiler or is_logging_service(name) or procfs.is_cleaner(pid)
 
 
-def will_go_on(pid: int) -> bool:
-    """Whether some thread of the process runs, or waits for a timer, a disk or a file's lock.
+def awaits_next_batch(worker: int) -> bool:
+    """Whether a DataLoader's worker polls its queue, and so is not in the script's dataset."""
+    call = syscalls.syscall_of(worker, worker)
+    if call is None:
+        return True  # it runs, which is measured, or /proc does not say
+    polled = call.awaited_descriptor() if call.name == "poll" else None
+    return polled is not None and descriptors.target_of(worker, polled).startswith("pipe:")
 
-    Any other wait is for a request that may never come.
+
+def will_go_on(pid: int, serves_rank: bool, is_manager: bool) -> bool:
+    """Whether a thread of the process runs, or waits for something that does not need the rank.
+
+    One that `serves_rank` gets its requests over sockets. A manager's main thread only keeps time.
     """
-    return any(_will_thread_go_on(pid, thread) for thread in procfs.threads_of(pid))
+    threads = (thread for thread in procfs.threads_of(pid) if not (is_manager and thread == pid))
+    return any(_will_thread_go_on(pid, thread, serves_rank) for thread in threads)
 
 
-def _will_thread_go_on(pid: int, thread: int) -> bool:
+def _will_thread_go_on(pid: int, thread: int, serves_rank: bool) -> bool:
     call, stat = syscalls.syscall_of(pid, thread), procfs.stat_of(pid, thread)
     if stat is None or is_housekeeping_thread(stat.name):
         return False
     if call is None:
         return stat.state in ("R", "D")
-    if call.name == "read":
-        source = descriptors.target_of(pid, call.integer(0))
-        return not source.startswith(("pipe:", "socket:", "/dev/"))
-    return call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS)
+    if call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS):
+        return True
+    descriptor = call.awaited_descriptor()
+    source = "pipe:" if descriptor is None else descriptors.target_of(pid, descriptor)
+    return not serves_rank if source.startswith("socket:") else not source.startswith(_PASSIVE)
 
 
 def has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:

@@ -285,19 +285,26 @@ def is_in_tree(pid: int, root: int) -> bool:
     return pid == root
 
 
-def orphans_of(pid: int) -> list[int]:
-    """What a process has started with `command &`: no longer below it, but in its process group.
+def companions_of(pid: int) -> list[int]:
+    """The processes that a launcher would end along with this one, and that are not below it.
 
-    A launcher ends that whole group.
+    They are in its process group: those that it has started with `command &`, and those that a
+    wrapper script has started beside it. Only the root of each tree is given.
     """
     stats = _all_stats()
     if (own := stats.get(pid)) is None:
         return []
     group = {other: stat for other, stat in stats.items() if stat.group == own.group}
+    line = [pid]
+    while (parent := group[line[-1]].parent) in group:
+        line.append(parent)
+    # Only a shell that was itself started as the rank is a wrapper.
+    wrappers = [above for above in line[1:] if "RANK" in environ_of(above)]
     return [
         other
         for other, stat in group.items()
-        if stat.parent not in group and stat.started > own.started
+        if other not in line
+        if stat.parent in wrappers or (stat.parent not in group and stat.started > own.started)
     ]
 
 

@@ -30,7 +30,7 @@ from .rendezvous import Rendezvous
 _launcher: Any = launcher_api
 #: torch's default for the seconds that an elastic rendezvous waits for further nodes.
 _LAST_CALL = 30
-#: The most seconds between the agent's looks at its workers.
+#: The most seconds between the supervisor's looks at the job.
 _SLOWEST_LOOK = 0.5
 #: What `launch` raises when the workers have failed, or the supervisor has given up on them.
 JOB_FAILURES = (ChildFailedError, SafedistError)
@@ -162,11 +162,15 @@ def launch_plainly(arguments: argparse.Namespace) -> None:
 
 def launch(arguments: argparse.Namespace, supervisor: Supervision) -> None:
     """Run torchrun. Raises StoppedError, NoRendezvousError or one of JOB_FAILURES."""
-    arguments.monitor_interval = min(arguments.monitor_interval, _SLOWEST_LOOK)
+    interval = arguments.monitor_interval
+    arguments.monitor_interval = min(interval, _SLOWEST_LOOK)
+    is_given = interval != make_parser().get_default("monitor_interval")
     os.environ.update(cuda.variables_for_workers(os.environ))
     if arguments.rdzv_backend != "static" and _most_nodes(arguments) > 1:
         _give_workers_their_own_store(arguments.rdzv_backend)
-    _launcher.LocalElasticAgent = _supervised(_launcher.LocalElasticAgent, arguments, supervisor)
+    _launcher.LocalElasticAgent = _supervised(
+        _launcher.LocalElasticAgent, arguments, supervisor, interval if is_given else 0.0
+    )
     # torchrun describes its failure in this file, if its own launcher has named one.
     run = record(torchrun.run) if os.environ.get("TORCHELASTIC_ERROR_FILE") else torchrun.run
     try:
@@ -177,12 +181,20 @@ def launch(arguments: argparse.Namespace, supervisor: Supervision) -> None:
         raise NoRendezvousError(error, _endpoint(arguments)) from error
 
 
-def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervision) -> Any:
+def _supervised(
+    base: Any, arguments: argparse.Namespace, supervisor: Supervision, interval: float
+) -> Any:
+    """torch looks for failed workers only once in `interval`, as the user has asked.
+
+    It ends all workers when it finds one, so a long interval may be their time to save.
+    """
+
     class Agent(base):  # type: ignore[misc]
         """torch's agent, which owns the worker processes and runs on the main thread."""
 
         _remaining_restarts: int
         _safedist_rendezvous: Rendezvous
+        _next_look: float
 
         def __init__(self, spec: Any, *args: Any, **kwargs: Any) -> None:
             super().__init__(spec, *args, **kwargs)
@@ -224,10 +236,14 @@ def _supervised(base: Any, arguments: argparse.Namespace, supervisor: Supervisio
             pids = super()._start_workers(group)
             workers = supervisor.workers_started(list(pids.values()))
             _allow_time_to_end(self._pcontext, workers.grace)
+            self._next_look = time.monotonic() + interval
             return pids
 
         def _monitor_workers(self, group: Any) -> Any:
-            result = super()._monitor_workers(group)
+            result = RunResult(state=WorkerState.HEALTHY)
+            if time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + interval
+                result = super()._monitor_workers(group)
             self._action = _TORCHS_ACTIONS.get(result.state, Action.CARRY_ON)
             try:
                 if result.state == WorkerState.HEALTHY:

@@ -211,6 +211,11 @@ def is_harmless(stack: Sequence[Frame]) -> bool:
     return started.endswith(_HARMLESS) or any(name in started for name in _HARMLESS_PACKAGES)
 
 
+def is_writing_log(stack: Sequence[Frame]) -> bool:
+    """Whether a thread is handing a record of `logging` to a handler, which may be slow."""
+    return any(f.function == "handle" and f.file.endswith("/logging/__init__.py") for f in stack)
+
+
 def index_under_spawn(
     stack: Sequence[Frame], variables: Mapping[tuple[str, str], str]
 ) -> int | None:
