@@ -142,10 +142,9 @@ class RestMeter:
         # An idle worker of a loader polls with a time limit, and keeps its connections open.
         if pid in self._loader_workers() and busy_children.awaits_next_batch(pid):
             return False
-        child = next((child for child in _own_children() if child.pid == pid), None)
-        return busy_children.has_own_connection(pid, self._store_ports) or busy_children.will_go_on(
-            pid, serves_rank=child is not None, is_manager=child is not None and _is_manager(child)
-        )
+        own = next((child for child in _own_children() if child.pid == pid), None)
+        child = busy_children.Child(pid, own is not None, own is not None and _is_manager(own))
+        return busy_children.will_go_on(child, self._store_ports)
 
 
 def _own_children() -> list[Any]:

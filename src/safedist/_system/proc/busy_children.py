@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Collection
+from typing import Collection, NamedTuple
 
 from ..torch_text.frames import COMPILER_POOL, is_housekeeping_thread, is_logging_service
 from . import descriptors, procfs, syscalls
@@ -41,16 +41,24 @@ def awaits_next_batch(worker: int) -> bool:
     return polled is not None and descriptors.target_of(worker, polled).startswith("pipe:")
 
 
-def will_go_on(pid: int, serves_rank: bool, is_manager: bool) -> bool:
-    """Whether a thread of the process runs, or waits for something that does not need the rank.
+class Child(NamedTuple):
+    """A process that a rank has started, and what the rank knows of it."""
 
-    One that `serves_rank` gets its requests over sockets. A manager's main thread only keeps time.
-    """
-    threads = (thread for thread in procfs.threads_of(pid) if not (is_manager and thread == pid))
-    return any(_will_thread_go_on(pid, thread, serves_rank) for thread in threads)
+    pid: int
+    #: Whether it gets the rank's requests over local sockets, as those of multiprocessing do.
+    serves_rank: bool
+    #: Whether it is a manager of multiprocessing, whose main thread only keeps time.
+    is_manager: bool
 
 
-def _will_thread_go_on(pid: int, thread: int, serves_rank: bool) -> bool:
+def will_go_on(child: Child, ignored_ports: Collection[int]) -> bool:
+    """Whether a thread of it runs, or waits for something that does not need the rank."""
+    threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.is_manager else set())
+    return any(_will_thread_go_on(child, thread, ignored_ports) for thread in threads)
+
+
+def _will_thread_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bool:
+    pid = child.pid
     call, stat = syscalls.syscall_of(pid, thread), procfs.stat_of(pid, thread)
     if stat is None or is_housekeeping_thread(stat.name):
         return False
@@ -58,12 +66,15 @@ def _will_thread_go_on(pid: int, thread: int, serves_rank: bool) -> bool:
         return stat.state in ("R", "D")
     if call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS):
         return True
-    descriptor = call.awaited_descriptor()
-    source = "pipe:" if descriptor is None else descriptors.target_of(pid, descriptor)
-    return not serves_rank if source.startswith("socket:") else not source.startswith(_PASSIVE)
+    if (descriptor := call.awaited_descriptor()) is None:
+        return call.name in ("poll", "select", "epoll") and _has_own_connection(pid, ignored_ports)
+    source = descriptors.target_of(pid, descriptor)
+    if source.startswith("socket:"):
+        return not child.serves_rank or descriptors.tcp_socket(pid, source, "") is not None
+    return not source.startswith(_PASSIVE)
 
 
-def has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:
+def _has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:
     """Whether it has a connection that the rank lacks: an upload may be waiting for its server."""
     own = (descriptors.sockets_of(pid) or set()) - (descriptors.sockets_of(os.getpid()) or set())
     return bool(descriptors.bytes_moved(own, ignored_ports))
