@@ -2,8 +2,10 @@
 
 import asyncio
 import atexit
+import contextlib
 import ctypes
 import fcntl
+import gzip
 import logging.handlers
 import multiprocessing.managers
 import os
@@ -25,6 +27,9 @@ import torch.distributed as dist
 import safedist
 from harness import cues
 from harness.job import ABORTED
+from harness.processes import wait_until
+from harness.releases import from_torch
+from safedist._system.torch.groups import release
 
 PUT_OFF = "the job is not ended yet"
 
@@ -54,12 +59,51 @@ def test_a_proven_hang_raises_now_and_all_of_the_script_runs(job, wait):
             cues.wait_for(0, 1)
             raise
 
-    if wait == "new_group" and torch.__version__.startswith("1."):
-        pytest.skip("old torch polls its store there, and nothing can make that raise")
+    if wait == "new_group" and release() < (2, 3):
+        pytest.skip("nothing can make old torch raise there")
     job.run(script)
     assert job.report["kind"] in ("deadlock", "collective-mismatch")
     assert job.codes == [ABORTED] * 2 and job.gave("atexit 0") and job.gave("atexit 1")
     assert [(job.folder / f"metrics-{rank}").read_text() for rank in (0, 1)] == ["saved"] * 2
+
+
+@pytest.mark.parametrize("call", ["barrier", pytest.param("new_group", marks=from_torch(2, 3))])
+def test_an_ended_call_raises_what_a_handler_for_torchs_timeout_expects(job, call):
+    def script(rank):
+        safedist.init(timeout=7200)
+        side = dist.new_group(timeout=timedelta(seconds=600))
+        if rank == 0 and call == "barrier":
+            with pytest.raises(RuntimeError, match=r"Timed out waiting \d+ms for recv operation"):
+                dist.barrier(side)
+        elif rank == 0:
+            with pytest.raises(dist.DistStoreError, match="wait timeout"):
+                dist.new_group(timeout=timedelta(seconds=600))
+        dist.distributed_c10d._get_default_store().set(f"saved {rank}", "yes")
+        dist.barrier()
+
+    assert job.run(script).codes == [0, 0]
+
+
+def test_a_finished_rank_that_has_to_stay_writes_out_its_files(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 0:
+            sys.left_open = open("plain", "w"), gzip.open("packed", "wt")  # noqa: SIM115
+            for file in sys.left_open:
+                file.write("rows")
+        else:
+            cues.wait_for("go")
+
+    def are_whole():
+        with contextlib.suppress(OSError, EOFError):
+            packed = gzip.decompress((job.folder / "packed").read_bytes())
+            return packed == (job.folder / "plain").read_bytes() == b"rows"
+
+    job.start(script)
+    wait_until(are_whole, "the files")
+    assert job.codes == [None, None]
+    job.give("go")
+    job.wait().assert_healthy()
 
 
 def test_a_script_that_copes_with_the_first_timeout_keeps_its_other_waits(job):

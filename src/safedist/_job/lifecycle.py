@@ -15,7 +15,7 @@ from .._findings import kinds
 from .._findings.report import Report
 from .._record.calls.groups import OpenCall
 from .._record.observer import Observer
-from .._system.python import stacks
+from .._system.python import open_files, stacks
 from .._system.torch_text.errors import echo_of
 from .watchdog.abort import Aborter, exit_as_aborted
 from .watchdog.exchange import Exchange
@@ -24,7 +24,8 @@ from .watchdog.release import Releaser
 from .watchdog.reporter import Reporter
 from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
 
-#: A finished rank that has to stay closes its connections after this long, as its exit would have.
+#: A finished rank that has to stay writes out its files and closes its connections after this
+#: long, as its exit would have.
 _TIME_TO_EXIT = 1.5
 #: The store's host stays for the ranks that are ended last, once they have stopped writing.
 _AFTER_ENDING = FAILURE._replace(linger=4.0)
@@ -77,6 +78,7 @@ class Lifecycle:
 
     def on_call_error(self, call: OpenCall, error: BaseException) -> None:
         """A recorded call has raised. The error is let through afterwards."""
+        self._releaser.word_as_timeout(call, error)
         echo = echo_of(error)
         if not echo or self._observer.status.phase != Phase.RUNNING:
             return
@@ -223,6 +225,7 @@ class Lifecycle:
         self._sign_off.announce(ending)
         first = ending._replace(linger=_TIME_TO_EXIT)
         if not self._sign_off.wait_until_unneeded(first, lambda: reporter.has_failed):
+            open_files.finish_all()
             self._releaser.close_unused_groups()
             self._sign_off.wait_until_unneeded(ending, self._has_nobody_to_stay_for)
         report = reporter.report

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-import io
-import logging
-import sys
 import threading
 import time
 from typing import Any, Callable, TypeVar, overload
@@ -17,6 +12,7 @@ from ..._base.errors import ConfigError
 from ..._base.log import log
 from ..._findings.notice import Notice
 from ..._findings.report import Report
+from ..._system.python import open_files
 
 Hook = TypeVar("Hook", bound=Callable[[Report], object])
 NoticeHook = TypeVar("NoticeHook", bound=Callable[[Notice], object])
@@ -124,7 +120,7 @@ class HookRunner:
 
     def flush(self) -> None:
         """Save what os._exit would lose. A stuck thread may hold a file's lock, hence the limit."""
-        self._background.attempt("flush", _flush_files, FLUSH_PATIENCE)
+        self._background.attempt("flush", open_files.flush_all, FLUSH_PATIENCE)
 
 
 def _call(taker: str, hook: Callable[[Any], object], argument: object) -> None:
@@ -136,11 +132,3 @@ def _call(taker: str, hook: Callable[[Any], object], argument: object) -> None:
 
 def _name(hook: object) -> str:
     return str(getattr(hook, "__qualname__", hook))
-
-
-def _flush_files() -> None:
-    writers = (io.TextIOWrapper, io.BufferedWriter)
-    files = [item for item in gc.get_objects() if type(item) in writers]
-    for file in (sys.stdout, sys.stderr, *logging.getLogger().handlers, *files):
-        with contextlib.suppress(Exception):
-            file.flush()

@@ -11,11 +11,11 @@ from typing import Collection
 from ..._base.background import Background, native_id_of
 from ..._base.log import log
 from ..._core.snapshot import DDP_CONSTRUCTOR, Wait
-from ..._record.calls.groups import Group
+from ..._record.calls.groups import Group, OpenCall
 from ..._record.calls.recorder import Recorder
 from ..._system.boxes.blackbox import ISSUED
 from ..._system.proc import syscalls
-from ..._system.torch import groups
+from ..._system.torch import groups, stores
 
 _MAKING_A_GROUP = ("init", "new_group", "split_group")
 _PATIENCE = 1.0
@@ -29,6 +29,7 @@ class Releaser:
     ) -> None:
         self._recorder, self._background, self._store_ports = recorder, background, store_ports
         self._meetings: set[tuple[str, int]] = set()
+        self._timed_out: dict[Group, Wait] = {}
 
     def raises(self, wait: Wait) -> bool:
         """Whether torch ends this wait with an error in the script, and not with an abort."""
@@ -41,11 +42,23 @@ class Releaser:
         """End a wait that `raises`. One of NCCL's is left to torch, and never cancelled."""
         group = self._recorder.groups.by_name.get(wait.group)
         if wait.op in _MAKING_A_GROUP:
-            self._disconnect_from_store(wait)
+            self._cancel_wait_on_store(wait)
         elif wait.meeting and wait.op != DDP_CONSTRUCTOR:
             self._meetings.add((wait.meeting, wait.number))
         elif group is not None and group.backend == "gloo":
+            self._timed_out[group] = wait
             self._close(group)
+
+    def word_as_timeout(self, call: OpenCall, error: BaseException) -> None:
+        """Give the error of an ended call the words of gloo's timeout, for which scripts look."""
+        if "Application timeout" in str(error) and (wait := self._timed_out.pop(call.group, None)):
+            milliseconds, op = (
+                round((wait.timeout or 0) * 1000),
+                "send" if wait.op == "send" else "recv",
+            )
+            error.args = (
+                f"Timed out waiting {milliseconds}ms for {op} operation to complete. {error}",
+            )
 
     def is_released(self) -> bool:
         """Whether a wait that safedist polls for, such as main_first, is to give up."""
@@ -74,7 +87,7 @@ class Releaser:
             if process_group is not None:
                 groups.close(process_group)
 
-    def _disconnect_from_store(self, wait: Wait) -> None:
+    def _cancel_wait_on_store(self, wait: Wait) -> None:
         """End the wait of a group that is being made: it has no connections, and awaits a key."""
         threads = (c.thread for c in self._recorder.open_calls() if c.site.meeting == wait.meeting)
         for thread in threads:
@@ -83,4 +96,4 @@ class Releaser:
             if descriptor is not None:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
                     if link.family != socket.AF_UNIX and link.getpeername()[1] in self._store_ports:
-                        link.shutdown(socket.SHUT_RDWR)
+                        stores.cancel_wait(link)

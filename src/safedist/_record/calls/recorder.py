@@ -24,7 +24,7 @@ from ..._system.boxes.blackbox import (
     BlackBox,
 )
 from ..._system.python.stacks import caller
-from ..._system.torch import methods
+from ..._system.torch import methods, stores
 from ..._system.torch.methods import Method
 from ..._system.torch_text.errors import echo_of
 from . import corrections, transfers
@@ -105,7 +105,10 @@ class Recorder:
         try:
             yield number
         except BaseException as error:
-            self.fail(call, error)
+            timed_out = stores.timeout_in_place_of(error)
+            self.fail(call, timed_out or error)
+            if timed_out is not None:
+                raise timed_out from None
             raise
         self.set_state(call, RETURNED)
 

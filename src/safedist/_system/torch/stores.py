@@ -6,13 +6,20 @@ import contextlib
 import gc
 import inspect
 import os
+import socket
 from datetime import timedelta
 from typing import Any, Mapping
 
 import torch.distributed as torch_distributed
 
+from .groups import release
+
 dist: Any = torch_distributed
 _served: set[tuple[int, int]] = set()
+#: The query with which a client takes back its wait at a timeout: QueryType in TCPStoreBackend.hpp.
+_CANCEL_WAIT = bytes([12])
+#: What a client raises if the server's answer to that query comes before its own timeout.
+_CANCELLED = "Stop_waiting response is expected"
 
 
 def agent_hosts(port: int, environ: Mapping[str, str]) -> bool:
@@ -125,3 +132,20 @@ def _innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore) and hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store
+
+
+def cancel_wait(connection: socket.socket) -> None:
+    """Make the client that waits for a key on this connection raise, and leave it usable.
+
+    Earlier releases number their queries differently, or lack this one.
+    """
+    if release() >= (2, 3):
+        connection.send(_CANCEL_WAIT)
+
+
+def timeout_in_place_of(error: BaseException) -> Exception | None:
+    """torch's error for a timeout of the store, if `error` has come of `cancel_wait`."""
+    if _CANCELLED not in str(error):
+        return None
+    timeout: Exception = dist.DistStoreError("wait timeout: some rank has not come to this call")
+    return timeout
