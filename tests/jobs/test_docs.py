@@ -39,7 +39,7 @@ def page(name):
 
 @pytest.mark.parametrize(
     "path",
-    sorted(p for p in PAGES if blocks("python", PAGES[p]) and p.name != "development.md"),
+    sorted(p for p in PAGES if blocks("python", PAGES[p]) and p.parent.name != "contributing"),
     ids=lambda path: path.name,
 )
 def test_the_python_code_runs_on_two_ranks(job, path):
@@ -105,3 +105,9 @@ def test_troubleshooting_has_the_text_of_each_error_that_explain_knows():
     text = page("guides/troubleshooting.md").lower()
     rules = [rule for rule in RULES if rule is not EXCEPTION and rule.role != FACT]
     assert [rule.name for rule in rules if not any(a in text for a in rule.anchors)] == []
+
+
+def test_the_example_of_a_verdict_is_the_real_one():
+    (example,) = blocks("python", page("contributing/architecture.md"))
+    up_to_its_words = example.partition("    def words")[0]
+    assert up_to_its_words in (ROOT / "src/safedist/_findings/hangs/gpu.py").read_text()
