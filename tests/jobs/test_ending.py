@@ -28,8 +28,7 @@ import safedist
 from harness import cues
 from harness.job import ABORTED
 from harness.processes import wait_until
-from harness.releases import from_torch
-from safedist._system.torch.groups import release
+from harness.releases import RELEASE, from_torch
 
 PUT_OFF = "the job is not ended yet"
 
@@ -59,7 +58,7 @@ def test_a_proven_hang_raises_now_and_all_of_the_script_runs(job, wait):
             cues.wait_for(0, 1)
             raise
 
-    if wait == "new_group" and release() < (2, 3):
+    if wait == "new_group" and RELEASE < (2, 3):
         pytest.skip("nothing can make old torch raise there")
     job.run(script)
     assert job.report["kind"] in ("deadlock", "collective-mismatch")

@@ -19,9 +19,10 @@ from ..._core.evidence.obstacle import PROMPT, Obstacle
 from ..._findings.obstacles import probe_kernel
 from ..._job.sinks.agent_files import EARLY_STACK_SIGNAL
 from ..._system.proc import descriptors, procfs
+from ..._system.proc.busy_children import is_housekeeper
 from ..._system.proc.syscalls import syscall_of
 from ..._system.python import sources, stacks
-from ..._system.torch_text.frames import is_logging_service, is_paused_in_debugger
+from ..._system.torch_text.frames import is_paused_in_debugger
 from ..readers import py_spy
 from .idle_rules import IdleProcess
 
@@ -38,7 +39,7 @@ def is_python(pid: int) -> bool:
 def is_helper(pid: int) -> bool:
     """Whether the process serves a script, and runs none of it."""
     name = procfs.read(f"/proc/{pid}/comm")
-    return is_logging_service(name) or procfs.is_cleaner(pid)
+    return is_housekeeper(pid, name)
 
 
 def absent_among(tree: Sequence[int], waiting: Collection[int]) -> list[int]:

@@ -52,13 +52,10 @@ class Releaser:
     def word_as_timeout(self, call: OpenCall, error: BaseException) -> None:
         """Give the error of an ended call the words of gloo's timeout, for which scripts look."""
         if "Application timeout" in str(error) and (wait := self._timed_out.pop(call.group, None)):
-            milliseconds, op = (
-                round((wait.timeout or 0) * 1000),
-                "send" if wait.op == "send" else "recv",
-            )
-            error.args = (
-                f"Timed out waiting {milliseconds}ms for {op} operation to complete. {error}",
-            )
+            milliseconds = round((wait.timeout or 0) * 1000)
+            op = "send" if wait.op == "send" else "recv"
+            timed_out = f"Timed out waiting {milliseconds}ms for {op} operation to complete."
+            error.args = (f"{timed_out} {error}",)
 
     def is_released(self) -> bool:
         """Whether a wait that safedist polls for, such as main_first, is to give up."""

@@ -27,9 +27,13 @@ def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
     return found
 
 
+def is_housekeeper(pid: int, name: str) -> bool:
+    """Whether it is a logger's service, or cleans up shared memory. Neither is the job's work."""
+    return is_logging_service(name) or procfs.is_cleaner(pid)
+
+
 def _is_helper(pid: int, name: str) -> bool:
-    is_compiler = procfs.has_in_command(pid, COMPILER_POOL)
-    return is_compiler or is_logging_service(name) or procfs.is_cleaner(pid)
+    return is_housekeeper(pid, name) or procfs.has_in_command(pid, COMPILER_POOL)
 
 
 def awaits_next_batch(worker: int) -> bool:
