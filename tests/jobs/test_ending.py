@@ -548,3 +548,32 @@ def test_a_late_rank_that_computes_is_ended_only_afterwards(job):
     time.sleep(4)
     job.give("go")
     assert job.wait().gave("saved 1") and 0 not in job.codes
+
+
+def test_a_late_rank_that_will_soon_wake_is_ended_only_afterwards(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        dist.barrier()
+        if rank == 1:
+            time.sleep(16)
+            cues.give("saved")
+            while True:
+                time.sleep(1)
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.gave("saved") and job.codes == [ABORTED] * 2
+
+
+def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+                dist.recv(torch.ones(1))
+            cues.give("raised")
+        cues.wait_for("raised")
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.gave("raised")

@@ -465,3 +465,20 @@ def test_a_rank_that_is_only_late_for_a_cycle_is_on_neither_side(job):
 
     job.run(script, 4).assert_verdict("deadlock", [3])
     assert "Only rank 3 " in job.report["advice"]
+
+
+def test_ranks_that_wait_elsewhere_are_not_said_to_have_taken_the_branch(job):
+    def script(rank):
+        safedist.init(timeout=8)
+        for step in range(3):
+            if rank == 2 and step == 2:
+                sys.exit()
+            if rank == 0:
+                for _ in range(2):
+                    dist.recv(torch.ones(1))
+            else:
+                dist.send(torch.ones(1), 0)
+            dist.barrier()
+
+    job.run(script, ranks=3).assert_verdict("rank-exited", [2])
+    assert "rank 2 took this branch" in job.log

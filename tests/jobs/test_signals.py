@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -201,3 +202,19 @@ def test_a_frozen_rank_leaves_its_line_and_ends_although_it_handles_sigalrm(job)
     assert job.run(script, ranks=1).codes == [-signal.SIGALRM]
     (stacks,) = job.folder.rglob("rank-0.fault")
     assert ('train.py", line' in stacks.read_text()) == has_gil()
+
+
+@pytest.mark.parametrize("code", [0, 143])
+def test_an_exit_in_the_scripts_handler_is_no_mistake_of_the_script(job, code):
+    def script(rank):
+        safedist.init(timeout=600)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(code))
+        for step in range(3):
+            if step == 2 and rank == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(600)
+            dist.barrier()
+
+    job.run(script, code=code).assert_verdict("rank-exited", [1])
+    assert job.report["cause"] == "outside" and "rank 1 got SIGTERM" in job.report["summary"]
+    assert "They part" not in job.log

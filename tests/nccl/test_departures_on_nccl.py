@@ -143,7 +143,8 @@ def test_a_rank_that_a_cuda_error_aborts_is_the_cause(gpu_job):
     assert gpu_job.codes[::2] == [ABORTED] * 2 and gpu_job.codes[1] in (ABORTED, -signal.SIGABRT)
 
 
-def test_a_script_that_still_works_on_the_host_is_not_ended_with_its_gpu(gpu_job):
+@pytest.mark.parametrize("work", ["in Python", "in one call of a library"])
+def test_a_script_that_still_works_on_the_host_is_not_ended_with_its_gpu(gpu_job, work):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600).device)
         dist.all_reduce(x)
@@ -151,13 +152,18 @@ def test_a_script_that_still_works_on_the_host_is_not_ended_with_its_gpu(gpu_job
         if rank == 0:
             dist.all_reduce(x)
             cues.wait_for_log("Full report")
-            deadline = time.monotonic() + 5
+            deadline = time.monotonic() + 6
             while time.monotonic() < deadline:
-                sorted(str(number) for number in range(1000))
+                if work == "in Python":
+                    for _ in range(400_000_000):  # every look finds it at the same instruction
+                        pass
+                else:
+                    exec(compile(long_call, "/site-packages/keys.py", "exec"), {})
             cues.give("saved")
             x.item()
 
-    gpu_job.run(script).assert_verdict("collective-mismatch", [0])
+    long_call = "import hashlib; hashlib.pbkdf2_hmac('sha512', b'', b'', 6_000_000)"
+    gpu_job.run(script, work=work, long_call=long_call).assert_verdict("collective-mismatch", [0])
     assert gpu_job.gave("saved") and gpu_job.codes[0] == ABORTED
 
 
@@ -219,3 +225,16 @@ def test_a_thread_that_awaits_its_gpu_puts_off_the_end(gpu_job):
 
     gpu_job.run(script).assert_verdict("collective-mismatch", [0])
     assert gpu_job.gave("saved")
+
+
+def test_a_host_that_spins_for_its_gpu_is_quiet(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 0:
+            dist.all_reduce(x)
+            x.item()
+
+    gpu_job.run(script, env={"FAKEGPU_SPIN": 1}).assert_verdict("collective-mismatch", [0])
+    assert gpu_job.codes[0] == ABORTED

@@ -16,7 +16,7 @@ from .case import Case
 #: How often a proven hang is judged anew: while its ranks are measured, and while one is at work.
 _SOON, _LATER = 0.4, 2.0
 
-RAISING = "ending the job: each call that waits now raises the error that torch has for a timeout"
+RAISING = "ending the hang: each call that waits now raises the error that torch has for a timeout"
 _MOST_NAMED = 3
 
 
@@ -121,4 +121,5 @@ def _what_of(snapshot: Snapshot) -> str:
     if snapshot.at_work:
         return f"on rank {snapshot.rank}, {snapshot.at_work} is still at work"
     line = f" at {name_place(snapshot.frames[0])}" if snapshot.frames else ""
-    return f"rank {snapshot.rank} is still running{line}"
+    doing = "waits for a rank that may yet come" if snapshot.seconds_at_rest else "is still running"
+    return f"rank {snapshot.rank} {doing}{line}"

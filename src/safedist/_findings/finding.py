@@ -9,7 +9,7 @@ from typing import Collection, Iterable, Mapping, Sequence
 from .._base.durations import format_duration
 from .._base.ranks import name_ranks
 from .._core.snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER, Snapshot, Wait
-from . import kinds
+from . import causes, kinds
 
 CHECK_TRANSPORT = (
     "Start `python -m safedist doctor` in place of your script, with the same launcher: it finds "
@@ -49,6 +49,11 @@ class Finding(ABC):
     def suspects(self) -> list[int]:
         """The ranks to look at first, where none is blamed."""
         return []
+
+    @property
+    def cause(self) -> str:
+        """Whose fault it is, unless an exception or a sign of a host says otherwise."""
+        return causes.of_kind(self.kind)
 
     @abstractmethod
     def words(self) -> Words:

@@ -178,6 +178,8 @@ class Lifecycle:
         # A launcher kills a rank's children along with it, and spares those of one that has exited.
         child = self._observer.status.at_work = self._busy_child()
         if not self.has_raised:
+            if how.is_on_sigterm:
+                self._observer.status.signal = "SIGTERM"
             self._observer.leave(Phase.EXITED, list(how.frames), None, code, how.stack)
             self._observer.status.has_ended = not code and not child
             self._sign_off.depart()

@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any, Callable, Protocol
 
+from .._base.background import native_id_of
 from .._base.frames import Frame
 from .._base.log import log
 from .._base.platform import PACKAGE_FOLDER
@@ -27,7 +28,7 @@ from .._core.snapshot import (
     Wait,
 )
 from .._system.boxes.replay import add_calls
-from .._system.proc import procfs
+from .._system.proc import procfs, syscalls
 from .._system.python import stacks
 from .._system.torch import cuda
 from .._system.torch_text.frames import may_wait_for_collective
@@ -114,6 +115,11 @@ class Observer:
     def seconds_standing_still(self) -> float:
         with self._lock:
             return self._finder.seconds_standing_still()
+
+    def seconds_of_sleep_left(self) -> float:
+        """Until the trainer wakes from `time.sleep`, or 0."""
+        call = syscalls.syscall_of(os.getpid(), native_id_of(self.trainer()))
+        return call.seconds_of_sleep_left() if call else 0.0
 
     @property
     def failed_group(self) -> Group | None:
@@ -204,7 +210,8 @@ class Observer:
             left = (seen.wait.timeout - seen.wait.seconds for seen in found if seen.wait.timeout)
             if self._signals.seconds_until_alarm() < max(left, default=0.0):
                 name = name or "the timer of its SIGALRM handler"
-            may_spin = is_blocked and any(seen.wait.runs_on_device for seen in found)
+            awaits_gpu = is_blocked and any(seen.wait.runs_on_device for seen in found)
+            may_spin = script.may_trainer_have_spun() and awaits_gpu
             return ScriptAtRest(is_blocked, name, waiting | {trainer} if may_spin else waiting)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:

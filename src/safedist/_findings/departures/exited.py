@@ -7,7 +7,7 @@ from typing import Collection, Sequence
 
 from ..._base.ranks import name_ranks
 from ..._core.snapshot import Phase, Snapshot, Wait
-from .. import kinds
+from .. import causes, kinds
 from ..case import Case
 from ..finding import Finding, Words, numbers, while_waited
 from ..hangs.hang import Hang
@@ -15,6 +15,7 @@ from ..mistake import advice_on
 from ..parting.disputes import Divergence, in_handler
 from ..parting.explain import WhyParted, explain_absence
 from ..parting.mistakes import SAME_ORDER
+from .stopped import advice_on_signal
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Exited(Divergence):
     @property
     def culprits(self) -> list[int]:
         return numbers(self.ranks)
+
+    @property
+    def cause(self) -> str:
+        # The script may have given up because of an error that it caught.
+        return causes.UNKNOWN if any(s.exit_code for s in self.ranks) else causes.CODE
 
     @classmethod
     def find(cls, case: Case) -> Finding | None:
@@ -57,6 +63,24 @@ class Exited(Divergence):
 
 
 @dataclass(frozen=True)
+class ExitedOnSignal(Exited):
+    """`ranks` have exited inside the script's handler of a signal, so no branch explains it."""
+
+    @property
+    def cause(self) -> str:
+        return causes.OUTSIDE
+
+    def words(self) -> Words:
+        culprits, signal = self.culprits, self.ranks[0].signal
+        what = f"got {signal} and exited in the script's handler"
+        advice = (
+            f"{advice_on_signal(signal)} To stop all ranks at the same step, only set a flag in "
+            "the handler, and ask safedist.on_any_rank(flag) once a step."
+        )
+        return Words(f"{name_ranks(culprits, what)}{while_waited(self.waiters, culprits)}", advice)
+
+
+@dataclass(frozen=True)
 class LeftBehind(Divergence):
     """A branch has led the first side into a call, and the second has finished without it."""
 
@@ -71,7 +95,11 @@ class LeftBehind(Divergence):
 
 def _blame_for_exit(case: Case, ranks: list[Snapshot]) -> Finding:
     """The finding on `ranks` that have left. A branch or an exception may shift the blame."""
+    # A launcher sends its signal because a rank has exited, so the ranks without one come first.
+    ranks = [snapshot for snapshot in ranks if not snapshot.signal] or ranks
     waiters, left = case.waiters_on(ranks), numbers(ranks)
+    if ranks[0].signal:
+        return ExitedOnSignal([left, waiters], WhyParted(), ranks, waiters)
     if any(snapshot.exit_code for snapshot in ranks):
         return Exited([left, waiters], WhyParted(), ranks, waiters)
     wait_sets = [s for s in case.graph.wait_sets_of(waiters) if not s.absent.isdisjoint(left)]

@@ -8,7 +8,7 @@ from typing import Mapping, Sequence
 from ..._base.ranks import name_ranks
 from ..._base.timing import SETTLED
 from ..._core.snapshot import Snapshot, Wait
-from .. import kinds
+from .. import causes, kinds
 from ..case import Case, waits_in
 from ..finding import Finding, Words, longest_wait, numbers
 
@@ -54,6 +54,10 @@ class Stopped(Finding):
 @dataclass(frozen=True)
 class Killed(Stopped):
     """The ranks had no time to note the signal, so only their black boxes tell."""
+
+    @property
+    def cause(self) -> str:
+        return causes.UNKNOWN  # the out-of-memory killer can end a whole job, too
 
     def words(self) -> Words:
         ranks, late, waits = self.ranks, self.late, self.waits

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Mapping
 
 from ..._base.ranks import name_ranks
+from ..._core.evidence import obstacle
 from ..._core.snapshot import Snapshot, Wait
-from .. import kinds
+from .. import causes, kinds
 from ..finding import Fault, Finding, Words, have_waited, more_time
 from ..mistake import advice_on
 from ..obstacles.holdups import (
@@ -23,6 +24,9 @@ from ..obstacles.holdups import (
 from ..parting.mistakes import StalledLoader, stalled_loader
 from .hang import Hang, live_among
 
+#: No machine can make a rank wait for one of these.
+_OWN_OBSTACLES = (obstacle.PROMPT, obstacle.DEBUGGER, obstacle.FORKED_LOCK)
+
 
 @dataclass(frozen=True)
 class Stuck(Fault):
@@ -37,6 +41,14 @@ class Stuck(Fault):
     cycle: LockCycle | None = None
     kind: str = kinds.RANK_STUCK
     culprits_wait: bool = False
+
+    @property
+    def cause(self) -> str:
+        if holdup := self.holdup:
+            locks_itself = any(h.is_rank_itself and h.rank == holdup.rank for h in holdup.holders)
+            if holdup.obstacle.kind in _OWN_OBSTACLES or locks_itself:
+                return causes.CODE
+        return super().cause
 
     @classmethod
     def find(cls, hang: Hang) -> Finding | None:

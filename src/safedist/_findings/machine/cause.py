@@ -9,12 +9,11 @@ from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ..._base.ranks import unpack_ranks
 from ..._base.text import plural
-from ..._core.evidence import obstacle, signs
+from ..._core.evidence import signs
 from ..._core.evidence.signs import Sign
 from ..._core.snapshot import Error, Snapshot
 from ..._system.launchers import schedulers
 from .. import causes, kinds
-from ..departures.exited import Exited
 from ..departures.stopped import Killed
 from ..finding import Finding
 from ..hangs.stuck import Stuck
@@ -26,8 +25,6 @@ from .known_errors import EITHER, KnownError, find_known_error, known_error
 
 #: A link that went down this many seconds before the waits began still counts.
 _LINK_SLACK = 120.0
-#: No machine can make a rank wait for one of these.
-_OWN_OBSTACLES = (obstacle.PROMPT, obstacle.DEBUGGER, obstacle.FORKED_LOCK)
 
 IN_WORDS = {
     causes.CODE: "the script, its data or its settings",
@@ -114,7 +111,7 @@ def _from_errors(
     finding: Finding, culprits: Sequence[Snapshot], ranks: Mapping[int, Snapshot]
 ) -> Cause:
     """The cause as the finding and the ranks' exceptions show it, without the signs of hosts."""
-    usual = _usual_cause(finding)
+    usual = finding.cause
     if usual != causes.UNKNOWN and finding.kind != kinds.RANK_CRASHED:
         return Cause(usual)
     raised: dict[KnownError | None, list[Snapshot]] = defaultdict(list)
@@ -132,19 +129,6 @@ def _from_errors(
     # GPUs of several hosts do not break at the same moment.
     is_widespread = error.name == "kernel-failed" and len({s.host for s in raised_by}) > 1
     return Cause(causes.CODE if is_widespread else error.cause, error, raised_by)
-
-
-def _usual_cause(finding: Finding) -> str:
-    # The script may have given up because of an error that it caught.
-    gave_up = isinstance(finding, Exited) and any(s.exit_code for s in finding.ranks)
-    # The out-of-memory killer can end a whole job, too.
-    if gave_up or isinstance(finding, Killed):
-        return causes.UNKNOWN
-    if isinstance(finding, Stuck) and (holdup := finding.holdup):
-        locks_itself = any(h.is_rank_itself and h.rank == holdup.rank for h in holdup.holders)
-        if holdup.obstacle.kind in _OWN_OBSTACLES or locks_itself:
-            return causes.CODE
-    return causes.of_kind(finding.kind)
 
 
 def _is_held_up_on_host(finding: Finding) -> bool:

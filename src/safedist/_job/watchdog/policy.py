@@ -29,6 +29,7 @@ class OwnState(NamedTuple):
     seconds_at_rest: float = 0.0
     seconds_without_work: float = 0.0
     handles_sigterm: bool = False
+    seconds_of_sleep_left: float = 0.0
 
 
 class EndingPolicy:
@@ -51,6 +52,7 @@ class EndingPolicy:
         self._ended: set[str] = set()
         self._is_bystander = False
         self._last_at = self._signalled_at = math.inf
+        self._wakes_at: float | None = None
 
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
         self.has_failed_rank |= verdict.has_failed_rank
@@ -111,6 +113,12 @@ class EndingPolicy:
     def _is_left_over(self, now: float, look: OwnState, since: float) -> bool:
         """Whether the script still runs, with no error that would end it and no work to finish."""
         if self._ended or look.status.error or not look.status.can_wait or now < since:
+            return False
+        if self._wakes_at is None:
+            # Only the first sleep counts, or a loop that polls would never be ended.
+            left = look.seconds_of_sleep_left
+            self._wakes_at = now + left + QUIET_FOR if 0 < left <= self._aftermath else 0.0
+        if now < self._wakes_at:
             return False
         if self._is_bystander and look.status.phase == Phase.RUNNING:
             # Not every launcher would end it, and it may have a result of its own to save.

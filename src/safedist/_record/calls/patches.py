@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from functools import partial
 from sys import _getframe
 from threading import get_ident
@@ -25,7 +26,7 @@ from ..._system.torch.patching import (
 )
 from ..._system.torch_text.frames import is_ddp_comm_hook
 from . import transfers, uncounted
-from .groups import Group
+from .groups import Group, OpenCall
 from .recorder import Recorder
 from .steps import Steps
 
@@ -191,7 +192,7 @@ def _waiting(recorder: Recorder, original: AnyFunction) -> AnyFunction:
             if call is None:
                 return wait_unrecorded(self, *args, **kwargs)
             try:
-                result = original(self, *args, **kwargs)
+                result = original(self, *(args if args or kwargs else _own_limit(call)), **kwargs)
             except BaseException as error:
                 recorder.fail(call, error)
                 raise
@@ -212,6 +213,16 @@ def _waiting(recorder: Recorder, original: AnyFunction) -> AnyFunction:
         return result
 
     return wait
+
+
+def _own_limit(call: OpenCall) -> tuple[timedelta, ...]:
+    """The arguments of `wait` that make a recv from any rank raise when plain torch would.
+
+    Only gloo can end that call, and the group's own timeout has safedist's margin added.
+    """
+    is_from_anyone = call.site.op == "recv" and call.site.peer is None
+    timeout = is_from_anyone and call.group.backend == "gloo" and call.group.timeout_now()
+    return (timedelta(seconds=timeout),) if timeout else ()
 
 
 def _polling(recorder: Recorder, original: AnyFunction) -> AnyFunction:

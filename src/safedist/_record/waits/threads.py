@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from types import FrameType
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..._base.background import all_threads, is_started_by_script, native_id_of
@@ -103,6 +104,7 @@ class ScriptThreads:
         self._threads: dict[int, threading.Thread] = {}
         #: The thread that communicates. Ray Train, servers and executors train off the main one.
         self.trainer = still.main
+        self._trainers_sleeps = -1
 
     def look(self) -> None:
         """List the script's threads anew, and choose the trainer among them."""
@@ -151,6 +153,17 @@ class ScriptThreads:
             if is_writing_log(stack) or not is_harmless(stack)
             if not is_parked(ident, stack)
         ]
+
+    def may_trainer_have_spun(self) -> bool:
+        """Whether the CPU that the trainer has used since the last call may be CUDA's spin.
+
+        A loop of Python's is often seen twice at one instruction, but it sleeps for the GIL
+        whenever safedist looks, and a spin never sleeps.
+        """
+        before = self._trainers_sleeps
+        self._trainers_sleeps = syscalls.sleeps(os.getpid(), native_id_of(self.trainer))
+        frame = stacks.frame_of(self.trainer)
+        return before == self._trainers_sleeps and frame is not None and _may_call_torch(frame)
 
     def expected_to_call(self, threads: Mapping[int, Sequence[Frame]]) -> int:
         """The trainer, unless it only awaits another thread, which has made the latest call."""
@@ -214,6 +227,12 @@ def may_wait_for_gpu(thread: int) -> bool:
         return False
     # An executor's idle thread waits on a queue of C's, with no frame but Python's own.
     return reading.line is not None or is_torchs(reading.file)
+
+
+def _may_call_torch(frame: FrameType) -> bool:
+    """False in a library that knows no torch, as numpy, whose long calls would pass for a spin."""
+    file, names = frame.f_code.co_filename, frame.f_globals
+    return stacks.is_script(file) or is_torchs(file) or "torch" in names or "Tensor" in names
 
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:

@@ -6,9 +6,10 @@ import ctypes
 import os
 import re
 import struct
+import time
 from typing import NamedTuple
 
-from .procfs import read, stat_of, threads_of
+from .procfs import read, read_table, stat_of, threads_of
 
 #: Each call's number on x86-64 and on ARM64. Calls that differ only in their details share a name.
 _NUMBERS = {
@@ -37,6 +38,7 @@ _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAITS = 128, 127, (0, 9)
 #: Which argument is the time limit.
 _LIMIT_AT = {"futex": 3, "poll": 2, "select": 4, "epoll": 3}
 _LONGEST_PATH = 4096
+_TIMER_ABSTIME = 1
 #: One of the flags in /proc/PID/stat.
 _FORKED_WITHOUT_EXEC = 0x40
 
@@ -66,6 +68,15 @@ class Syscall(NamedTuple):
     def is_sleep(self) -> bool:
         """Whether the call only lets time pass. Before Python 3.11, that is an empty select."""
         return self.name == "sleep" or (self.name == "select" and self.integer(0) == 0)
+
+    def seconds_of_sleep_left(self) -> float:
+        """At most how long Python's `time.sleep` goes on, if that is the call. Otherwise 0."""
+        data = self._memory(2 if self.name == "sleep" else 4, 8) if self.is_sleep else b""
+        if len(data) < 8:
+            return 0.0
+        is_deadline = self.name == "sleep" and self.arguments[1] == _TIMER_ABSTIME
+        whole_seconds: int = struct.unpack("q", data)[0]
+        return whole_seconds + 1 - (time.monotonic() if is_deadline else 0)
 
     @property
     def has_timer(self) -> bool:
@@ -117,6 +128,11 @@ def wakeups(pid: int, thread: int) -> int:
     """The thread's count of context switches, which stays the same for as long as it sleeps."""
     status = read(f"/proc/{pid}/task/{thread}/status")
     return sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
+
+
+def sleeps(pid: int, thread: int) -> int:
+    """How often the thread has gone to sleep. Yielding the core in a spin does not count."""
+    return read_table(f"/proc/{pid}/task/{thread}/status").get("voluntary_ctxt_switches", 0)
 
 
 def work_done(pid: int) -> tuple[object, ...]:
