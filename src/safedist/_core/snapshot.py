@@ -282,6 +282,11 @@ class Wait:
         return self.op == "recv" and self.peer is None
 
     @property
+    def is_more_than_issued(self) -> bool:
+        """Whether anything shows that the call has not completed: a thread, or the backend."""
+        return self.evidence != Evidence.ISSUED or self.is_unfinished
+
+    @property
     def is_known_unfinished(self) -> bool:
         """Whether the rank is, or was until an error, surely held up in the call."""
         return self.evidence in (Evidence.BLOCKED, Evidence.BROKEN) or self.cannot_be_dropped

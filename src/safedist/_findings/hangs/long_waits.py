@@ -30,7 +30,7 @@ class LongWait:
     def is_certain(self) -> bool:
         """Whether it is known not to have completed, so that its timeout would end the job."""
         waits = self.waits.values()
-        return any(wait.evidence != Evidence.ISSUED or wait.is_unfinished for wait in waits)
+        return any(wait.is_more_than_issued for wait in waits)
 
 
 def find_long_wait(case: Case, stall: Stall | None) -> LongWait | None:

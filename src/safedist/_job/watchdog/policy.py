@@ -10,7 +10,7 @@ from typing import NamedTuple, Sequence
 
 from ..._base.ranks import unpack_ranks
 from ..._base.timing import QUIET_FOR, margin_for
-from ..._core.snapshot import UNRECORDED_WAITS, Evidence, Phase, Snapshot, Wait
+from ..._core.snapshot import UNRECORDED_WAITS, Phase, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.verdict import Verdict
 
@@ -127,14 +127,14 @@ class EndingPolicy:
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""
-        known = (wait for wait in waits if wait.evidence != Evidence.ISSUED or wait.is_unfinished)
+        known = (wait for wait in waits if wait.is_more_than_issued)
         return self.may_abort and any(wait.has_expired for wait in known)
 
 
 def _is_bystander(verdict: Verdict, own: Snapshot) -> bool:
     """Whether this rank has no part in the hang: others are blamed, and it waits for nobody."""
     culprits = verdict.report.culprits if verdict.report else ()
-    waits = any(wait.evidence != Evidence.ISSUED or wait.is_unfinished for wait in own.waits)
+    waits = any(wait.is_more_than_issued for wait in own.waits)
     is_involved = own.rank in culprits or waits or own.activity in UNRECORDED_WAITS
     return bool(culprits) and not is_involved
 

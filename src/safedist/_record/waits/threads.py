@@ -16,6 +16,7 @@ from ..._system.proc import descriptors, procfs, syscalls
 from ..._system.python import stacks
 from ..._system.torch import cuda
 from ..._system.torch_text.frames import is_harmless, is_torchs, is_writing_log, waits_for_thread
+from ..._system.torch_text.python_waits import Awaited, awaited_in
 from ..calls.recorder import Recorder
 from ..calls.steps import Steps
 from .stack_reading import read_stack
@@ -25,14 +26,8 @@ _SUSPENDED = 3.0
 #: A thread that has used no CPU for this many seconds is asleep.
 _ASLEEP = 0.15
 
-#: A thread that stands in one of these waits for Python's own locks, queues or children.
-_WAITS_OF_PYTHON = ("/threading.py", "/selectors.py", "/queues.py", "/synchronize.py")
-#: A pool's managing threads wait for results from children, which are measured themselves.
-_POOLS = ("/concurrent/futures/process.py", "/multiprocessing/pool.py")
-#: The modules in which a thread waits for another thread or for a child.
-_PARKED_IN = ("/threading.py", "/futures/thread.py", "/subprocess.py", "/popen_fork.py")
-_WAITS_OF_POOLS = ("/selectors.py", "/multiprocessing/connection.py")
-
+#: Only another thread or a child can end such a wait.
+_PARKED = (Awaited.THREAD, Awaited.TASK, Awaited.CHILD)
 _MOST_SIDE_FRAMES = 3
 
 
@@ -218,7 +213,7 @@ class ScriptThreads:
 def may_wait_for_gpu(thread: int) -> bool:
     """Whether a thread may be asleep in CUDA. Mostly CUDA spins instead, which counts as work."""
     reading = read_stack(thread)
-    if reading is None or reading.file.endswith(_WAITS_OF_PYTHON):
+    if reading is None or awaited_in(reading.file):
         return False
     call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
     if call is not None and call.name == "poll" and (polled := call.only_polled()):
@@ -237,10 +232,10 @@ def _may_call_torch(frame: FrameType) -> bool:
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
     """Whether only another thread or a child can give this thread something to do."""
-    outside = [frame for frame in stack if not frame.file.endswith(_WAITS_OF_POOLS)]
-    if outside and outside[-1].file.endswith(_POOLS):
-        return True
-    if stack and cuda.is_in_use() and not stack[-1].file.endswith(_PARKED_IN):
+    awaited = [awaited_in(frame.file) for frame in reversed(stack)]
+    if next((what for what in awaited if what != Awaited.DESCRIPTOR), None) == Awaited.POOL_RESULT:
+        return True  # the pool's children are measured themselves
+    if stack and cuda.is_in_use() and awaited[0] not in _PARKED:
         return False  # it may sleep until its GPU is done
     call = syscalls.syscall_of(os.getpid(), native_id_of(thread))
     return call is not None and (call.needs_own_process or call.name == "wait4")

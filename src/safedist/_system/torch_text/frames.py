@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Mapping, Sequence
 
 from ..._base.frames import Frame
+from .python_waits import Awaited, awaited_in
 
 #: The phases of a step that `phase_of` tells apart.
 DATA, FORWARD, BACKWARD, OPTIMIZER = "data", "forward", "backward", "optimizer"
@@ -33,12 +34,6 @@ _HARMLESS = (
 )
 #: Loggers and monitors, all of whose threads run for as long as the script does.
 _HARMLESS_PACKAGES = ("/wandb/", "/sentry_sdk/", "/debugpy/")
-_BETWEEN_PROCESSES = (
-    "/multiprocessing/connection.py",
-    "/multiprocessing/queues.py",
-    "/multiprocessing/synchronize.py",
-    "/selectors.py",
-)
 _PAUSED_IN = (("/pdb.py", "interaction"), ("/pydevd.py", "do_wait_suspend"))
 _WRAPPERS = ("/nn/modules/module.py", "/c10d_logger.py", "/utils/_contextlib.py")
 _BACKWARD = ("/torch/autograd/__init__.py", "/torch/autograd/graph.py")
@@ -129,7 +124,7 @@ def waits_for_thread(file: str) -> bool:
 
 def waits_for_process(file: str) -> bool:
     """Whether a thread that stands in this file is on a pipe or a lock between processes."""
-    return file.endswith(_BETWEEN_PROCESSES) or "/filelock/" in file
+    return awaited_in(file) in (Awaited.DESCRIPTOR, Awaited.SHARED_LOCK) or "/filelock/" in file
 
 
 def is_compiling(file: str, function: str) -> bool:
@@ -204,8 +199,8 @@ def fetching_part(stack: Sequence[Frame]) -> Sequence[Frame]:
 
 def is_harmless(stack: Sequence[Frame]) -> bool:
     """Whether the thread never issues a collective, by the code that it was started to run."""
-    own = [frame for frame in stack if not frame.file.endswith("/threading.py")]
-    if len(own) == 1 and own[0].file.endswith("/concurrent/futures/thread.py"):
+    own = [frame for frame in stack if awaited_in(frame.file) != Awaited.THREAD]
+    if len(own) == 1 and awaited_in(own[0].file) == Awaited.TASK:
         return True  # an idle worker, and nobody is left to give it work
     started = own[0].file if own else ""
     return started.endswith(_HARMLESS) or any(name in started for name in _HARMLESS_PACKAGES)
