@@ -577,3 +577,18 @@ def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert job.gave("raised")
+
+
+def test_a_late_rank_that_awaits_a_server_gets_one_more_timeout(job):
+    def script(rank):
+        safedist.init(timeout=12)
+        dist.barrier()
+        if rank == 1:
+            server = socket.create_server(("127.0.0.1", 0))
+            with contextlib.suppress(socket.timeout):
+                socket.create_connection(server.getsockname(), timeout=21).recv(1)
+            cues.give("saved")
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.gave("saved")

@@ -1,5 +1,6 @@
 """A rank crashes, dies or leaves. NCCL tells the others late, or never."""
 
+import hashlib
 import os
 import signal
 import subprocess
@@ -143,7 +144,7 @@ def test_a_rank_that_a_cuda_error_aborts_is_the_cause(gpu_job):
     assert gpu_job.codes[::2] == [ABORTED] * 2 and gpu_job.codes[1] in (ABORTED, -signal.SIGABRT)
 
 
-@pytest.mark.parametrize("work", ["in Python", "in one call of a library"])
+@pytest.mark.parametrize("work", ["in Python", "in one native call"])
 def test_a_script_that_still_works_on_the_host_is_not_ended_with_its_gpu(gpu_job, work):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600).device)
@@ -158,12 +159,11 @@ def test_a_script_that_still_works_on_the_host_is_not_ended_with_its_gpu(gpu_job
                     for _ in range(400_000_000):  # every look finds it at the same instruction
                         pass
                 else:
-                    exec(compile(long_call, "/site-packages/keys.py", "exec"), {})
+                    int(hashlib.pbkdf2_hmac("sha512", b"", b"", 6_000_000)[0])
             cues.give("saved")
             x.item()
 
-    long_call = "import hashlib; hashlib.pbkdf2_hmac('sha512', b'', b'', 6_000_000)"
-    gpu_job.run(script, work=work, long_call=long_call).assert_verdict("collective-mismatch", [0])
+    gpu_job.run(script, work=work).assert_verdict("collective-mismatch", [0])
     assert gpu_job.gave("saved") and gpu_job.codes[0] == ABORTED
 
 

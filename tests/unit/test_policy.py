@@ -9,6 +9,7 @@ from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Snapshot, Wai
 from safedist._findings.report import Report
 from safedist._findings.verdict import Verdict
 from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, OwnState
+from safedist._record.rest import Rest
 
 WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, firm=True)
 OTHERS_TIMED_OUT = Verdict(overdue=True, ending={"key": "1"})
@@ -49,7 +50,7 @@ def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
     ids=["last", "they coped", "one still saves", "no hang", "works alone", "in its handler"],
 )
 def test_a_rank_that_does_not_wait_is_ended_last(verdicts, status, ends):
-    look = OwnState(Snapshot(0, **status), seconds_without_work=QUIET_FOR)
+    look = OwnState(Snapshot(0, **status), rest=Rest(seconds_without_work=QUIET_FOR))
     assert after(*verdicts).must_exit(101, look) == ends
 
 
@@ -63,11 +64,29 @@ def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
 @pytest.mark.parametrize(("without_work", "ends"), [(599, False), (601, True)])
 def test_a_rank_that_is_not_blamed_is_ended_only_after_a_timeout_of_idleness(without_work, ends):
     blames_other = replace(OTHERS_TIMED_OUT, report=Report("rank-stuck", [2], "", ""))
-    look = OwnState(Snapshot(0), seconds_without_work=without_work)
+    look = OwnState(Snapshot(0), rest=Rest(seconds_without_work=without_work))
     assert after(blames_other, THEY_HAVE_GONE).must_exit(1e6, look) == ends
 
 
 def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
     policy, failed = after(OTHERS_TIMED_OUT), Snapshot(0, phase=Phase.FAILED)
-    assert not policy.must_exit(1e6, OwnState(failed, seconds_without_work=1e6))
-    assert policy.must_exit(101, OwnState(failed, seconds_at_rest=QUIET_FOR))
+    assert not policy.must_exit(1e6, OwnState(failed, rest=Rest(seconds_without_work=1e6)))
+    assert policy.must_exit(101, OwnState(failed, rest=Rest(QUIET_FOR)))
+
+
+@pytest.mark.parametrize(
+    ("rest", "has_agent", "spared_for"),
+    [
+        (Rest(may_go_on=True), False, 600),
+        (Rest(at_work="thread uploader"), False, 600),
+        (Rest(may_go_on=True), True, 0),
+        (Rest(seconds_of_sleep_left=30, may_go_on=True), True, 30 + QUIET_FOR),
+        (Rest(seconds_of_sleep_left=3600, may_go_on=True), False, 0),
+    ],
+)
+def test_a_stuck_rank_is_spared_while_its_wait_may_end_by_itself(rest, has_agent, spared_for):
+    policy = EndingPolicy("proof", 600, has_agent)
+    for verdict in (OTHERS_TIMED_OUT, THEY_HAVE_GONE):
+        policy.note_verdict(100, verdict, Snapshot(0))
+    look = OwnState(Snapshot(0), rest=rest._replace(seconds_without_work=QUIET_FOR))
+    assert next(t for t in range(100, 1000) if policy.must_exit(t, look)) == 100 + spared_for

@@ -9,7 +9,6 @@ import threading
 import time
 from typing import Any, Callable, Protocol
 
-from .._base.background import native_id_of
 from .._base.frames import Frame
 from .._base.log import log
 from .._base.platform import PACKAGE_FOLDER
@@ -28,7 +27,7 @@ from .._core.snapshot import (
     Wait,
 )
 from .._system.boxes.replay import add_calls
-from .._system.proc import procfs, syscalls
+from .._system.proc import procfs
 from .._system.python import stacks
 from .._system.torch import cuda
 from .._system.torch_text.frames import may_wait_for_collective
@@ -115,11 +114,6 @@ class Observer:
     def seconds_standing_still(self) -> float:
         with self._lock:
             return self._finder.seconds_standing_still()
-
-    def seconds_of_sleep_left(self) -> float:
-        """Until the trainer wakes from `time.sleep`, or 0."""
-        call = syscalls.syscall_of(os.getpid(), native_id_of(self.trainer()))
-        return call.seconds_of_sleep_left() if call else 0.0
 
     @property
     def failed_group(self) -> Group | None:
@@ -211,8 +205,11 @@ class Observer:
             if self._signals.seconds_until_alarm() < max(left, default=0.0):
                 name = name or "the timer of its SIGALRM handler"
             awaits_gpu = is_blocked and any(seen.wait.runs_on_device for seen in found)
-            may_spin = script.may_trainer_have_spun() and awaits_gpu
-            return ScriptAtRest(is_blocked, name, waiting | {trainer} if may_spin else waiting)
+            if script.may_trainer_have_spun() and awaits_gpu:
+                waiting.add(trainer)
+            # Behind any other line, native threads may compute what the trainer has asked for.
+            is_only_waiting = trainer in waiting or not self.status.can_wait
+            return ScriptAtRest(trainer, is_blocked, name, waiting if is_only_waiting else None)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""
@@ -310,8 +307,8 @@ class Observer:
                 snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
         snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
         snapshot.quiet = self.seconds_quiet()
-        snapshot.seconds_at_rest, _, at_work = self.rest()
-        snapshot.at_work = at_work or snapshot.at_work
+        rest = self.rest()
+        snapshot.seconds_at_rest, snapshot.at_work = rest.seconds, rest.at_work or snapshot.at_work
         snapshot.step_time = self.step_time()
         snapshot.threads = stacks.name_threads(threads)
         snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}

@@ -11,8 +11,9 @@ from typing import Any, Callable, Collection, NamedTuple
 from .._base.background import native_id_of, own_native_ids, start_thread, threads_of_script
 from .._base.log import log
 from .._base.timing import QUIET_FOR
-from .._system.proc import busy_children, procfs
+from .._system.proc import busy_children, procfs, syscalls
 from .._system.proc.activity import Activity
+from .._system.proc.busy_children import Child
 
 _PERIOD = 0.4
 #: A reading that is older than this says nothing, as when the process was suspended.
@@ -27,16 +28,21 @@ class Rest(NamedTuple):
     seconds_without_work: float = 0.0
     #: What was seen at work at the latest look, such as "thread saver".
     at_work: str = ""
+    #: Until the trainer wakes from `time.sleep`, or 0.
+    seconds_of_sleep_left: float = 0.0
+    #: Whether the trainer's wait may end by itself, as one with a limit or for a server does.
+    may_go_on: bool = False
 
 
 class ScriptAtRest(NamedTuple):
     """What the stacks show of the script's threads."""
 
+    trainer: int
     is_trainer_blocked: bool
     #: A thread beside the trainer, or a timer, that may yet save or upload something.
     at_work: str
-    #: The threads that wait in a call of torch's, where CUDA may spin.
-    waiting: Collection[int]
+    #: The threads that wait for the backend, where CUDA may spin. None unless the trainer does.
+    waiting: Collection[int] | None
 
 
 class RestMeter:
@@ -116,7 +122,12 @@ class RestMeter:
                 unblocked_at = now
             if has_worked or has_moved_data:
                 worked_at = now
-            self._latest = now, stage, Rest(now - unblocked_at, now - worked_at, at_work)
+            trainer = native_id_of(script.trainer)
+            call = syscalls.syscall_of(pid, trainer)
+            sleep = call.seconds_of_sleep_left() if call else 0.0
+            may_go_on = busy_children.will_thread_go_on(Child(pid, False, False), trainer, ports)
+            rest = Rest(now - unblocked_at, now - worked_at, at_work, sleep, may_go_on)
+            self._latest = now, stage, rest
         self._latest = 0.0, None, Rest()
 
     def busy_child(self) -> str:
@@ -143,7 +154,7 @@ class RestMeter:
         if pid in self._loader_workers() and busy_children.awaits_next_batch(pid):
             return False
         own = next((child for child in _own_children() if child.pid == pid), None)
-        child = busy_children.Child(pid, own is not None, own is not None and _is_manager(own))
+        child = Child(pid, own is not None, own is not None and _is_manager(own))
         return busy_children.will_go_on(child, self._store_ports)
 
 
@@ -164,7 +175,9 @@ def _only_serves(child: Any) -> bool:
     return bool(child.daemon) or _is_manager(child)
 
 
-def _may_spin(waiting: Collection[int]) -> set[int]:
+def _may_spin(waiting: Collection[int] | None) -> set[int]:
     """The kernel's ids of the backend's threads, and of the script's that wait for it."""
+    if waiting is None:
+        return set()
     free = (t.ident or 0 for t in threads_of_script() if not t.name.startswith("Dummy-"))
     return set(procfs.threads_of(os.getpid())) - {native_id_of(t) for t in free if t not in waiting}

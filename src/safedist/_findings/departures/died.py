@@ -59,10 +59,11 @@ class Died(Fault):
                 "job began. Ask for more host memory, or use fewer DataLoader workers."
             )
         elif kills == 0:
+            start = "A" if first.signal else "Either native code called exit, or a"
             advice = (
-                "Its cgroup has counted no out-of-memory kill. Either native code called exit, "
-                f"or a person or a program killed it: look at what rank {first.rank} printed "
-                f"last, and at the scheduler's log on {first.host}."
+                f"Its cgroup has counted no out-of-memory kill. {start} person or a program "
+                f"killed it: look at what rank {first.rank} printed last, and at the scheduler's "
+                f"log on {first.host}."
             )
         else:
             advice = "It was killed without warning. " + _CHECK_KILL.format(host=first.host)

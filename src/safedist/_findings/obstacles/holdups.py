@@ -211,7 +211,7 @@ def _to_try(holdup: Holdup) -> str:
     if obstacle.kind == obstacles.FILE:
         return "Check that mount and its server." if obstacle.mount else ""
     if obstacle.kind == obstacles.SOCKET:
-        return "Check the other end, and give the call a time limit of its own."
+        return "Check the other end, and give the call a time limit if it has none."
     return _TO_TRY.get(obstacle.kind, "")
 
 

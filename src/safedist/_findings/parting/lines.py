@@ -25,7 +25,11 @@ def parting_lines(parting: Parting | None) -> list[str]:
     for number, branch in enumerate(parting.branches):
         first = "They part either at" if len(parting.branches) > 1 else "They part at"
         start = "or at" if number else first
-        lines += [f"{start} {_line(branch.place)}", f"    {_who_went_where(branch, parting)}"]
+        if_so = "if so, " if len(parting.branches) > 1 else ""
+        lines += [
+            f"{start} {_line(branch.place)}",
+            f"    {if_so}{_who_went_where(branch, parting)}",
+        ]
     for side, other in (parting.sides, parting.sides[::-1]):
         called = f"{name_ranks(side.ranks)} called {name_call(side)}"
         library = _way_through_library(side, other)

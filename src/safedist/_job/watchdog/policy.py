@@ -13,6 +13,7 @@ from ..._base.timing import QUIET_FOR, margin_for
 from ..._core.snapshot import UNRECORDED_WAITS, Phase, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.verdict import Verdict
+from ..._record.rest import Rest
 
 #: A rank that is ended last may go on working for the timeout, and for at least this long.
 SHORTEST_AFTERMATH = 60.0
@@ -26,18 +27,17 @@ class OwnState(NamedTuple):
 
     status: Snapshot
     waits: Sequence[Wait] = ()
-    seconds_at_rest: float = 0.0
-    seconds_without_work: float = 0.0
+    rest: Rest = Rest()
     handles_sigterm: bool = False
-    seconds_of_sleep_left: float = 0.0
 
 
 class EndingPolicy:
     """Owns what the verdicts have said of the end. The watchdog's thread changes it."""
 
-    def __init__(self, mode: str, timeout: float) -> None:
-        """`mode` is SAFEDIST_ABORT."""
+    def __init__(self, mode: str, timeout: float, has_agent: bool = False) -> None:
+        """`mode` is SAFEDIST_ABORT. An agent, as torchrun's, ends all ranks once one has failed."""
         self.may_abort, self.may_abort_early = mode != "never", mode == "proof"
+        self._time_to_go_on = 0.0 if has_agent else timeout
         self._aftermath = max(timeout, SHORTEST_AFTERMATH)
         self.forget()
 
@@ -94,7 +94,7 @@ class EndingPolicy:
             return True
         status = look.status
         if status.has_failed and not status.has_ended:
-            return look.seconds_at_rest >= QUIET_FOR  # a thread that waits for ever keeps it alive
+            return look.rest.seconds >= QUIET_FOR  # a thread that waits for ever keeps it alive
         has_handler = look.handles_sigterm or self._signalled_at < math.inf
         since = self._signalled_at + _HANDLERS_TURN if has_handler else self._last_at
         # A teardown that blocks returns once the waiters have gone, and the script then goes on.
@@ -114,16 +114,24 @@ class EndingPolicy:
         """Whether the script still runs, with no error that would end it and no work to finish."""
         if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
-        if self._wakes_at is None:
-            # Only the first sleep counts, or a loop that polls would never be ended.
-            left = look.seconds_of_sleep_left
-            self._wakes_at = now + left + QUIET_FOR if 0 < left <= self._aftermath else 0.0
-        if now < self._wakes_at:
+        rest = look.rest
+        if now < self._may_go_on_until(now, look, since):
             return False
         if self._is_bystander and look.status.phase == Phase.RUNNING:
             # Not every launcher would end it, and it may have a result of its own to save.
-            return min(look.seconds_without_work, now - since) > self._aftermath
-        return look.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
+            return min(rest.seconds_without_work, now - since) > self._aftermath
+        return rest.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
+
+    def _may_go_on_until(self, now: float, look: OwnState, since: float) -> float:
+        """Until when a script that does no work is spared, since its wait may end by itself."""
+        rest = look.rest
+        if rest.seconds_of_sleep_left > self._aftermath or look.status.stall_timeout:
+            return since
+        if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
+            # Only the first sleep counts, or a loop that polls would never be ended.
+            self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
+        may_go_on = rest.may_go_on or bool(rest.at_work)
+        return max(self._wakes_at or since, since + self._time_to_go_on * may_go_on)
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""

@@ -200,14 +200,7 @@ class Watchdog:
         observer, rest = self._observer, self._rest.read()
         ending = self._policy.waits_to_end(waits)
         handles = self._signals.is_sigterm_the_scripts()
-        look = OwnState(
-            observer.status,
-            waits,
-            rest.seconds,
-            rest.seconds_without_work,
-            handles,
-            observer.seconds_of_sleep_left(),
-        )
+        look = OwnState(observer.status, waits, rest, handles)
         if handles:
             self._sigterm.watch()
         if self._policy.must_send_sigterm(self._clock.now(), look):

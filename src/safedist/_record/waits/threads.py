@@ -5,17 +5,25 @@ from __future__ import annotations
 import os
 import threading
 import time
-from types import FrameType
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..._base.background import all_threads, is_started_by_script, native_id_of
 from ..._base.frames import Frame
 from ..._base.secrets.redaction import redact
+from ..._core.evidence import pace
 from ..._system.boxes.blackbox import SLOTS
 from ..._system.proc import descriptors, procfs, syscalls
 from ..._system.python import stacks
+from ..._system.python.instructions import operation_at
 from ..._system.torch import cuda
-from ..._system.torch_text.frames import is_harmless, is_torchs, is_writing_log, waits_for_thread
+from ..._system.torch_text.frames import (
+    READ_FROM_GPU,
+    is_harmless,
+    is_torchs,
+    is_writing_log,
+    may_block_on_gpu,
+    waits_for_thread,
+)
 from ..._system.torch_text.python_waits import Awaited, awaited_in
 from ..calls.recorder import Recorder
 from ..calls.steps import Steps
@@ -157,8 +165,7 @@ class ScriptThreads:
         """
         before = self._trainers_sleeps
         self._trainers_sleeps = syscalls.sleeps(os.getpid(), native_id_of(self.trainer))
-        frame = stacks.frame_of(self.trainer)
-        return before == self._trainers_sleeps and frame is not None and _may_call_torch(frame)
+        return before == self._trainers_sleeps and _is_where_cuda_blocks(self.trainer)
 
     def expected_to_call(self, threads: Mapping[int, Sequence[Frame]]) -> int:
         """The trainer, unless it only awaits another thread, which has made the latest call."""
@@ -224,10 +231,14 @@ def may_wait_for_gpu(thread: int) -> bool:
     return reading.line is not None or is_torchs(reading.file)
 
 
-def _may_call_torch(frame: FrameType) -> bool:
-    """False in a library that knows no torch, as numpy, whose long calls would pass for a spin."""
-    file, names = frame.f_code.co_filename, frame.f_globals
-    return stacks.is_script(file) or is_torchs(file) or "torch" in names or "Tensor" in names
+def _is_where_cuda_blocks(thread: int) -> bool:
+    """Whether a thread launches a step's kernels, or reads a result. Elsewhere it may compute."""
+    reading, spot = read_stack(thread), stacks.spots([thread]).get(thread)
+    if reading is None or spot is None:
+        return False
+    if reading.phase in (pace.FORWARD, pace.BACKWARD, pace.OPTIMIZER):
+        return True
+    return may_block_on_gpu(reading.file) or bool(READ_FROM_GPU.fullmatch(operation_at(*spot)))
 
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:

@@ -58,10 +58,10 @@ class Child(NamedTuple):
 def will_go_on(child: Child, ignored_ports: Collection[int]) -> bool:
     """Whether a thread of it runs, or waits for something that does not need the rank."""
     threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.is_manager else set())
-    return any(_will_thread_go_on(child, thread, ignored_ports) for thread in threads)
+    return any(will_thread_go_on(child, thread, ignored_ports) for thread in threads)
 
 
-def _will_thread_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bool:
+def will_thread_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bool:
     pid = child.pid
     call, stat = syscalls.syscall_of(pid, thread), procfs.stat_of(pid, thread)
     if stat is None or is_housekeeping_thread(stat.name):

@@ -32,7 +32,6 @@ class FrameCopy:
         #: A thread that cannot be read must never seem to stand still.
         self.f_lasti = -next(_readings) if file == UNKNOWN else line
         self.f_locals: dict[str, Any] = {}
-        self.f_globals: dict[str, Any] = {}
 
 
 def has_gil() -> bool:

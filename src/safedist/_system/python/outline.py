@@ -15,6 +15,7 @@ from . import sources
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _JUMPS = {ast.Break: trail.BREAK, ast.Continue: trail.CONTINUE, ast.Return: trail.RETURN}
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_CONVERSIONS = ("float", "int", "bool", "str", "len", "abs", "round")
 _RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_index|process_zero", re.I)
 #: `local_rank != -1` asks whether the job is distributed, and holds on every rank.
 _NO_RANK = re.compile(r"[=!]= *-1\b")
@@ -105,10 +106,14 @@ def _simple_kind(node: Any) -> str:
         return trail.EXIT
     if type(node) in _JUMPS:
         return _JUMPS[type(node)]
-    around_calls = [n for n in _own(node) if any(isinstance(c, ast.Call) for c in _optional(n))]
+    around_calls = [n for n in _own(node) if any(map(_may_communicate, _optional(n)))]
     if any(isinstance(inner, _COMPREHENSIONS) for inner in around_calls):
         return trail.INLINE_LOOP
     return trail.INLINE_IF if around_calls else trail.PLAIN
+
+
+def _may_communicate(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", "") not in _CONVERSIONS
 
 
 def _optional(node: ast.AST) -> Iterator[ast.AST]:

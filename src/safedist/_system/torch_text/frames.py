@@ -43,6 +43,10 @@ _WAITS_FOR_COLLECTIVES = re.compile(
     r"/torch/(autograd/(__init__|graph)\.py|nn/parallel/distributed\.py|distributed/(?!rpc/)"
     r"|futures/|cuda/(__init__|streams)\.py|_ops\.py)|/torchinductor_"
 )
+#: The functions and methods that copy between a GPU and its host, and so wait for its stream.
+READ_FROM_GPU = re.compile(
+    r"item|tolist|cpu|cuda|to|copy_|(as_)?tensor|synchronize|float|int|bool|nonzero|equal|allclose"
+)
 
 # torch's compilers. The code that they have compiled runs through these files too,
 # so the function matters.
@@ -98,6 +102,12 @@ def only_passes_on(file: str) -> bool:
 def may_wait_for_collective(file: str) -> bool:
     """Whether C++ code that is called from this file can block on a collective."""
     return is_torchs(file) and bool(_WAITS_FOR_COLLECTIVES.search(file))
+
+
+def may_block_on_gpu(file: str) -> bool:
+    """Whether it is a part of torch that waits for other ranks, or prints or moves a tensor."""
+    parts = ("/_tensor.py", "/_tensor_str.py", "/storage.py", "/grad_scaler.py", "/clip_grad.py")
+    return may_wait_for_collective(file) or (is_torchs(file) and file.endswith(parts))
 
 
 def is_autograd(file: str) -> bool:
