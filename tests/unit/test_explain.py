@@ -187,15 +187,15 @@ def test_a_message_is_found_wherever_a_block_ends():
     text = log("gpu-memory.written").encode()
     for cut in range(0, len(text), 37):
         found = scan.ScannedLog("log")
-        scan.scan(found, [STEP.encode() * 1000 + text[:cut], text[cut:] + STEP.encode() * 1000])
-        assert [(hit.match.rule.name, hit.line) for hit in found.hits[:1]] == [("gpu-memory", 1006)]
+        found.scan([STEP.encode() * 1000 + text[:cut], text[cut:] + STEP.encode() * 1000])
+        assert [(hit.rule.name, hit.line) for hit in found.matches[:1]] == [("gpu-memory", 1006)]
 
 
 def test_a_log_that_repeats_one_failure_keeps_few_hits():
     found = scan.ScannedLog("log")
     data = io.BufferedReader(io.BytesIO(log("nccl-timeout.written").encode() * 20_000))
-    scan.scan(found, scan.blocks(data))
-    assert len(found.hits) < 2000 and found.lines == 60_000
+    found.scan(scan.blocks(data))
+    assert len(found.matches) < 2000 and found.lines == 60_000
 
 
 def test_a_cut_off_archive_is_read_as_far_as_it_goes(explain):

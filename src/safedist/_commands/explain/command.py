@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         log = scan.ScannedLog("stdin" if path == "-" else path)
         try:
             with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-                scan.scan(log, scan.blocks(file))
+                log.scan(scan.blocks(file))
         except (OSError, EOFError, scan.NotTextError, zlib.error, lzma.LZMAError) as error:
             what = "the rest of " if log.size else ""
             unread.append(f"cannot read {what}{log.name}: {reason_of(error)}")

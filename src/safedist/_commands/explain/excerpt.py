@@ -78,25 +78,18 @@ class Excerpt:
         return before + gap + after, len(before)
 
 
-def has_rank_prefix(line_start: str) -> bool:
-    return bool(_PREFIX.search(line_start))
+def origin_in(line_start: str) -> tuple[int | None, str, str]:
+    """The rank, the host, and the month, day and time, as far as the line has them."""
+    hosts, times = _HOST.findall(line_start), _TIME.findall(line_start)
+    host = "".join(hosts[-1]) if hosts else ""
+    return _rank_in(line_start), host, "{:0>2}-{} {}".format(*times[-1]) if times else ""
 
 
-def rank_in(line_start: str) -> int | None:
+def _rank_in(line_start: str) -> int | None:
     found = _RANK.findall(line_start)
     # "[rank3]:" is the global rank, while "[Rank 3]" counts within a group.
     best = [groups for groups in found if groups[0]] or found
     return int("".join(best[-1])[:9]) if best else None
-
-
-def host_in(line_start: str) -> str:
-    return "".join(["", *map("".join, _HOST.findall(line_start))][-1:])
-
-
-def time_in(line_start: str) -> str:
-    """Month, day and time, where the line has them."""
-    found = _TIME.findall(line_start)
-    return "{:0>2}-{} {}".format(*found[-1]) if found else ""
 
 
 def of_same_process(text: str, line_start: str) -> str:
@@ -105,7 +98,7 @@ def of_same_process(text: str, line_start: str) -> str:
         first, *lines = text.splitlines(keepends=True) or [""]
         own = (line[label.end() :] for line in lines if line.startswith(label.group()))
         text = "".join([first, *own])
-    return of_rank(text, rank_in(line_start) if has_rank_prefix(line_start) else None)
+    return of_rank(text, _rank_in(line_start) if _PREFIX.search(line_start) else None)
 
 
 def of_rank(text: str, rank: int | None) -> str:
@@ -166,12 +159,12 @@ def trains_on(after: str) -> bool:
     return len(_PROGRESS.findall(_ENDED.split(after, maxsplit=1)[0][:6000])) >= _STEPS_AFTER
 
 
-def was_survived(line_start: str, traceback: str, has_trained_on: bool | None) -> bool | None:
+def went_on(line_start: str, traceback: str, has_trained_on: bool | None) -> bool | None:
     """False if the exception ended its process, True if training went on, and else None.
 
     Only torch's excepthook writes the prefix, and a caught exception's frames begin lower.
     """
-    if has_rank_prefix(line_start):
+    if _PREFIX.search(line_start):
         return False
     first_frame = _FRAME.search(traceback)
     return has_trained_on or (False if first_frame and first_frame.group(3) in _OUTERMOST else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Sequence
 
 from ..._base.secrets.redaction import redact
@@ -20,23 +20,42 @@ _HANDLED = re.compile(r"[\s:]*During handling of the above exception")
 _LINE = 400
 
 
-@dataclass
+@dataclass(eq=False)
 class Match:
-    """A rule's message, and what the text around it says of its origin."""
+    """A rule's message at one place in a log."""
 
     rule: Rule
     #: The message as the log has it.
     text: str
-    fields: dict[str, str] = field(default_factory=dict)
-    rank: int | None = None
+    fields: dict[str, str]
+    rank: int | None
+    host: str
+    time: str
     #: The script's innermost line in the traceback that the message ends, as "train.py:12 in f".
     place: str = ""
-    host: str = ""
-    time: str = ""
     #: Lines from the anchor to the message, for a traceback.
     lines_on: int = 0
     #: True if training went on after it, False if it ended a process, and None if nothing tells.
-    was_survived: bool | None = None
+    went_on: bool | None = None
+
+    # Where its anchor is. The scan fills these in.
+    log: str = ""
+    line: int = 0
+    offset: int = 0
+
+    # Its part in the history of its job, which only the whole log shows.
+    #: How many times the launcher had restarted its workers.
+    attempt: int = 0
+    was_survived: bool = False
+    #: The roles of the failures before it in its node's log.
+    comes_after: frozenset[str] = frozenset()
+    #: Its rule's role, or ECHO if it has only followed from an earlier failure.
+    role: str = ""
+
+    @property
+    def message(self) -> tuple[str, str]:
+        """A key that is equal for matches which say the same."""
+        return self.rule.name, self.fields.get("quote", "")
 
 
 def first_match(rules: Sequence[Rule], near: Excerpt) -> Match | None:
@@ -78,10 +97,10 @@ def _describe(rule: Rule, fields: dict[str, str], near: Excerpt) -> Match:
     line, at = redact(start + rest, {}), len(redact(start, {}))
     text = ("..." if at > 140 else "") + line[max(at - 140, 0) : at] + shorten(line[at:], 160)
     start = start[-_LINE:]
-    match = Match(rule, text.strip(), fields, excerpt.rank_in(start), time=excerpt.time_in(start))
-    match.host = fields.get("host") or excerpt.host_in(start)
+    match = Match(rule, text.strip(), fields, *excerpt.origin_in(start))
+    match.host = fields.get("host") or match.host
     if rule.role == CAUSE and excerpt.trains_on(near.around(0, AFTER)[1]):
-        match.was_survived = True
+        match.went_on = True
     is_last_error = "Last error:" in near.before[-_LINE:] + rest[:40]
     if is_last_error or re.search(r"(Error|Exception)\b", start + rest[:40]):
         _, found, traceback = near.around(BEFORE, 0)[0].rpartition(excerpt.START)
@@ -89,7 +108,7 @@ def _describe(rule: Rule, fields: dict[str, str], near: Excerpt) -> Match:
         # Only if no exception has ended that traceback before this one.
         if found and excerpt.count_raised(own) <= 1:
             match.place = excerpt.scripts_line(own)
-            match.was_survived = excerpt.was_survived(start, traceback, match.was_survived)
+            match.went_on = excerpt.went_on(start, traceback, match.went_on)
     return match
 
 
@@ -113,17 +132,11 @@ def _exception(near: Excerpt) -> Match | None:
     if rule is None:
         return None
     above = whole[: max(whole.find(raised.group()), 0)]
-    return Match(
-        rule,
-        error,
-        {"quote": error},
-        excerpt.rank_in(start),
-        excerpt.scripts_line(frames),
-        excerpt.host_in(start),
-        excerpt.time_in(start),
-        lines_on=above.count("\n") or above.count("\r"),
-        was_survived=excerpt.was_survived(start, traceback, excerpt.trains_on(after) or None),
-    )
+    match = Match(rule, error, {"quote": error}, *excerpt.origin_in(start))
+    match.place = excerpt.scripts_line(frames)
+    match.lines_on = above.count("\n") or above.count("\r")
+    match.went_on = excerpt.went_on(start, traceback, excerpt.trains_on(after) or None)
+    return match
 
 
 def _rule_for(error: str, frames: str) -> Rule | None:

@@ -9,8 +9,8 @@ from ..._base.text import printable
 from ..._findings.causes import MACHINE
 from ..._findings.machine.cause import IN_WORDS
 from ..._findings.report import paragraph
-from .findings import LogFinding, LogMatch
-from .reason import Explanation
+from .match import Match
+from .reason import Explanation, LogFinding
 from .rule import HINT
 from .scan import ScannedLog
 
@@ -30,10 +30,9 @@ def as_text(explanation: Explanation, logs: Sequence[ScannedLog]) -> str:
         lines = [f"safedist: {cause.summary} ({explanation.confidence})"]
         lines += [*paragraph("Cause", _whose_fault(cause)), ""]
         for seen in _distinct(cause.matches)[:_MOST_CITED]:
-            match = seen.match
-            who = f"{_who(seen)} on {match.host}".strip() if match.host else _who(seen)
-            about = [_where(seen), who, f"at {match.place}" if match.place else ""]
-            lines += [f"  {', '.join(filter(None, about))}", f"      {match.text}"]
+            who = f"{_who(seen)} on {seen.host}".strip() if seen.host else _who(seen)
+            about = [_where(seen), who, f"at {seen.place}" if seen.place else ""]
+            lines += [f"  {', '.join(filter(None, about))}", f"      {seen.text}"]
         if len(cause.ranks) > _MOST_CITED and len({s.message for s in cause.matches}) == 1:
             lines.append(f"  The same on {name_ranks(cause.ranks)}.")
         lines += ["", *paragraph("Next", cause.advice)]
@@ -75,12 +74,12 @@ def _entry(finding: LogFinding) -> dict[str, Any]:
         "lines": [
             {
                 "file": s.log,
-                "line": _line(s),
+                "line": s.line + s.lines_on,
                 "attempt": s.attempt,
-                "rank": s.match.rank,
-                "host": s.match.host,
-                "place": s.match.place,
-                "text": s.match.text,
+                "rank": s.rank,
+                "host": s.host,
+                "place": s.place,
+                "text": s.text,
             }
             for s in _distinct(finding.matches)[:20]
         ],
@@ -96,27 +95,22 @@ def _whose_fault(cause: LogFinding) -> str:
     return f"{words} of {name_ranks(cause.ranks)}" if cause.ranks else words
 
 
-def _distinct(matches: Sequence[LogMatch]) -> list[LogMatch]:
+def _distinct(matches: Sequence[Match]) -> list[Match]:
     """The first match of each rank in each log. A rank often says the same several times."""
-    firsts: dict[tuple[str, str], LogMatch] = {}
+    firsts: dict[tuple[str, str], Match] = {}
     for seen in matches:
         firsts.setdefault((seen.log, _who(seen)), seen)
     return list(firsts.values())
 
 
-def _who(seen: LogMatch) -> str:
-    match = seen.match
-    if "local" in match.fields:
-        return f"local rank {match.fields['local']}"
-    return "" if match.rank is None else f"rank {match.rank}"
+def _who(seen: Match) -> str:
+    if "local" in seen.fields:
+        return f"local rank {seen.fields['local']}"
+    return "" if seen.rank is None else f"rank {seen.rank}"
 
 
-def _line(seen: LogMatch) -> int:
-    return seen.hit.line + seen.match.lines_on
-
-
-def _where(seen: LogMatch) -> str:
-    place = f"{seen.log}:{_line(seen)}"
+def _where(seen: Match) -> str:
+    place = f"{seen.log}:{seen.line + seen.lines_on}"
     return f"{place}, restart {seen.attempt}" if seen.attempt else place
 
 

@@ -9,7 +9,6 @@ import io
 import lzma
 import sys
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from typing import IO, Iterable, Iterator
 
 from .excerpt import AFTER, BEFORE, Excerpt
@@ -38,63 +37,44 @@ for _long in (anchor for anchor in _RULES_OF if len(anchor) >= 2 * _WORD - 1):
 _WORDS = frozenset(_ANCHORS_WITH)
 
 
-@dataclass
-class Hit:
-    """A match, and where it is in its log."""
-
-    match: Match
-    line: int
-    offset: int
-
-
-@dataclass
-class ScannedLog:
-    """What was found in one log, and how much of it was read."""
-
-    name: str
-    hits: list[Hit] = field(default_factory=list)
-    size: int = 0
-    lines: int = 0
-
-
 class NotTextError(ValueError):
     """The file holds binary data."""
 
 
-def scan(log: ScannedLog, blocks: Iterable[bytes]) -> None:
-    """Fills in `log`, which keeps what was found if `blocks` raises."""
-    scanner, text, done = _Scanner(log), b"", 0
-    try:
-        for block in blocks:
-            text = text[max(done - BEFORE, 0) :] + block
-            done = scanner.search(text, min(done, BEFORE), len(text) - AFTER)
-    finally:
-        scanner.search(text, done, len(text))
+class ScannedLog:
+    """What was found in one log, and how much of it was read."""
 
-
-class _Scanner:
-    """Searches one log block by block, and keeps the counts between blocks."""
-
-    def __init__(self, log: ScannedLog) -> None:
-        self._log = log
-        self._matches: Counter[bytes] = Counter()
+    def __init__(self, name: str) -> None:
+        self.name, self.size, self.lines = name, 0, 0
+        self.matches: list[Match] = []
+        self._found: Counter[bytes] = Counter()
         self._tries: Counter[bytes] = Counter()
         self._newline = b""
 
-    def search(self, text: bytes, start: int, end: int) -> int:
+    def scan(self, blocks: Iterable[bytes]) -> None:
+        """Search the log block by block. What was found is kept if `blocks` raises."""
+        text, done = b"", 0
+        try:
+            for block in blocks:
+                text = text[max(done - BEFORE, 0) :] + block
+                done = self._search(text, min(done, BEFORE), len(text) - AFTER)
+        finally:
+            self._search(text, done, len(text))
+
+    def _search(self, text: bytes, start: int, end: int) -> int:
         """Look at the messages that begin in `text[start:end]`. Returns how far that is done."""
         if end <= start:
             return start
-        log = self._log
         # Progress bars are full of carriage returns, so those count only if nothing else does.
         self._newline = self._newline or (b"\r" if b"\n" not in text else b"\n")
         counted = start
         for at, match in sorted(self._find(text, start, end), key=lambda found: found[0]):
-            log.lines += text.count(self._newline, counted, at)
-            log.hits.append(Hit(match, log.lines + 1, log.size + at - start))
+            self.lines += text.count(self._newline, counted, at)
+            match.log, match.line, match.offset = self.name, self.lines + 1, self.size + at - start
+            self.matches.append(match)
             counted = at
-        log.lines += text.count(self._newline, counted, end)
-        log.size += end - start
+        self.lines += text.count(self._newline, counted, end)
+        self.size += end - start
         return end
 
     def _find(self, text: bytes, start: int, end: int) -> Iterator[tuple[int, Match]]:
@@ -104,12 +84,12 @@ class _Scanner:
                 self._tries[anchor] += 1
                 match = first_match(_RULES_OF[anchor], Excerpt(text, at))
                 if match is not None:
-                    self._matches[anchor] += 1
+                    self._found[anchor] += 1
                     yield at, match
 
     def _places(self, anchor: bytes, lowered: bytes, start: int, end: int) -> Iterator[int]:
         """Where the anchor is. Past its limits only the last few: a log ends with its fault."""
-        while self._matches[anchor] < _MOST_MATCHES and self._tries[anchor] < _MOST_TRIES:
+        while self._found[anchor] < _MOST_MATCHES and self._tries[anchor] < _MOST_TRIES:
             at = lowered.find(anchor, start, end)
             if at < 0:
                 return

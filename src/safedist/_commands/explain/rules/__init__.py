@@ -4,7 +4,6 @@
 matches counts. Each rule has a log in tests/logs.
 """
 
-from . import frameworks, gloo, machine, nccl, python, pytorch, schedulers, torchrun
+from . import gloo, launchers, machine, nccl, python, pytorch
 
-_SOURCES = (python, pytorch, nccl, gloo, machine, torchrun, frameworks, schedulers)
-RULES = tuple(rule for source in _SOURCES for rule in source.RULES)
+RULES = (*python.RULES, *pytorch.RULES, *nccl.RULES, *gloo.RULES, *machine.RULES, *launchers.RULES)

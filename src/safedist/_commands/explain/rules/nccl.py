@@ -18,7 +18,7 @@ from ..rule import (
 
 _TIMEOUT = ("collective operation timeout",)
 _WORK = r"collective operation timeout: WorkNCCL\("
-#: What `../timeouts.py` compares. `member` counts within the group.
+#: What `../reason.py` compares. `member` counts within the group.
 _CALL = (
     r"(?:\[(?:PG (?:ID \d+ PG GUID |ID )?(?P<group>\w+)[^\]]*?)?Rank (?P<member>\d{1,9})\] "
     r"(?:Watchdog caught )?)?" + _WORK + r"SeqNum=(?P<number>\d{1,18}), OpType=(?P<op>\w+)"
@@ -53,8 +53,24 @@ DUMP_SIGNAL = Rule(
     r"(?P<where>rank \d+|another rank|this local rank)(?:.{0,120}?Last enqueued NCCL work: "
     r"(?P<enqueued>-?\d{1,18}), last completed NCCL work: (?P<completed>-?\d{1,18}))?",
 )
+#: These two are no messages, but what a comparison of the timeouts shows.
+DIFFERENT_PATHS = Rule(
+    "different-paths",
+    CAUSE,
+    (),
+    "ranks timed out in different collectives: {calls}",
+    SAME_CALLS,
+    cause=CODE,
+)
+BEHIND = Rule(
+    "rank-behind",
+    SYMPTOM,
+    (),
+    "{who} never issued the collective in which the others timed out",
+    f"The others only waited. Look for long work, a dead read or a branch on {{who}}. {RUN}",
+)
 
-_SETUP = (
+RULES = (
     Rule(
         "no-nccl-interface",
         CAUSE,
@@ -121,9 +137,6 @@ _SETUP = (
         f"{SAME_CALLS} NCCL_PROTO or NCCL_ALGO that differ between nodes also cause this.",
         cause=CODE,
     ),
-)
-
-_TIMEOUTS = (
     Rule(
         "first-collective-timeout",
         SYMPTOM,
@@ -180,11 +193,6 @@ _TIMEOUTS = (
         f"Look for destroy_process_group in a `finally`, which hides an exception. {RUN}",
         confidence=POSSIBLE,
     ),
-)
-
-RULES = (
-    *_SETUP,
-    *_TIMEOUTS,
     LAST_ERROR,
     WARNING,
     Rule(

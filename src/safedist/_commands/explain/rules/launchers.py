@@ -1,7 +1,7 @@
-"""What torchrun says, and how any launcher says that a signal has ended a worker."""
+"""What torchrun, Ray, DeepSpeed and SLURM say, and how any launcher reports a worker's end."""
 
-from ...._findings.causes import OUTSIDE
-from ..rule import CAUSE, CERTAIN, ECHO, FACT, MORE_MEMORY, RUN, SYMPTOM, Rule
+from ...._findings.causes import CODE, MACHINE, OUTSIDE
+from ..rule import CAUSE, CERTAIN, ECHO, FACT, HINT, MORE_MEMORY, RUN, SYMPTOM, Rule
 
 #: torchrun says this once for each attempt that fails.
 WORKER_EXIT = "failed (exitcode"
@@ -137,5 +137,65 @@ RULES = (
         (" (local_rank: ",),
         "",
         pattern=r"host : (?P<host>[\w.-]+) rank : (?P<rank>\d{1,9}) \(local_rank: (?P<local>\d+)",
+    ),
+    Rule(
+        "ray-out-of-memory",
+        CAUSE,
+        ("killed due to memory pressure", "due to the node running low on memory"),
+        "the host ran out of memory, and Ray killed a worker",
+        f"{MORE_MEMORY} Or put fewer of Ray's workers on each node.",
+        r"\b[1-9]\d* Workers \(tasks / actors\) killed due to memory pressure"
+        r"(?:.{0,200}?IP: (?P<host>[\w.:]+))?|killed due to the node running low on memory",
+        CERTAIN,
+    ),
+    Rule(
+        "ray-node-lost",
+        SYMPTOM,
+        ("has missed too many heartbeats",),
+        "Ray lost a node",
+        "Read raylet.out and `dmesg` on that node. It may have been preempted, or out of memory.",
+    ),
+    Rule(
+        "ray-worker-lost",
+        ECHO,
+        ("the actor died unexpectedly", "a worker died or was killed while", "trainingfailederror"),
+        "Ray saw a worker end",
+        "Read what that worker printed before. If it printed nothing, look at `dmesg` on its node.",
+        is_launchers=True,
+    ),
+    Rule(
+        "loss-scale",
+        CAUSE,
+        ("loss scale already at minimum",),
+        "the gradients kept overflowing in fp16, until DeepSpeed gave up",
+        "Look for a loss that is NaN or infinite. Try bf16, or a lower learning rate.",
+        cause=CODE,
+    ),
+    Rule(
+        "zero-3-order",
+        HINT,
+        ("invalidate trace cache @ step",),
+        "under DeepSpeed's ZeRO-3, modules ran in another order than before",
+        "That is harmless if all ranks did the same. If they ran different modules, they hang.",
+    ),
+    Rule(
+        "scheduler",
+        CAUSE,
+        ("due to time limit", "due to preemption", "due to job requeue"),
+        "the scheduler ended the job, due to {reason}",
+        f"If the job was hanging until then, its log does not say where. {RUN}",
+        r"DUE TO (?P<reason>TIME LIMIT|PREEMPTION|JOB REQUEUE)",
+        CERTAIN,
+        cause=OUTSIDE,
+        is_launchers=True,
+    ),
+    Rule(
+        "scheduler",
+        CAUSE,
+        ("due to node failure",),
+        "the scheduler ended the job, due to NODE FAILURE",
+        "The host on that line is only the job's first. slurmctld's log names the one that failed.",
+        confidence=CERTAIN,
+        cause=MACHINE,
     ),
 )
