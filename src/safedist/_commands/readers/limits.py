@@ -1,6 +1,6 @@
-"""Limits on what is read, so that a wrong or hostile file is refused quickly.
+"""Reading files within limits, so that a wrong or hostile one is refused quickly.
 
-docs/guides/inspecting.md states them.
+docs/guides/inspecting.md states the limits.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any, Iterable, Iterator
 
 from ..._core.snapshot import Snapshot
+from ..messages import reason_of
 
 MOST_RANKS = 1 << 18
 _MOST_LISTED = 16 * MOST_RANKS
@@ -56,8 +57,21 @@ def read_bytes(path: str, size: Size, only_start: bool = False) -> bytes:
         return file.read(_LONGEST_TEXT if only_start else found)
 
 
-def read_text(path: str, size: Size, only_start: bool = False) -> str:
-    return read_bytes(path, size, only_start).decode("utf-8-sig", "replace")
+def start_of(path: str, count: int) -> bytes:
+    """The first bytes of a file, to tell its kind by. Empty if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(count)
+    except OSError:
+        return b""
+
+
+def skipped(path: str, error: Exception) -> str:
+    """The note on a file that could not be read."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"{path} is skipped: it is cut off, or is not JSON"
+    reason = reason_of(error) if isinstance(error, (OSError, ValueError)) else "it is damaged"
+    return f"{path} is skipped: {reason}"
 
 
 def read_json(path: str, size: Size) -> Any:

@@ -7,7 +7,7 @@ import pickle
 import struct
 from typing import Any, Callable
 
-from .limits import LimitError
+from .limits import LimitError, Size
 
 _DATA_OPCODES = (
     "PROTO FRAME STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE "
@@ -19,7 +19,7 @@ _TUPLE_LENGTHS = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pic
 _DAMAGE = (pickle.UnpicklingError, struct.error, EOFError, LookupError, TypeError, AttributeError)
 
 
-def load(data: bytes, most_items: int) -> Any:
+def load(data: bytes, size: Size) -> Any:
     """Tuples come back as lists: nested tuples, used as a key, would take for ever to hash."""
     # The unpickler in C has no table of opcodes, and allocates whatever a memo's index asks for.
     unpickler: Any = pickle._Unpickler(io.BytesIO(data))
@@ -27,7 +27,7 @@ def load(data: bytes, most_items: int) -> Any:
     steps.update(dict.fromkeys(_opcodes(_CODE_OPCODES), _refuse))
     steps.update({code[0]: _as_list(length) for code, length in _TUPLE_LENGTHS.items()})
     steps[pickle.TUPLE[0]] = unpickler.dispatch[pickle.LIST[0]]
-    unpickler.dispatch = _Steps(steps, most_items)
+    unpickler.dispatch = _Steps(steps, size.items)
     try:
         return unpickler.load()
     except (*_DAMAGE, UnicodeDecodeError):

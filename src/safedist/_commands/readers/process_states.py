@@ -8,7 +8,6 @@ import socket
 import time
 from dataclasses import dataclass
 
-from ..._base.frames import Frame
 from ..._base.ranks import pack_ranks
 from ..._core.evidence.obstacle import CHILD, FILE_LOCK, SOCKET, Obstacle
 from ..._core.snapshot import (
@@ -114,6 +113,7 @@ def _snapshot(state: Snapshot, looks: list[_Sample], world_size: int) -> Snapsho
     # Old torch holds the GIL while it waits for its GPU.
     runs_python = all(look.trainer.holds_gil for look in looks) and not is_asleep
     runs_python &= not torch_frames.is_in_cuda(stack)
+    is_standard_wait = stack[-1].file.endswith(_STANDARD_WAITS)
     if procfs.state(state.pid) == "stopped":
         state.activity = STOPPED
     elif torch_frames.waits_for_batch(stack) and is_still:
@@ -126,7 +126,7 @@ def _snapshot(state: Snapshot, looks: list[_Sample], world_size: int) -> Snapsho
         state.waits = [Wait(op, WORLD, op, Evidence.BLOCKED, seconds, None, frames=state.frames)]
     elif is_asleep and last.call and (obstacle := _obstacle_in(last.call, seconds)):
         state.obstacle = obstacle
-    elif (is_asleep and last.call and last.call.is_sleep) or _is_standard_wait(stack):
+    elif (is_asleep and last.call and last.call.is_sleep) or is_standard_wait:
         state.activity = ASLEEP
     else:
         state.activity = MAY_WAIT_FOR_GPU if has_gpu else IN_NATIVE_CALL if is_asleep else MOVING
@@ -138,10 +138,6 @@ def _may_use_gpu(pid: int) -> bool:
         return True
     names = (procfs.read(f"/proc/{pid}/task/{task}/comm") for task in procfs.threads_of(pid))
     return procfs.has_library(pid, "libnccl") and not any("gloo" in name for name in names)
-
-
-def _is_standard_wait(stack: list[Frame]) -> bool:
-    return stack[-1].file.endswith(_STANDARD_WAITS)
 
 
 def _obstacle_in(call: Syscall, seconds: float) -> Obstacle | None:

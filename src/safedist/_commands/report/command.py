@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .saved import SavedAttempt
 
 _MOST_LISTED = 5
+_PAGE = "safedist-report.html"
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -38,7 +39,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument(
         "--html",
         nargs="?",
-        const="safedist-report.html",
+        const=_PAGE,
         metavar="FILE",
         help="also write it as one page (default: %(const)s)",
     )
@@ -51,13 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     given, page = list(arguments.paths), arguments.html
     if page and not page.lower().endswith((".html", ".htm")) and (os.path.isdir(page) or not given):
-        given, page = [page, *given], "safedist-report.html"  # as in `report --html DIR`
+        given, arguments.html = [page, *given], _PAGE  # as in `report --html DIR`
     paths = [os.path.abspath(os.path.expanduser(path)) for path in given]
     attempts = find_attempts(paths or [report_root(os.environ)])
     if not attempts and not paths:
         attempts = find_attempts([])
     has_ours = any(attempt.has_content for attempt in attempts)
-    if paths and not has_ours and _show_unprotected(paths, arguments, page):
+    if paths and not has_ours and _show_unprotected(paths, arguments):
         return 0
     ended = [a for a in attempts if a.reports or not a.is_running]
     if not ended:
@@ -77,10 +78,9 @@ def run(arguments: argparse.Namespace) -> int:
     if note:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.modified))
         say(f"job {attempt.name} ({when}, {attempt.places[0]}): {note}")
-    report.path = _where_it_is(attempt)
-    _show(report, arguments)
-    if page:
-        _write_page(page, report, attempt.name, note)
+    texts = (os.path.join(place, "report.txt") for place in attempt.places)
+    report.path = next(filter(os.path.isfile, texts), "")
+    _show(report, attempt.name, note, arguments)
     if ended[1:]:
         say("this is the latest attempt. Earlier ones:")
         for line in _at_most([_headline(earlier) for earlier in ended[1:]]):
@@ -88,9 +88,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _show_unprotected(paths: Sequence[str], arguments: argparse.Namespace, page: str) -> bool:
+def _show_unprotected(paths: Sequence[str], arguments: argparse.Namespace) -> bool:
     """Show the report on a job that ran without safedist. False if the paths hold none."""
-    from ..readers.unprotected import read_unprotected
+    from .unprotected import read_unprotected
 
     damage: list[str] = []
     found = read_unprotected(paths, damage)
@@ -102,19 +102,20 @@ def _show_unprotected(paths: Sequence[str], arguments: argparse.Namespace, page:
     missing = [f"{path} does not exist" for path in paths if not os.path.exists(path)]
     for line in (*_at_most(missing + damage), f"this is from {source}"):
         say(line)
-    _show(report, arguments)
-    if page:
-        _write_page(page, report, os.path.basename(paths[0]), f"from {source}")
+    _show(report, os.path.basename(paths[0]), f"from {source}", arguments)
     return True
 
 
-def _show(report: Report, arguments: argparse.Namespace) -> None:
+def _show(report: Report, name: str, note: str, arguments: argparse.Namespace) -> None:
+    """Print the report, and write its page if asked. `name` and `note` head the page."""
     from ..._findings.report import render_full
 
     if arguments.json:
         print(json.dumps(report.to_dict()))
     else:
         print(render_full(report) if arguments.full else f"safedist: {report}", flush=True)
+    if arguments.html:
+        _write_page(arguments.html, report, name, note)
 
 
 def _nothing(given: Sequence[str], is_running: bool) -> str:
@@ -127,11 +128,6 @@ def _nothing(given: Sequence[str], is_running: bool) -> str:
         "box for it. Give the job's SAFEDIST_DIR, the folders safedist-* from its nodes' TMPDIR, "
         "or the dumps of torch's flight recorder."
     )
-
-
-def _where_it_is(attempt: SavedAttempt) -> str:
-    paths = (os.path.join(place, "report.txt") for place in attempt.places)
-    return next(filter(os.path.isfile, paths), "")
 
 
 def _headline(attempt: SavedAttempt) -> str:

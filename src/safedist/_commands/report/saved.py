@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from ..._core.migration import read_snapshot
 from ..._core.snapshot import Phase, Presence, Snapshot
 from ..._findings import kinds, offline
 from ..._findings.report import Report
 from ..._system.boxes.folder import boxes_in
-from ..messages import reason_of
+from ..readers import limits
 from ..readers.boxes import (
     DAMAGE,
     Box,
@@ -25,7 +24,7 @@ from ..readers.boxes import (
     read_report,
     read_state,
 )
-from ..readers.limits import REPORT, check_groups, measure_ranks, read_json, read_text, walk
+from ..readers.limits import REPORT, check_groups, measure_ranks, walk
 
 _OURS = re.compile(r"report\.(json|txt)|rank-\d+\.(json|box)")
 #: A folder for each node, the report folder, the job and the attempt, with one to spare.
@@ -123,28 +122,25 @@ def _read(path: str, into: SavedAttempt, boxes: list[Box]) -> None:
         if path.endswith(".box"):
             boxes.append(Box(path))
         elif path.endswith(".txt"):
-            text = read_text(path, REPORT, only_start=True).replace("\r\n", "\n")
+            start = limits.read_bytes(path, REPORT, only_start=True)
+            text = start.decode("utf-8-sig", "replace").replace("\r\n", "\n")
             if not text.startswith("safedist: "):
                 raise ValueError("it is not a safedist report")
             into.block = text[len("safedist: ") :].partition("\n==== ")[0].rstrip()
+        elif _is_state(data := limits.read_json(path, REPORT)):
+            state = read_state(data)
+            into.states[state.rank] = state
         else:
-            _read_json(path, read_json(path, REPORT), into)
-    except json.JSONDecodeError:
-        into.damage.append(f"{path} is skipped: it is cut off, or is not JSON")
+            report, damage = read_report(data)
+            into.reports.append(report)
+            into.damage += [f"{path}: {text}" for text in damage]
     except DAMAGE as error:
         into.is_newer |= isinstance(error, NewerFormatError)
-        reason = reason_of(error) if isinstance(error, (OSError, ValueError)) else "it is damaged"
-        into.damage.append(f"{path} is skipped: {reason}")
+        into.damage.append(limits.skipped(path, error))
 
 
-def _read_json(path: str, data: Any, into: SavedAttempt) -> None:
-    if isinstance(data, dict) and "rank" in data and "schema" not in data:
-        state = read_state(data)
-        into.states[state.rank] = state
-    else:
-        report, damage = read_report(data)
-        into.reports.append(report)
-        into.damage += [f"{path}: {text}" for text in damage]
+def _is_state(data: object) -> bool:
+    return isinstance(data, dict) and "rank" in data and "schema" not in data
 
 
 def _merge(attempt: SavedAttempt, part: SavedAttempt) -> None:
@@ -257,10 +253,8 @@ def _fullness(state: Snapshot) -> tuple[bool, bool, bool]:
 
 def _world_size(attempt: SavedAttempt, states: dict[int, Snapshot]) -> int:
     groups = {at.members for state in states.values() for at in state.positions.values()}
-    sizes = [
-        *(measure_ranks(m)[1] for m in groups),
-        *(b.world_size for b in attempt.boxes.values()),
-    ]
+    sizes = [measure_ranks(members)[1] for members in groups]
+    sizes += [box.world_size for box in attempt.boxes.values()]
     return max([max(states, default=0) + 1, *sizes])
 
 

@@ -35,7 +35,7 @@ _DTYPES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """One call in a dump."""
 

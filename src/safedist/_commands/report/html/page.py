@@ -10,8 +10,7 @@ from ...._base.text import capitalized
 from ...._findings import kinds
 from ...._findings.report import Report, rank_section
 from .markup import Content, Markup, join, section, tag
-from .model import PageModel, page_model_of
-from .pictures import draw_hosts, draw_stacks, draw_step_times, draw_waits
+from .pictures import PageModel, draw_hosts, draw_stacks, draw_step_times, draw_waits
 from .timeline import draw_timelines
 
 _MOST_STATES = 16
@@ -23,7 +22,7 @@ _HEAD = Markup(
 
 
 def render_page(report: Report, name: str, note: str = "") -> str:
-    model = page_model_of(report)
+    model = PageModel(report)
     style = (pkgutil.get_data(__package__, "page.css") or b"").decode()
     is_diff = report.kind == kinds.MODEL_MISMATCH
     body = tag(
@@ -44,11 +43,10 @@ def render_page(report: Report, name: str, note: str = "") -> str:
 
 
 def _verdict(report: Report, name: str, note: str) -> Content:
+    about = " · ".join(filter(None, ["safedist", name, note]))
     return tag(
         "header",
-        tag(
-            "p.note", tag("b.kind", report.kind), " · ".join(filter(None, ["safedist", name, note]))
-        ),
+        tag("p.note", tag("b.kind", report.kind), about),
         tag("h1", capitalized(report.summary)),
         tag("p", tag("b", "Cause: "), report.cause_summary) if report.cause_summary else None,
         tag("p", tag("b", "Next: "), report.advice) if report.advice else None,

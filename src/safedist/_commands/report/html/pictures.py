@@ -1,4 +1,4 @@
-"""The smaller pictures of the page: hosts, stacks, step times and the graph of waits."""
+"""The ranks as the page shows them, and their hosts, stacks, step times and waits as pictures."""
 
 from __future__ import annotations
 
@@ -10,17 +10,29 @@ from ...._base.frames import Frame
 from ...._base.ranks import name_ranks, unpack_ranks
 from ...._core.evidence import pace
 from ...._core.evidence.pace import StepTime
+from ...._core.migration import read_snapshot
 from ...._core.snapshot import Snapshot
+from ...._core.waits.graph import Graph
+from ...._findings.compose import overview_of
 from ...._findings.pace.excess import PHASE_NAMES, short_time
 from ...._findings.pace.step_table import share
+from ...._findings.rank_groups import group_ranks
+from ...._findings.report import Report
 from .markup import Content, Markup, tag
-from .model import ROLES, PageModel
+
+ROLES = {
+    "culprit": "at fault",
+    "suspect": "waited for",
+    "waiting": "waiting",
+    "running": "running",
+    "gone": "ended",
+    "silent": "no answer",
+    "unseen": "not seen",
+}
 
 #: Up to this many ranks are drawn with their numbers.
 _MOST_NUMBERED = 96
-_MOST_SINGLED_OUT = 6
-
-_MOST_BRANCHES = 12
+_MOST_SINGLED_OUT, _MOST_BRANCHES = 6, 12
 
 #: The CSS class of each phase of a step. "waiting" is taken by a rank's role.
 _CLASSES = {phase: "blocked" if phase == pace.WAITING else phase for phase in pace.PHASES}
@@ -31,6 +43,37 @@ _ARROWHEAD = Markup(
     '<defs><marker id="head" viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" '
     'markerHeight="6" orient="auto"><path d="M0 0L8 4L0 8z"></path></marker></defs>'
 )
+
+
+class PageModel:
+    """Each rank's host and role, from the overview or, where a report has none, from its states."""
+
+    def __init__(self, report: Report) -> None:
+        self.states = states = {state["rank"]: read_snapshot(state) for state in report.ranks}
+        overview = report.overview
+        if not overview and states:
+            graph = Graph(states)
+            overview = overview_of(graph, group_ranks(graph, report.culprits), blames=True)
+        groups = {at.members for state in states.values() for at in state.positions.values()}
+        known = {*states, *report.culprits, *range(overview.get("world_size", 0))}
+        for members in groups:
+            known.update(unpack_ranks(members))
+        self.roles = dict.fromkeys(sorted(known), "unseen")
+        self.rank_groups: list[dict[str, Any]] = overview.get("scenes", [])
+        self.rank_group_of: dict[int, dict[str, Any]] = {}
+        for rank_group in self.rank_groups:
+            if rank_group["role"] == "running" and not report.overview:
+                rank_group["role"] = "waiting"  # in init, or in the comparison of the models
+            rank_group["role"] = rank_group["role"] if rank_group["role"] in ROLES else "unseen"
+            for rank in unpack_ranks(rank_group["ranks"]):
+                self.roles[rank], self.rank_group_of[rank] = rank_group["role"], rank_group
+        self.roles.update(dict.fromkeys(report.culprits, "culprit"))
+        listed = overview.get("hosts", {}).items()
+        host_of = {rank: host for host, ranks in listed for rank in unpack_ranks(ranks)}
+        host_of.update((rank, state.host) for rank, state in states.items() if state.host != "?")
+        self.hosts: dict[str, list[int]] = {}
+        for rank in sorted(self.roles):
+            self.hosts.setdefault(host_of.get(rank, "?"), []).append(rank)
 
 
 def draw_hosts(model: PageModel) -> Content:
@@ -185,11 +228,7 @@ def _part(timing: StepTime, phase: str, longest: float) -> Content:
 
 
 def draw_waits(model: PageModel) -> Content:
-    edges = [
-        (at, to)
-        for at, rank_group in enumerate(model.rank_groups)
-        for to in rank_group["waits_for"]
-    ]
+    edges = [(at, to) for at, ranks in enumerate(model.rank_groups) for to in ranks["waits_for"]]
     if not edges:
         return None
     shown = sorted({number for edge in edges for number in edge})

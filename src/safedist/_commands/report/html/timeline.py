@@ -10,7 +10,7 @@ from ...._base.ranks import name_ranks, unpack_ranks
 from ...._core.channels import is_of_transfers
 from ...._core.snapshot import DDP_STEP, POINT_TO_POINT, WORLD, Call, Snapshot
 from .markup import Content, tag
-from .model import PageModel
+from .pictures import PageModel
 
 _MOST_GROUPS, _MOST_ROWS, _MOST_COLUMNS = 3, 12, 5
 _OPEN = ("issuing", "waiting", "raised")
@@ -34,10 +34,8 @@ def _representatives(model: PageModel) -> list[Snapshot]:
     known = {rank for rank, state in model.states.items() if state.calls}
     firsts = [min(ranks) for s in model.rank_groups if (ranks := known & unpack_ranks(s["ranks"]))]
     room = _MOST_ROWS if len(known) <= _MOST_ROWS else max(len(firsts), 4)
-    return [
-        model.states[r]
-        for r in list(dict.fromkeys([*firsts, *sorted(known)]))[: min(room, _MOST_ROWS)]
-    ]
+    order = list(dict.fromkeys([*firsts, *sorted(known)]))
+    return [model.states[rank] for rank in order[: min(room, _MOST_ROWS)]]
 
 
 def _timeline(model: PageModel, group: str, states: Sequence[Snapshot]) -> Content:
@@ -47,10 +45,7 @@ def _timeline(model: PageModel, group: str, states: Sequence[Snapshot]) -> Conte
     if not columns:
         return None
     # Where nobody waited, a rank that lacks a call was only a moment behind.
-    was_hung = any(
-        rank_group["waits_for"] or rank_group["role"] == "culprit"
-        for rank_group in model.rank_groups
-    )
+    was_hung = any(ranks["waits_for"] or ranks["role"] == "culprit" for ranks in model.rank_groups)
     parted = _parting(columns, rows) if was_hung else None
     start = max(len(columns) - _MOST_COLUMNS, 0)
     if parted is not None:
@@ -134,21 +129,13 @@ def _cell(call: Call | None, is_parting: bool) -> Content:
     name = "td.parted" if is_parting else "td"
     if call is None:
         return tag(name, tag("small", "not issued") if is_parting else None)
-    what = (
-        f"{call.op} {'' if call.op == DDP_STEP else '#'}{call.number}" if call.number else call.op
-    )
-    what = call.op if call.meeting else what
+    what = call.op
+    if call.number and not call.meeting:
+        what += f" {call.number}" if call.op == DDP_STEP else f" #{call.number}"
     what += "" if call.peer is None or call.meeting else f", rank {call.peer}"
     is_open = call.state in _OPEN
     when = f"{format_duration(call.seconds_ago)} ago" + (f", {call.state}" if is_open else "")
     detail = call.signature[len(call.op) :].strip() if call.signature.startswith(call.op) else ""
     place = f"{call.site.file.rpartition('/')[2]}:{call.site.line}" if call.site else ""
-    lines = (detail or call.detail, place, when)
-    return tag(
-        name,
-        tag(
-            "div.call.open" if is_open else "div.call",
-            tag("b", what),
-            [tag("small", x) for x in lines if x],
-        ),
-    )
+    lines = [tag("small", line) for line in (detail or call.detail, place, when) if line]
+    return tag(name, tag("div.call.open" if is_open else "div.call", tag("b", what), lines))

@@ -1,10 +1,11 @@
-"""From the dumps of torch's flight recorder to a snapshot of each rank."""
+"""The dumps of torch's flight recorder: finding them, and a snapshot of each rank from them."""
 
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Collection, Mapping, Sequence
 
 from ..._base.ranks import pack_ranks
@@ -28,10 +29,120 @@ from ..._core.snapshot import (
 from ..._core.state import Count, Need
 from ..._system.python import stacks
 from ..._system.torch_text import frames as torch_frames
-from ..._system.torch_text.recorder_dump import DEFAULT_GROUP, UNNAMED_GROUP, Record
-from .dump_files import RankDump
+from ..._system.torch_text.recorder_dump import DEFAULT_GROUP, UNNAMED_GROUP, Record, read_dump
+from . import plain_pickle
 from .foreign_stacks import trail_of, with_code
-from .limits import check_lists, check_world_size
+from .limits import DUMP, check_lists, check_world_size, parse_json, read_bytes, skipped, start_of
+
+#: torch appends the rank to a prefix of the user's choice, and the dump itself does not name it.
+_NAME = re.compile(r"(.*?)([0-9]{1,9})(\.json|\.pkl|\.pickle)?")
+_PICKLE = b"\x80"
+#: Of each group, this many calls are kept on both sides of the one that it waits for.
+_KEPT = 32
+#: By how many seconds the clocks of hosts and file servers may differ.
+_SKEW = 10.0
+
+
+class RankDump:
+    """The part of one rank's dump that can matter, read once from its file."""
+
+    def __init__(self, path: str) -> None:
+        name = _NAME.fullmatch(os.path.basename(path))
+        if name is None:
+            raise ValueError("its name must end in its rank, as in trace_3 or trace_3.json")
+        self.path, self.rank = path, check_world_size(int(name[2]) + 1) - 1
+        if not (data := read_bytes(path, DUMP)):
+            raise ValueError("it is empty")
+        parse = plain_pickle.load if data.startswith(_PICKLE) else parse_json
+        self.dump, self.modified = read_dump(parse(data, DUMP)), os.stat(path).st_mtime
+        records = self.dump.records
+        #: When its oldest call was issued.
+        self.began = records[0].issued_at if records else self.modified
+        self.dump.records, counts = _near_the_end(records), _counts(records)
+        #: For each record: how often the rank had come to its stack. Empty if calls are lost.
+        self.counts = {record: counts[record] for record in self.dump.records if counts}
+
+    @property
+    def ended(self) -> float:
+        return max((record.issued_at for record in self.dump.records), default=self.modified)
+
+
+def likely_dumps(files: Sequence[str], named: Sequence[str]) -> list[str]:
+    """The files that look like dumps. `named` are those that the user gave by name.
+
+    Of files with one prefix, all count or none, so that an empty one is not passed over in silence.
+    """
+    families = defaultdict(list)
+    for path in files:
+        if name := _NAME.fullmatch(os.path.basename(path)):
+            families[name[1], name[3]].append(path)
+    found = [p for paths in families.values() if any(map(_is_dump, paths)) for p in paths]
+    return found + [path for path in named if path not in found and _is_dump(path)]
+
+
+def _is_dump(path: str) -> bool:
+    start = start_of(path, 4096)
+    return start.startswith(_PICKLE) or bool(re.search(rb'"(entries|pg_config)"\s*:', start))
+
+
+def read_dumps(paths: Sequence[str], damage: list[str]) -> tuple[dict[int, RankDump], set[int]]:
+    """The dumps by rank, and the ranks whose files cannot be read. `damage` gets the reasons."""
+    read = []
+    for path in paths:
+        try:
+            read.append(RankDump(path))
+        except (OSError, ValueError) as error:
+            damage.append(skipped(path, error))
+    names = (_NAME.fullmatch(os.path.basename(path)) for path in paths)
+    unread = {int(name[2]) for name in names if name} - {one.rank for one in read}
+    read.sort(key=lambda one: (not one.dump.records, -one.ended))
+    dumps: dict[int, RankDump] = {}
+    for one in read:
+        if one.rank in dumps:
+            damage.append(f"{one.path} is skipped: {dumps[one.rank].path} is of the same rank")
+        elif _is_of_earlier_job(one, read[0]):
+            damage.append(f"{one.path} is skipped: it is from an earlier job than {read[0].path}")
+        else:
+            dumps[one.rank] = one
+    return dumps, unread
+
+
+def _is_of_earlier_job(one: RankDump, latest: RankDump) -> bool:
+    """Whether two of three signs show that an earlier job wrote `one`.
+
+    Each job writes to the same names, so a rank that wrote nothing keeps its old file.
+    """
+    # Copying gives a file a later time, or none.
+    was_written_before = one.ended - _SKEW <= one.modified < latest.began - _SKEW
+    timeout = max((record.timeout or 600.0 for record in one.dump.records), default=600.0)
+    is_long_over = one.ended + timeout < latest.began
+    begins_with_job = bool(latest.counts)
+    return was_written_before + is_long_over + begins_with_job >= 2
+
+
+def _counts(records: Sequence[Record]) -> dict[Record, int]:
+    firsts = {record.group: record.sequence for record in reversed(records)}
+    if any(first > 1 for first in firsts.values()):
+        return {}
+    seen: Counter[object] = Counter()
+    counts = {}
+    for record in records:
+        key = record.group, tuple(map(id, record.stack))
+        seen[key] += 1
+        counts[record] = seen[key]
+    return counts
+
+
+def _near_the_end(records: Sequence[Record]) -> list[Record]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.group].append(record)
+    kept: set[Record] = set()
+    for own in groups.values():
+        at = next((at for at, record in enumerate(own) if not record.is_over), len(own))
+        kept.update(own[max(at - _KEPT, 0) : at + _KEPT], own[-1:])
+        kept.update(_collectives(own)[-1:])
+    return [record for record in records if record in kept]
 
 
 class DumpedJob:
@@ -87,8 +198,14 @@ class DumpedJob:
         label = self._labels.get(group) or f"group {group[:12]}"
         return WORLD if group == DEFAULT_GROUP else f"{label}-{group}"
 
+    def _collectives_by_rank(self, group: str) -> dict[int, list[Record]]:
+        by_rank = self._records[group].items()
+        return {rank: found for rank, records in by_rank if (found := _collectives(records))}
+
     def _outdated(self, group: str) -> list[int]:
-        own = {rank: _collectives(records) for rank, records in self._records[group].items()}
+        if not all(map(_is_counted, self._records[group].values())):
+            return []
+        own = self._collectives_by_rank(group)
         done = [
             (record.sequence, record.issued_at)
             for records in own.values()
@@ -96,10 +213,8 @@ class DumpedJob:
             if record.is_over and needs_everyone_in(record.op)
             if record.backend != "gloo" or record is not records[-1]
         ]
-        if not all(map(_is_counted, self._records[group].values())):
-            return []
         reached, when = max(done, default=(0, 0.0))
-        lasts = {rank: records[-1] for rank, records in own.items() if records}
+        lasts = {rank: records[-1] for rank, records in own.items()}
         # A call that has no match can complete on one side, so a lead of one proves nothing.
         return [
             r for r, last in lasts.items() if last.sequence < reached - 1 and last.issued_at <= when
@@ -107,8 +222,8 @@ class DumpedJob:
 
     def _may_have_failed(self, group: str) -> set[int]:
         """The ranks whose last call on the group may have failed. gloo's record does not say."""
-        own = {rank: _collectives(records) for rank, records in self._records[group].items()}
-        lasts = {rank: records[-1] for rank, records in own.items() if records}
+        own = self._collectives_by_rank(group)
+        lasts = {rank: records[-1] for rank, records in own.items()}
         signatures = defaultdict(set)
         for record in (record for records in own.values() for record in records):
             signatures[record.sequence].add(_signature(record))
@@ -122,7 +237,7 @@ class DumpedJob:
 
     def _snapshot(self, one: RankDump) -> Snapshot:
         snapshot = Snapshot(one.rank, facts={"dump": one.path})
-        calls = {id(record): self._call(record, one) for record in one.dump.records}
+        calls = {record: self._call(record, one) for record in one.dump.records}
         snapshot.calls = list(calls.values())[-2 * history.LONGEST :]
         waiting = []
         for group, by_rank in self._records.items():
@@ -131,13 +246,13 @@ class DumpedJob:
                 backend = next(iter(by_rank.values()))[0].backend
                 position = Position(self._packed[group], backend)
                 snapshot.positions[self._name(group)] = position
-                _count(position, records, [calls[id(record)] for record in _collectives(records)])
+                _count(position, records, [calls[record] for record in _collectives(records)])
                 waiting += self._unfinished(records, one)
         for order, record in enumerate(sorted(waiting, key=lambda record: record.issued_at)):
-            snapshot.waits.append(self._wait(record, calls[id(record)], one))
+            snapshot.waits.append(self._wait(record, calls[record], one))
             snapshot.waits[-1].is_queued = order > 0 and record.group != waiting[0].group
         snapshot.nearby_calls = list(calls.values())
-        marks = [(_mark(calls[id(r)], one.counts.get(id(r), 0)), r.stack) for r in one.dump.records]
+        marks = [(_mark(call, one.counts.get(r, 0)), r.stack) for r, call in calls.items()]
         snapshot.trail = trail_of(marks, (), one.began)
         return snapshot
 
@@ -156,8 +271,8 @@ class DumpedJob:
 
     def _call(self, record: Record, one: RankDump) -> Call:
         site = next(iter(stacks.own_frames(record.stack)), None)
-        call = Call(record.op, self._name(record.group), 0, "done", one.ended - record.issued_at)
-        call.state = "done" if record.is_over else "issued"
+        state = "done" if record.is_over else "issued"
+        call = Call(record.op, self._name(record.group), 0, state, one.ended - record.issued_at)
         call.site = site and with_code([site], one.began)[0]
         call.detail = "" if record.shape is None else f"{record.dtype}{record.shape}"
         if record.peer is None:
