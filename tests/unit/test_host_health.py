@@ -8,9 +8,9 @@ import pytest
 
 from harness import servers
 from safedist._core.evidence import signs
-from safedist._findings.machine import probe_nccl, probe_resources
+from safedist._findings.machine import probe_resources
 from safedist._findings.machine.describe_signs import describe_sign, shortage
-from safedist._findings.machine.probe_devices import Ports
+from safedist._findings.machine.probe_devices import Ports, missing_ranks
 from safedist._findings.machine.probe_resources import Forecast
 
 GB = 1 << 30
@@ -122,4 +122,4 @@ def own_status(**changes):
 )
 def test_ras_counts_only_if_it_speaks_of_this_job(status, named):
     with servers.ras(status) as server:
-        assert [sign.subject for sign in probe_nccl.missing_ranks(server.address, 0, 4)] == named
+        assert [sign.subject for sign in missing_ranks(server.address, 0, 4)] == named

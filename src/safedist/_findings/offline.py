@@ -16,7 +16,7 @@ from .compose import compose, report_on
 from .departures.died import Died
 from .departures.stopped import Killed
 from .diagnose import diagnose
-from .finding import Finding, Words
+from .finding import Words
 from .hangs.stuck import advice_on_frozen
 from .rank_groups import describe, group_ranks
 from .report import Report
@@ -40,7 +40,15 @@ def diagnose_from_boxes(seen: Mapping[int, Snapshot], world_size: int) -> Report
 
 def diagnose_killed_job(seen: Mapping[int, Snapshot], world_size: int) -> Report:
     """The verdict on a job that was killed as a whole. `seen` are its ranks just before."""
-    finding, graph = _find_in_killed_job(seen, world_size)
+    diagnosis = diagnose(fill_in(seen, world_size), LostStore())
+    finding, graph = diagnosis.finding, diagnosis.graph
+    if finding is None or finding.kind in kinds.WITHOUT_CAUSE:
+        waits = {r: w for r in seen if (w := graph.wait_of(r)) and w.seconds >= SETTLED}
+        if dead := _dead(graph.ranks.values(), graph):
+            finding = Died(dead, list(waits))
+        else:
+            late = sorted(graph.roots(graph.wait_sets_of(waits)))
+            finding = Killed(list(seen.values()), world_size, late, waits)
     report = report_on(finding, graph)
     if unseen := [rank for rank, state in graph.ranks.items() if state.presence == Presence.UNSEEN]:
         report.warnings.append(
@@ -87,18 +95,6 @@ def _revised_advice(report: Report, boxes: Sequence[Snapshot]) -> str:
     if frozen and report.kind == kinds.RANK_FROZEN and report.cause != causes.MACHINE:
         return advice_on_frozen(frozen[0])
     return report.advice
-
-
-def _find_in_killed_job(seen: Mapping[int, Snapshot], world_size: int) -> tuple[Finding, Graph]:
-    diagnosis = diagnose(fill_in(seen, world_size), LostStore())
-    finding, graph = diagnosis.finding, diagnosis.graph
-    if finding is not None and finding.kind not in kinds.WITHOUT_CAUSE:
-        return finding, graph
-    waits = {r: w for r in seen if (w := graph.wait_of(r)) and w.seconds >= SETTLED}
-    if dead := _dead(graph.ranks.values(), graph):
-        return Died(dead, list(waits)), graph
-    late = sorted(graph.roots(graph.wait_sets_of(waits)))
-    return Killed(list(seen.values()), world_size, late, waits), graph
 
 
 def _dead(snapshots: Iterable[Snapshot], graph: Graph) -> list[Snapshot]:

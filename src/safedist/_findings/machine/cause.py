@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ..._base.ranks import unpack_ranks
-from ..._base.text import plural
+from ..._base.text import capitalized, plural
 from ..._core.evidence import signs
 from ..._core.evidence.signs import Sign
 from ..._core.snapshot import Error, Snapshot
@@ -240,9 +240,7 @@ def with_exclusion(report: Report, scheduler: str) -> Report:
     if "from the next run" in report.advice:
         return report
     is_conditional = report.advice.endswith(",")
-    return replace(
-        report, advice=f"{report.advice} {how if is_conditional else how[0].upper() + how[1:]}"
-    )
+    return replace(report, advice=f"{report.advice} {how if is_conditional else capitalized(how)}")
 
 
 def with_earlier_culprits(report: Report, times: Mapping[str, int]) -> Report:

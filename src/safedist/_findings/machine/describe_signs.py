@@ -39,7 +39,8 @@ def describe_sign(sign: Sign) -> str:
     if sign.kind in signs.RESOURCES:
         trend = f", and {_growth(sign)}" if sign.per_second else ""
         return describe_use(sign) + trend
-    gpu, port, count = _name_gpu(sign), f"InfiniBand port {sign.subject}", sign.value
+    gpu = f"GPU {sign.subject}" + (f" [{sign.detail}]" if sign.detail else "")
+    port, count = f"InfiniBand port {sign.subject}", sign.value
     meaning = f" ({_XIDS[count]})" if count in _XIDS else ""
     by_nccl = f"NCCL's own monitor gets no answer from rank {sign.subject} at {sign.detail}"
     return {
@@ -65,10 +66,6 @@ def describe_use(sign: Sign) -> str:
         signs.FILES: f"rank {sign.subject}'s count of open files",
     }[sign.kind]
     return f"{what} is at {_amount(sign, sign.value)} of {_amount(sign, sign.limit)}"
-
-
-def _name_gpu(sign: Sign) -> str:
-    return f"GPU {sign.subject}" + (f" [{sign.detail}]" if sign.detail else "")
 
 
 def shortage(host: str, sign: Sign) -> str:

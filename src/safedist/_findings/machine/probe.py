@@ -20,8 +20,8 @@ from ..._record.observer import Observer
 from ..._system.boxes.neighbours import Neighbours
 from ..._system.torch import cuda
 from ..startup.probe_variables import nccl_setting
-from . import probe_nccl, probe_resources
-from .probe_devices import Devices
+from . import probe_resources
+from .probe_devices import RAS_ADDRESS, RAS_PATIENCE, Devices, missing_ranks
 from .probe_resources import Forecast
 
 #: Seconds between two samples of memory and open files.
@@ -98,10 +98,10 @@ class MachineEvidence:
 
         def ask() -> None:
             if nccl_setting(os.environ, "NCCL_RAS_ENABLE")[0] != "0":
-                address = nccl_setting(os.environ, "NCCL_RAS_ADDR")[0] or probe_nccl.USUAL_ADDRESS
-                found.extend(probe_nccl.missing_ranks(address, self._rank, self._world_size))
+                address = nccl_setting(os.environ, "NCCL_RAS_ADDR")[0] or RAS_ADDRESS
+                found.extend(missing_ranks(address, self._rank, self._world_size))
 
-        self._background.attempt("ask NCCL", ask, probe_nccl.PATIENCE)
+        self._background.attempt("ask NCCL", ask, RAS_PATIENCE)
         return dataclasses.replace(own, signs=[*own.signs, *found])
 
     def is_gpu_busy(self) -> bool:

@@ -1,10 +1,14 @@
-"""The signs that are read on demand: those of GPUs, InfiniBand ports and the CPU limit."""
+"""The signs that are read on demand: those of GPUs, InfiniBand ports, the CPU limit and NCCL."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
 import importlib
+import json
+import os
+import re
+import socket
 import threading
 from pathlib import PurePosixPath
 from typing import Any, Callable, Iterator, NamedTuple
@@ -27,6 +31,15 @@ _COUNTERS = (_DOWNED, "link_error_recovery", "symbol_error", "port_rcv_errors")
 #: The share of periods in which the CPU limit must bite. Most jobs reach theirs now and then.
 _MOSTLY = 0.5
 _FEWEST_PERIODS = 20
+
+#: Where RAS, which is NCCL's own monitor, usually listens.
+RAS_ADDRESS = "localhost:28028"
+#: RAS waits one second for the other hosts. The JSON form needs NCCL 2.28.7.
+_RAS_REQUEST = b"TIMEOUT 1\nSET FORMAT json\nSTATUS\n"
+RAS_PATIENCE = 1.5
+_LONGEST_ANSWER = 64 << 20
+#: NCCL 2.28 leaves out a comma in the entry of each missing rank.
+_LOST_COMMA = re.compile(rb'("nvml_dev": -?\d+)(?=\s+"status")')
 
 
 class Devices:
@@ -244,3 +257,46 @@ class CpuThrottling:
             if periods >= _FEWEST_PERIODS and throttled >= _MOSTLY * periods:
                 return [Sign(signs.CPU_THROTTLED, value=100 * throttled // periods)]
         return []
+
+
+def missing_ranks(address: str, rank: int, world_size: int) -> list[Sign]:
+    """The ranks that NCCL misses. Empty unless this job's NCCL is at `address`, on this host."""
+    try:
+        answer = _LOST_COMMA.sub(rb"\1,", _ask_ras(address))
+        communicators = json.loads(answer[answer.index(b"{") :])["communicators"]
+        own = [c for c in communicators if _is_of_world(c, rank, world_size)]
+        missing = [entry for communicator in own for entry in communicator["missing_ranks"]]
+        return [sign for entry in missing if (sign := _sign_of(entry))]
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
+        return []
+
+
+def _ask_ras(address: str) -> bytes:
+    host, _, port = address.rpartition(":")
+    # NCCL reads a name as IPv4, and wants brackets around IPv6.
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    with socket.socket(family) as connection:
+        connection.settimeout(RAS_PATIENCE)
+        connection.bind((host.strip("[]"), 0))  # fails unless the address is this host's
+        connection.connect((host.strip("[]"), int(port)))
+        connection.sendall(_RAS_REQUEST)
+        with connection.makefile("rb") as answer:
+            return answer.read(_LONGEST_ANSWER)
+
+
+def _is_of_world(communicator: dict[str, Any], rank: int, world_size: int) -> bool:
+    """Whether the communicator is this job's, and holds all of its ranks.
+
+    Jobs on one host share the port, and only a group of all ranks numbers them as the job does.
+    """
+    members = [(member["rank"], member["pid"]) for member in communicator["ranks"]]
+    return communicator["size"] == world_size and (rank, os.getpid()) in members
+
+
+def _sign_of(entry: dict[str, Any]) -> Sign | None:
+    """None for a rank that answers, and is only missing since it destroyed its communicator."""
+    status = entry["status"]
+    if not status["considered_dead"] and not status["unresponsive"]:
+        return None
+    kind = signs.NCCL_DEAD if status["considered_dead"] else signs.NCCL_SILENT
+    return Sign(kind, str(int(entry["rank"])), detail=str(entry["host"]))

@@ -145,9 +145,7 @@ def find_in_dumps(
     if isinstance(found, Divergence):
         return found, graph
     waits = waits_in(graph.wait_sets) if found else {}
-    may_have_more = any(wait.group in unlisted for wait in waits.values()) or bool(
-        unlisted and not waits
-    )
+    may_have_more = any(w.group in unlisted for w in waits.values()) if waits else bool(unlisted)
     if isinstance(found, TransportStall) and not may_have_more:
         return AllCame(found.waits), graph
     return Undecided(waits, missing, may_have_more), graph

@@ -225,12 +225,8 @@ def _past_loop(
             own = [[s for s in side if s not in rest] for side, rest in (around, around[::-1])]
             own = [[s for s in side if s.kind != trail.WITH] for side in own]
             is_plain = all(statement.kind == trail.PLAIN for statement in own[1])
-            if (
-                own[0]
-                and (loop := own[0][0]).kind in trail.LOOPS
-                and is_plain
-                and loop.end < other.line
-            ):
+            loop = next(iter(own[0]), None)
+            if loop and loop.kind in trail.LOOPS and is_plain and loop.end < other.line:
                 place = Place(one.file, loop.line, one.function, loop.code)
                 return place, numbers(inside), numbers(past)
     return None
