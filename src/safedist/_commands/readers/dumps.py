@@ -30,9 +30,9 @@ from ..._core.state import Count, Need
 from ..._system.python import stacks
 from ..._system.torch_text import frames as torch_frames
 from ..._system.torch_text.recorder_dump import DEFAULT_GROUP, UNNAMED_GROUP, Record, read_dump
-from . import plain_pickle
+from . import limits
 from .foreign_stacks import trail_of, with_code
-from .limits import DUMP, check_lists, check_world_size, parse_json, read_bytes, skipped, start_of
+from .limits import DUMP, check_lists, check_world_size, skipped, start_of
 
 #: torch appends the rank to a prefix of the user's choice, and the dump itself does not name it.
 _NAME = re.compile(r"(.*?)([0-9]{1,9})(\.json|\.pkl|\.pickle)?")
@@ -51,9 +51,9 @@ class RankDump:
         if name is None:
             raise ValueError("its name must end in its rank, as in trace_3 or trace_3.json")
         self.path, self.rank = path, check_world_size(int(name[2]) + 1) - 1
-        if not (data := read_bytes(path, DUMP)):
+        if not (data := limits.read_bytes(path, DUMP)):
             raise ValueError("it is empty")
-        parse = plain_pickle.load if data.startswith(_PICKLE) else parse_json
+        parse = limits.parse_pickle if data.startswith(_PICKLE) else limits.parse_json
         self.dump, self.modified = read_dump(parse(data, DUMP)), os.stat(path).st_mtime
         records = self.dump.records
         #: When its oldest call was issued.
