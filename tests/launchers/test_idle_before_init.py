@@ -8,8 +8,8 @@ import time
 import pytest
 
 from harness import cues, servers
-from safedist._commands.run import idle_rules
-from safedist._commands.run.idle_rules import IdleProcess, NodeState, WorkerState
+from safedist._findings.idle import before_init
+from safedist._findings.idle.before_init import IdleProcess, NodeState, WorkerState
 
 pytestmark = pytest.mark.timeout(280)
 
@@ -196,16 +196,16 @@ def node(*workers, stall_timeout=60.0):
 )
 def test_any_doubt_about_another_node_gives_only_a_notice(other):
     nodes = [node(waiting(0), idle(1)), other]
-    assert idle_rules.reason_to_end(nodes) is None
-    assert 1 in idle_rules.worth_a_notice(nodes, 60).ranks
+    assert before_init.reason_to_end(nodes) is None
+    assert 1 in before_init.worth_a_notice(nodes, 60).ranks
 
 
 def test_idleness_for_which_nobody_waits_is_no_news_while_a_rank_works():
-    assert idle_rules.worth_a_notice([node(idle(0), WorkerState(1))], 60) is None
-    assert idle_rules.worth_a_notice([node(idle(0), WorkerState(1, has_ended=True))], 60)
+    assert before_init.worth_a_notice([node(idle(0), WorkerState(1))], 60) is None
+    assert before_init.worth_a_notice([node(idle(0), WorkerState(1, has_ended=True))], 60)
 
 
 @pytest.mark.parametrize(("world_size", "ranks"), [(0, []), (2, [0])])
 def test_a_workers_child_is_named_only_by_the_world_size(world_size, ranks):
     nodes = [node(idle(0, waiting=[1], world_size=world_size))]
-    assert idle_rules.reason_to_end(nodes).ranks == ranks
+    assert before_init.reason_to_end(nodes).ranks == ranks

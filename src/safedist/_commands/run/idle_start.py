@@ -6,20 +6,33 @@ asks every agent for a last look, so that no old state decides.
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
+from functools import partial
 from typing import Any, Callable, Sequence
 
+from ..._base.background import call_with_deadline, start_thread
 from ..._base.codec import decode, to_plain
+from ..._base.errors import ConfigError
 from ..._base.log import log
 from ..._base.settings import Settings
 from ..._base.timing import CLOCK, notice_after
+from ..._findings.idle import before_init
+from ..._findings.idle.before_init import NodeState, WorkerState
+from ..._findings.idle.probe_worker import PERIOD, Stacks, WorkerIdleness
 from ..._findings.notice import Notice
 from ..._findings.report import Report
-from . import idle_rules
-from .idle_rules import NodeState
-from .idle_workers import IdleWorkers
+from ..._job.sinks.agent_files import EARLY_STACK_SIGNAL
+from ..._system.proc import descriptors, procfs
+from ..._system.python import stacks
+from ..readers import py_spy
 from .peers import Peers
 from .workers import Workers
 
+_PY_SPY_PATIENCE = 4.0
+#: For how many periods a last look stands, since its signal may have woken a worker.
+_ANSWER_STANDS = 15
 #: The judge reads no more states than this in a second.
 _READS = 100
 #: A state that has not changed for this many readings' time says nothing.
@@ -51,15 +64,13 @@ class IdleStart:
         """`attempt` is the same name on every node. `folder` is below SAFEDIST_DIR."""
         self._workers, self._peers, self._post = workers, peers, post
         self._topic, self._all_idle_after = f"idle/{attempt}", notice_after(settings.timeout)
-        pids = dict(zip(workers.ranks, workers.pids))
-        self._own = IdleWorkers(pids, workers.files, settings.host, stall_timeout_in(settings))
+        self._own = _OwnNode(workers, settings)
         self._others = [peer.name for peer in peers.others] if peers else []
         self._period = max(1.0, len(self._others) / _READS)
         #: By agent: its latest state, and when that was first seen.
         self._seen: dict[str, tuple[NodeState, float]] = {}
-        self._shared_at = self._quiet_until = float("-inf")
-        self._heard, self._is_over, self._has_posted = 0, False, False
-        self._request, self._asked_at = 0, float("-inf")
+        self._shared_at = self._asked_at = self._quiet_until = float("-inf")
+        self._heard, self._has_posted = 0, False
         #: The workers in a notice since they last worked, and whether any rank waited for them.
         self._told: set[tuple[int, bool]] = set()
         self._silence = _FIRST_SILENCE
@@ -71,7 +82,7 @@ class IdleStart:
 
     def look(self) -> None:
         self.listen()
-        if self._is_over or self.report is not None:
+        if self._own.stopped.is_set():
             return
         files = self._workers.files
         is_ending = CLOCK.now() - self._asked_at < _LAST_LOOK_PATIENCE
@@ -92,16 +103,14 @@ class IdleStart:
                 self._obey(message)
 
     def stop(self) -> None:
-        self._is_over = True
-        self._own.stop()
+        self._own.stopped.set()
 
     def _obey(self, message: dict[str, Any]) -> None:
         if "notice" in message:
             notice = Notice(**message["notice"])
             log.warning(notice.kind, str(notice))
         elif "last_look" in message:
-            self._asked_at = CLOCK.now()
-            self._own.take_last_look(message["last_look"])
+            self._asked_at, self._own.request = CLOCK.now(), message["last_look"]
         elif "verdict" in message:
             self.report, self.folder = Report.from_dict(message["verdict"]), message["folder"]
             self.stop()
@@ -144,28 +153,27 @@ class IdleStart:
         return is_time
 
     def _judge(self, nodes: Sequence[NodeState | None]) -> None:
-        stall, limit = idle_rules.reason_to_end(nodes), idle_rules.stall_timeout_of(nodes)
+        stall, limit = before_init.reason_to_end(nodes), before_init.stall_timeout_of(nodes)
         if CLOCK.now() - self._asked_at < _LAST_LOOK_PATIENCE:
-            if all(node and node.answers == self._request for node in nodes):
+            if all(node and node.answers == self._own.request for node in nodes):
                 self._asked_at = float("-inf")
                 if stall is not None and limit is not None:
-                    self._end(idle_rules.report(stall, limit))
+                    self._end(before_init.report(stall, limit))
         elif stall is not None:
-            self._request += 1
-            self._announce(last_look=self._request)
+            self._announce(last_look=self._own.request + 1)
         else:
             self._give_notice(nodes, limit)
 
     def _give_notice(self, nodes: Sequence[NodeState | None], limit: float | None) -> None:
         busy = {w.rank for node in nodes if node for w in node.workers if not w.quiet_for}
         self._told = {told for told in self._told if told[0] not in busy}
-        stall = idle_rules.worth_a_notice(nodes, self._all_idle_after)
-        news = {(worker.rank, bool(stall.waiting)) for worker in stall.idle} if stall else set()
+        stall = before_init.worth_a_notice(nodes, self._all_idle_after)
+        news = {(worker.rank, bool(stall.waiting)) for _, worker in stall.idle} if stall else set()
         if stall is None or news <= self._told or CLOCK.now() < self._quiet_until:
             return
         self._told |= news
         self._quiet_until, self._silence = CLOCK.now() + self._silence, 2 * self._silence
-        notice = idle_rules.notice(stall, limit)
+        notice = before_init.notice(stall, limit)
         self._announce(notice=notice)
         self._post(notice)
 
@@ -176,3 +184,75 @@ class IdleStart:
             CLOCK.wait_until(
                 lambda: peers.is_cut_off(2) or peers.add(key, 0) >= count, _TO_HEAR, 0.1
             )
+
+
+class _OwnNode:
+    """Owns the thread that looks at this node's workers. The agent's main thread reads `state`."""
+
+    def __init__(self, workers: Workers, settings: Settings) -> None:
+        self._files, self._host = workers.files, settings.host
+        self._stall_timeout = limit = stall_timeout_in(settings)
+        self._workers = [WorkerIdleness(r, p, limit) for r, p in zip(workers.ranks, workers.pids)]
+        self.stopped = threading.Event()
+        #: A new number asks for a last look before the job ends. `state.answers` has it afterwards.
+        self.request = 0
+        self.state: NodeState | None = None
+        start_thread("idle-workers", self._run)
+
+    def _run(self) -> None:
+        with log.guard("follow the workers before they join the job"):
+            serial = answered = standing = 0
+            states: list[WorkerState] = []
+            while not self.stopped.wait(PERIOD):
+                request, standing = self.request, max(standing - 1, 0)
+                if request != answered or not standing:
+                    states = self._look(is_last=request != answered)
+                    if request != answered and self._is_overdue():
+                        standing = _ANSWER_STANDS
+                serial, answered = serial + 1, request
+                self.state = NodeState(self._host, states, self._stall_timeout, serial, answered)
+
+    def _look(self, is_last: bool) -> list[WorkerState]:
+        arrivals = self._files.arrivals()
+        for worker in self._workers:
+            worker.look(arrivals, _read_stacks)
+        # The signal comes last, when nothing else on this node speaks against the end.
+        demand_stacks = partial(_demand_stacks, self._files.stacks_path)
+        for reader in (_read_stacks, demand_stacks) if is_last else ():
+            for worker in self._workers:
+                if self._is_overdue():
+                    worker.inspect(reader, sends_signal=reader is demand_stacks)
+        return [worker.state() for worker in self._workers]
+
+    def _is_overdue(self) -> bool:
+        limit = self._stall_timeout
+        return limit is not None and all(w.has_ended or w.quiet_for >= limit for w in self._workers)
+
+
+def _read_stacks(pid: int) -> Stacks:
+    """The stacks by py-spy, which only reads memory. Empty if it is missing or not allowed."""
+    with contextlib.suppress(ConfigError, py_spy.UnreadableError, OSError, ValueError):
+        # TimeoutError is an OSError.
+        threads = call_with_deadline("stacks", lambda: py_spy.threads_of(pid), _PY_SPY_PATIENCE)
+        threads.sort(key=lambda thread: thread.task != pid)
+        return [thread.stack for thread in threads if thread.stack]
+    return []
+
+
+def _demand_stacks(path: str, pid: int) -> Stacks:
+    """The stacks by a signal to sitecustomize's faulthandler. Only for a job that is to end."""
+    is_set_up = os.path.realpath(path) in descriptors.targets_of(pid).values()
+    if not is_set_up or not procfs.catches(pid, EARLY_STACK_SIGNAL):
+        return []
+    dump = ""
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        file.seek(0, os.SEEK_END)
+        # The kernel prefers the thread that is named, and one on a dead mount takes no signal.
+        os.kill(max(procfs.threads_of(pid), default=pid), EARLY_STACK_SIGNAL)
+        for _ in range(20):
+            CLOCK.sleep(0.05)
+            if not (more := file.read()) and dump:
+                break
+            dump += more
+    # faulthandler writes the newest thread first.
+    return [stack for stack in stacks.parse_dump(dump).values() if stack][::-1]

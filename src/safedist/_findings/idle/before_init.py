@@ -12,11 +12,11 @@ from ..._base.ranks import name_ranks
 from ..._base.timing import IDLE_NOTICE
 from ..._core.evidence.obstacle import Obstacle
 from ..._core.snapshot import Snapshot
-from ..._findings import causes, kinds
-from ..._findings.machine.cause import blaming
-from ..._findings.notice import Notice
-from ..._findings.obstacles.holdups import name_activity
-from ..._findings.report import Report
+from .. import causes, kinds
+from ..machine.cause import blaming
+from ..notice import Notice
+from ..obstacles.holdups import name_activity
+from ..report import Report
 
 _MOST_LINES, _MOST_HOSTS = 16, 4
 _BEFORE = "before init_process_group"
@@ -69,18 +69,11 @@ class NodeState:
 
 
 @dataclass
-class IdleWorker:
-    #: The worker's rank, as the launcher counts.
-    rank: int
-    host: str
-    processes: Sequence[IdleProcess]
-
-
-@dataclass
 class StallBeforeInit:
     """Workers that have been idle for `seconds`, and the ranks that wait in the roll call."""
 
-    idle: Sequence[IdleWorker]
+    #: Each worker comes after the name of its host.
+    idle: Sequence[tuple[str, WorkerState]]
     seconds: float
     waiting: Sequence[int]
     #: The job's ranks that are idle. Empty where a worker starts several, and it is unknown which.
@@ -136,13 +129,12 @@ def _stall(nodes: Sequence[NodeState], seconds: float) -> StallBeforeInit | None
         may_work = any(w.has_ended or (w.quiet_for < seconds and not w.waiting) for w in workers)
         is_all = not may_work and len(missing) <= sum(len(w.absent) for _, w in idle)
         ranks = missing if is_all else []
-    shown = [IdleWorker(worker.rank, host, worker.absent) for host, worker in idle]
-    return StallBeforeInit(shown, min(w.quiet_for for _, w in idle), waiting, ranks, is_one_each)
+    return StallBeforeInit(idle, min(w.quiet_for for _, w in idle), waiting, ranks, is_one_each)
 
 
 def notice(stall: StallBeforeInit, ends_after: float | None) -> Notice:
     lines = _evidence(stall)[:_MOST_LINES]
-    pythons = [(w.host, p) for w in stall.idle for p in w.processes if p.is_python]
+    pythons = [(host, p) for host, worker in stall.idle for p in worker.absent if p.is_python]
     if pythons and not any(process.frames for _, process in pythons):
         host, first = pythons[0]
         lines.append(f"To see the line, run on {host}: sudo py-spy dump --pid {first.pid}")
@@ -162,7 +154,7 @@ def report(stall: StallBeforeInit, stall_timeout: float) -> Report:
     found = Report(
         kind, culprits, _summary(stall), advice, lines[:_MOST_LINES], lines[_MOST_LINES:]
     )
-    hosts = [worker.host for worker in stall.idle] if culprits else []
+    hosts = [host for host, _ in stall.idle] if culprits else []
     return blaming(found, causes.UNKNOWN, hosts)
 
 
@@ -181,12 +173,12 @@ def _summary(stall: StallBeforeInit) -> str:
 def _evidence(stall: StallBeforeInit) -> list[str]:
     """Workers that stand in the same place share an entry."""
     groups = defaultdict(list)
-    for worker in stall.idle:
-        places = dict.fromkeys(tuple(_place(process)) for process in worker.processes)
-        groups[tuple(line for place in places for line in place)].append(worker)
+    for host, worker in stall.idle:
+        places = dict.fromkeys(tuple(_place(process)) for process in worker.absent)
+        groups[tuple(line for place in places for line in place)].append((host, worker))
     lines = []
     for place, workers in groups.items():
-        who = name_ranks([worker.rank for worker in workers])
+        who = name_ranks([worker.rank for _, worker in workers])
         if not stall.is_one_rank_each:
             who = "below " + who.replace("rank", "worker")
         lines += [f"{who} on {_hosts(workers)}", *(f"  {line}" for line in place)]
@@ -203,6 +195,6 @@ def _place(process: IdleProcess) -> list[str]:
     return [f"{process.name} is {doing or process.state}"]
 
 
-def _hosts(workers: Sequence[IdleWorker]) -> str:
-    hosts = list(dict.fromkeys(worker.host for worker in workers))
+def _hosts(workers: Sequence[tuple[str, WorkerState]]) -> str:
+    hosts = list(dict.fromkeys(host for host, _ in workers))
     return ", ".join(hosts[:_MOST_HOSTS]) + (", ..." if len(hosts) > _MOST_HOSTS else "")
