@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import json
-import sys
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
 from ..._base.durations import parse_duration
-from ..._base.errors import SafedistError
-from ..._base.text import printable
-
-if TYPE_CHECKING:
-    from .results import DoctorResult
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -28,21 +21,5 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from .run import run_doctor
 
-    def present(result: DoctorResult, is_rank_0: bool) -> None:
-        if not arguments.json:
-            print("\n" + result.render(with_table=is_rank_0), flush=True)
-        elif is_rank_0:
-            print(json.dumps(result.to_dict()), flush=True)
-
     seconds = None if arguments.timeout is None else parse_duration(arguments.timeout, "--timeout")
-    try:
-        return int(not run_doctor(arguments.backend, seconds, _say, present).is_healthy)
-    except SafedistError as error:
-        if arguments.json:
-            print(json.dumps({"schema": 1, "ok": False, "error": str(error)}))
-        _say(str(error))
-        return 1
-
-
-def _say(text: str) -> None:
-    print(printable(f"safedist doctor: {text}"), file=sys.stderr, flush=True)
+    return run_doctor(arguments.backend, seconds, arguments.json)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Callable, Dict, Iterator, List, Sequence
 
@@ -73,17 +72,15 @@ class Fault:
     is_intermittent: bool = False
 
 
-def isolate_fault(members: Sequence[Member], backend: str, run: Runner) -> Fault:
-    fault = Fault()
-    _find_failing(fault, members, run)
-    _find_workaround(fault, members, backend, run)
-    return fault
-
-
-def _find_failing(fault: Fault, members: Sequence[Member], run: Runner) -> None:
-    hosts: dict[str, list[int]] = defaultdict(list)
+def numbers_by_host(members: Sequence[Member]) -> dict[str, list[int]]:
+    hosts: dict[str, list[int]] = {}
     for number, member in enumerate(members):
-        hosts[member.host].append(number)
+        hosts.setdefault(member.host, []).append(number)
+    return hosts
+
+
+def isolate_fault(members: Sequence[Member], backend: str, run: Runner) -> Fault:
+    fault, hosts = Fault(), numbers_by_host(members)
     broken = list(hosts.values())
     if len(hosts) > 1:
         outcomes = run("each host alone", [Trial(numbers) for numbers in broken])
@@ -95,16 +92,23 @@ def _find_failing(fault: Fault, members: Sequence[Member], run: Runner) -> None:
     else:
         firsts = [numbers[0] for numbers in hosts.values()]
         _try_pairs(fault, [firsts], "pairs of hosts", run, len(members))
+    _find_workaround(fault, members, backend, run)
+    return fault
 
 
 def _find_workaround(fault: Fault, members: Sequence[Member], backend: str, run: Runner) -> None:
     """Try each workaround on one failing pair first, and only then on the whole job."""
     everyone = list(range(len(members)))
     failing = fault.failing[0] if fault.failing else everyone
+
+    def helps(name: str, workaround: _Workaround, numbers: list[int]) -> bool:
+        trial = Trial(numbers, [workaround(members[number]) for number in numbers])
+        return not run(f"{len(numbers)} ranks with {name}", [trial])[0].error
+
     for name, workaround in _workarounds(members, failing, backend):
         fault.cures_tried.append(name)
-        if _helps(workaround, failing, members, name, run):
-            helps_all = failing == everyone or _helps(workaround, everyone, members, name, run)
+        if helps(name, workaround, failing):
+            helps_all = failing == everyone or helps(name, workaround, everyone)
             if helps_all or not fault.cure:
                 fault.cure, fault.cures_all = name, helps_all
             if helps_all:
@@ -134,13 +138,6 @@ def _try_pairs(fault: Fault, sets: list[list[int]], what: str, run: Runner, size
             outcomes = run(f"{what}, round {number + 1} of {rounds}", [Trial(p) for p in pairs])
             fault.failing += [pair for pair, outcome in zip(pairs, outcomes) if outcome.error]
     fault.failing.sort()
-
-
-def _helps(
-    workaround: _Workaround, numbers: list[int], members: Sequence[Member], name: str, run: Runner
-) -> bool:
-    trial = Trial(numbers, [workaround(members[number]) for number in numbers])
-    return not run(f"{len(numbers)} ranks with {name}", [trial])[0].error
 
 
 def _workarounds(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Iterator
 
@@ -10,7 +9,7 @@ from ..._base.ranks import name_ranks, pack_ranks, unpack_ranks
 from ..._base.text import plural, printable, table
 from ..._findings.report import paragraph
 from ..._findings.startup.checkin import CHECKS, Problem
-from .isolate import Fault, Member, Outcome
+from .isolate import Fault, Member, Outcome, numbers_by_host
 
 _MOST_ROWS, _MOST_READINGS = 16, 4
 _ABOUT_WORKAROUNDS = {
@@ -42,16 +41,13 @@ class DoctorResult:
         return works and not any(problem.certain for problem in self.problems)
 
     def hosts(self) -> dict[str, dict[str, Any]]:
-        ranks: dict[str, list[int]] = defaultdict(list)
-        for number, member in enumerate(self.members):
-            ranks[member.host].append(number)
         return {
             host: {
                 "ranks": numbers,
                 "checks": {c: self._mark(c, numbers) for c in CHECKS},
                 "readings": self.readings.get(host, []),
             }
-            for host, numbers in ranks.items()
+            for host, numbers in numbers_by_host(self.members).items()
         }
 
     def to_dict(self) -> dict[str, Any]:

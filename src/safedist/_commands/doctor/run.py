@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import socket
+import sys
 import tempfile
 from datetime import timedelta
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 from ..._base.background import call_with_deadline
 from ..._base.codec import decode
+from ..._base.errors import SafedistError
 from ..._base.ranks import pack_ranks
 from ..._base.settings import read_settings, variable
+from ..._base.text import printable
 from ..._findings.startup import checkin, probe_network
 from ..._findings.startup.checkin import CheckIn, Problem, Setup
 from ..._findings.startup.compare import find_problems
@@ -38,20 +42,30 @@ _TIME_TO_MEET = 120
 _AMPLE_SHM = 256 << 20
 
 
-def run_doctor(
-    backend_name: str | None,
-    seconds: float | None,
-    progress: Callable[[str], None],
-    present: Callable[[DoctorResult, bool], None],
-) -> DoctorResult:
-    """`present` is called on each host's first rank, with whether that is rank 0."""
+def run_doctor(backend_name: str | None, seconds: float | None, as_json: bool) -> int:
+    """Returns the exit code."""
+    try:
+        return int(not _check(backend_name, seconds, as_json).is_healthy)
+    except SafedistError as error:
+        if as_json:
+            print(json.dumps({"schema": 1, "ok": False, "error": str(error)}))
+        _say(str(error))
+        return 1
+
+
+def _say(text: str) -> None:
+    print(printable(f"safedist doctor: {text}"), file=sys.stderr, flush=True)
+
+
+def _check(backend_name: str | None, seconds: float | None, as_json: bool) -> DoctorResult:
+    """Each host's first rank prints the result, but only rank 0 prints JSON."""
     settings = read_settings(os.environ, _TIME_TO_MEET)
     backend = choose_backend(backend_name, None)
     placement = detect(os.environ, settings.detect_scheduler)
     # A shell that is set up for a job has WORLD_SIZE, and yet nobody else is coming.
     environ = os.environ if placement else {}
     plan = make_plan(environ, placement, None, -1, -1, False, stores.rendezvous_schemes())
-    say = progress if plan.rank == 0 else lambda text: None
+    say = _say if plan.rank == 0 else lambda text: None
     connector = Connector(plan, None, timedelta(seconds=settings.timeout), None)
     me = check_in(plan, settings.host, False, None)
     if plan.world_size > 1:
@@ -84,8 +98,10 @@ def run_doctor(
                 result.fault = _find_fault(result.outcome, whole, members, backend.name, run)
         own = (me.host, _finish_health_check(health)) if is_first_on_host else None
         _add_health(result, runner.gather(own))
-        if is_first_on_host:
-            present(result, plan.rank == 0)
+        if is_first_on_host and not as_json:
+            print("\n" + result.render(with_table=plan.rank == 0), flush=True)
+        elif plan.rank == 0:
+            print(json.dumps(result.to_dict()), flush=True)
         runner.gather(None)  # the first exit with an error makes a launcher end the others
         runner.leave()
     return result
