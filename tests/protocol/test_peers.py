@@ -123,5 +123,5 @@ def test_trouble_with_the_store_neither_blocks_the_agent_nor_loses_a_peer(simula
     setattr(links[0], trouble, True)
     began = simulation.now()
     assert at_once(simulation, lambda: agent.add("answered", 1)) == [0]
-    assert simulation.now() - began < 2.5 and agent.is_cut_off(2.0)
+    assert simulation.now() - began < 2.5 and agent.store.is_cut_off(2.0)
     assert lost_nodes(simulation, agent) == []

@@ -10,15 +10,12 @@ from typing import Sequence
 
 from .._base.errors import ConfigError
 from .._base.version import __version__
-from . import demo, protect
+from . import demo, protect, run
 from .doctor import command as doctor
 from .explain import command as explain
 from .messages import say
 from .report import command as report
-from .run import command as run
 from .status import command as status
-
-_COMMANDS = (demo, run, protect, status, report, doctor, explain)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,12 +24,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"safedist {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
+    demo.register(commands.add_parser)
+    commands.add_parser("run", help=run.ABOUT)  # its parser is torch's
+    for module in (protect, status, report, doctor, explain):
         module.register(commands.add_parser)
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["run"]:
-            return run.main(words[1:])
+            from .run import command  # it imports torch
+
+            return command.main(words[1:])
         arguments = parser.parse_args(words)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,22 +5,25 @@ from __future__ import annotations
 import dataclasses
 import os
 import secrets
+import signal
 import time
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from ..._base.codec import decode
+from ..._base.durations import format_duration
 from ..._base.log import log
+from ..._base.ranks import name_ranks
 from ..._base.settings import Settings
-from ..._base.text import file_name
+from ..._base.text import file_name, name_signal
 from ..._base.timing import CLOCK
 from ..._core.snapshot import Presence, Snapshot
-from ..._findings import kinds
+from ..._findings import causes, kinds
 from ..._findings.case import LostStore
 from ..._findings.judge import judge
+from ..._findings.machine.cause import blaming
 from ..._findings.offline import add_box_evidence, diagnose_from_boxes, diagnose_killed_job, fill_in
 from ..._findings.report import Report
 from ..._job.sinks.files import write_state
-from . import node_reports
 from .peers import AgentFlag, Peer, Peers
 from .workers import Workers
 
@@ -29,6 +32,7 @@ _SILENT_AGENT = 3.0
 #: The time that ranks on other nodes need for a verdict of their own.
 _PATIENCE = 6.0
 _MOST_STATES_SENT = 8
+_ASKED_FOR_RETRY = "outside the job, as the script says by exiting with the retry code"
 
 
 def report_folder(settings: Settings, run_id: str, restarts: int) -> str:
@@ -78,32 +82,45 @@ class Attempt:
         if workers.frozen_for and self._settings.abort != "never" and self._is_overdue():
             frozen = {**workers.unresponsive({}), **workers.kill_frozen()}
             self._unresponsive = {**frozen, **self._unresponsive}
-            self._answer(None)
+            self.answer(None)
         elif self.has_failed_elsewhere() and not self._has_answered:
-            self._answer(None)
+            self.answer(None)
 
     def find_report(self, codes: Mapping[int, int]) -> Report | None:
         """The report, once the workers have ended. `codes` are the failed ones' exit codes."""
         self._unresponsive = {**self.workers.unresponsive(codes), **self._unresponsive}
         own = self.workers.files.report()
-        self._answer(own)
+        self.answer(own)
         self._wait_for_answers(own)
         report = self._report_from_evidence(own)
         if report is None and codes:
             had_joined = self.workers.info is not None
-            report = node_reports.workers_failed(codes, self._settings.host, had_joined)
+            report = _workers_failed(codes, self._settings.host, had_joined)
             # Any failure may give 1.
             if self._retry_code != 1 and codes[report.culprits[0]] == self._retry_code:
-                report = node_reports.asked_for_retry(report)
+                report = dataclasses.replace(
+                    report,
+                    cause=causes.OUTSIDE,
+                    cause_summary=_ASKED_FOR_RETRY,
+                    advice="Start the job again.",
+                )
             self._send(report, [])
         with log.guard(f"write to {self.folder}"):
             for snapshot in self._unresponsive.values():
                 write_state(self.folder, snapshot)
         return report
 
-    def tell_other_agents(self, report: Report) -> None:
-        """Send the report on a failure that only this agent has seen."""
-        self._answer(report)
+    def answer(self, report: Report | None) -> None:
+        """Tell the other agents what only this one can know."""
+        peers, info = self._peers, self.workers.info
+        unresponsive = self._unresponsive or self.workers.unresponsive({})
+        if report is not None:
+            self._send(report, [])
+        if peers is not None and info is not None and not self._has_answered:
+            self._has_answered = True
+            if unresponsive or not self.has_failed_elsewhere():
+                self._send(None, list(unresponsive.values())[:_MOST_STATES_SENT])
+            peers.add(f"answered/{info.token}", 1)
 
     def _report_from_evidence(self, own: Report | None) -> Report | None:
         """A report of this node's workers, or else of another node, or else from black boxes."""
@@ -152,18 +169,6 @@ class Attempt:
         reports = (message["report"] for message in self._messages() if message["report"])
         return next((dataclasses.replace(Report.from_dict(r), path="") for r in reports), None)
 
-    def _answer(self, report: Report | None) -> None:
-        """Tell the other agents what only this one can know."""
-        peers, info = self._peers, self.workers.info
-        unresponsive = self._unresponsive or self.workers.unresponsive({})
-        if report is not None:
-            self._send(report, [])
-        if peers is not None and info is not None and not self._has_answered:
-            self._has_answered = True
-            if unresponsive or not self.has_failed_elsewhere():
-                self._send(None, list(unresponsive.values())[:_MOST_STATES_SENT])
-            peers.add(f"answered/{info.token}", 1)
-
     def _send(self, report: Report | None, unresponsive: list[Snapshot]) -> None:
         """States always go out. A report, or bare news of a failure, goes out once for the job."""
         info = self.workers.info
@@ -189,8 +194,42 @@ class Attempt:
                 return False
             return not (needs_report and expected and self._report_from_peers() is None)
 
-        CLOCK.wait_until(lambda: peers.is_cut_off(3.0) or has_all(), _PATIENCE, 0.125)
+        CLOCK.wait_until(lambda: peers.store.is_cut_off(3.0) or has_all(), _PATIENCE, 0.125)
 
 
 def _can_answer(peer: Peer) -> bool:
     return not peer.never_counts and peer.silence < _SILENT_AGENT and not peer.has(AgentFlag.ENDED)
+
+
+def _workers_failed(codes: Mapping[int, int], host: str, had_joined: bool) -> Report:
+    """The report when only exit codes are known.
+
+    The agent itself ends the other workers with SIGTERM, so that code counts only if it is the only
+    one.
+    """
+    own = {rank: code for rank, code in codes.items() if code != -signal.SIGTERM} or codes
+    code = own[min(own)]
+    culprits = sorted(rank for rank in own if own[rank] == code)
+    how = f"exited with code {code}" if code >= 0 else f"died of {name_signal(-code)}"
+    when = "" if had_joined else " without having joined a process group"
+    advice = f"Rank {culprits[0]}'s own output, earlier in the log of {host}, should say why."
+    if code == -signal.SIGKILL:
+        advice = f"The usual cause is the out-of-memory killer: look at `dmesg` on {host}."
+    kind = kinds.RANK_EXITED if code >= 0 else kinds.RANK_DIED
+    report = Report(kind, culprits, f"{name_ranks(culprits)} {how}{when}", advice)
+    return blaming(report, causes.UNKNOWN, [host])
+
+
+def stuck_in_kernel(ranks: Sequence[int], host: str, limit: float) -> Report:
+    """The report on the workers that torch's agent calls UNHEALTHY."""
+    summary = (
+        f"{name_ranks(ranks)} stayed in uninterruptible sleep (state D) for "
+        f"{format_duration(limit)}, the limit in TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+    )
+    advice = (
+        "A process in that state waits in the kernel, usually for a disk, a file server or a "
+        f"driver. Look at `dmesg` on {host}. If the wait was only slow, raise that limit."
+    )
+    return blaming(
+        Report(kinds.RANK_FROZEN, sorted(ranks), summary, advice), causes.UNKNOWN, [host]
+    )

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from typing import Callable
 
+from ..._base.durations import format_duration
 from ..._base.errors import ConfigError
 from ..._base.log import log
 from ..._base.settings import is_disabled, read_settings, variable
-from ..._base.timing import margin_for
+from ..._base.text import excerpt
+from ..._base.timing import CLOCK, margin_for
+from ..._findings import kinds
 from ..._findings.causes import WORTH_A_RETRY
+from ..._findings.report import Report
 from ..._job import attach
+from ..._job.attach import protection
+from ..._system.torch import torchrun
 from ..protect import export_timeouts
+from . import ABOUT
+from .nodes import rendezvous_host_lost
+from .supervisor import Supervisor
 
-_ABOUT = "torchrun, with its flags: protect a script without editing it, and survive a lost node"
 _ON_TIMEOUT = (
     "--timeout TIME: the job's timeout, such as 90s or 10m. It overrides the script's, and also "
     "holds for the rendezvous, the agents' store and their exit barrier."
@@ -31,19 +40,10 @@ _ON_RETRY = (
 _OWN_FLAGS = ("--timeout", "--stall-timeout", "--retry-exit-code")
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    add_parser("run", help=_ABOUT)
-
-
 def main(argv: list[str]) -> int:
     """Takes the command line as it is, since the parser is torch's."""
-    from ..._job.attach import protection
-    from ..._system.torch import torchrun
-    from .launch import run_agent
-    from .supervisor import Supervisor
-
     parser = torchrun.make_parser()
-    parser.prog, parser.description = "safedist run", _ABOUT
+    parser.prog, parser.description = "safedist run", ABOUT
     parser.epilog = f"{_ON_TIMEOUT} {_ON_STALL} {_ON_RETRY}"
     arguments, own = torchrun.read_command_line(parser, argv, _OWN_FLAGS)
     retry_code = _exit_code(own.get("--retry-exit-code", "1"))
@@ -64,7 +64,7 @@ def main(argv: list[str]) -> int:
     try:
         if timeout is not None:
             torchrun.apply_timeout(arguments, timeout)
-        report = run_agent(arguments, supervisor)
+        report = _run_agent(arguments, supervisor)
         if report is not None:
             report = supervisor.conclude(report, arguments.rdzv_id)
     except (ValueError, AssertionError, FileNotFoundError, PermissionError) as error:
@@ -89,3 +89,64 @@ def _exit_code(text: str) -> int:
             f"--retry-exit-code={text!r} is not accepted. Use a number from 1 to 255, such as 75."
         )
     return int(text)
+
+
+def _run_agent(arguments: argparse.Namespace, supervisor: Supervisor) -> Report | None:
+    """Run torchrun's agent until the job ends. Returns the report if it failed."""
+    began = CLOCK.now()
+    _relay_user_signals(supervisor.signal_ranks)
+    try:
+        torchrun.launch(arguments, supervisor)
+    except torchrun.StoppedError as stop:
+        return supervisor.finish_leaving(str(stop))
+    except torchrun.JOB_FAILURES:
+        if supervisor.report is None:
+            raise
+        return supervisor.report
+    except torchrun.NoRendezvousError as error:
+        return _report_on_rendezvous(error, supervisor, CLOCK.now() - began)
+    return None
+
+
+def _relay_user_signals(send: Callable[[int], None]) -> None:
+    """Pass SIGUSR1 and SIGUSR2 on. By default they end the agent, and orphan its ranks."""
+    # The workers inherit a signal that is ignored, which a handler here would undo.
+    numbers = [n for n in (signal.SIGUSR1, signal.SIGUSR2) if signal.getsignal(n) == signal.SIG_DFL]
+
+    def restore_defaults() -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in numbers:
+        signal.signal(number, lambda received, frame: send(received))
+    os.register_at_fork(after_in_child=restore_defaults)  # with --run_path a worker may be a fork
+
+
+def _report_on_rendezvous(
+    error: torchrun.NoRendezvousError, supervisor: Supervisor, waited: float
+) -> Report:
+    if error.is_cut_off and supervisor.has_begun and supervisor.rendezvous.is_elastic:
+        return rendezvous_host_lost(supervisor.report, error.endpoint)
+    if supervisor.report is not None:
+        return supervisor.report
+    if error.is_port_taken:
+        summary = f"the agent cannot listen at {error.endpoint}: another program has that port"
+        advice = "Choose another with --master_port or --rdzv_endpoint, which set MASTER_PORT."
+        return Report(kinds.BAD_CONFIG, [], summary, advice)
+    if error.is_closed:
+        reason = "another node has ended the job, so read its log"
+    elif error.is_cut_off:
+        reason = f"no agent answers there ({excerpt(error.cause.splitlines()[0], 200)})"
+    elif supervisor.rendezvous.is_static:
+        reason = f"not all {supervisor.rendezvous.static_nodes or 'of the'} nodes came"
+    elif supervisor.rendezvous.is_complete:
+        reason = "the job is running without this node, and has no room for it"
+    else:
+        reason = f"fewer than the minimum of {supervisor.rendezvous.min_nodes} nodes came"
+    return Report(
+        kinds.INIT_INCOMPLETE,
+        [],
+        f"the nodes did not meet at {error.endpoint}: {reason} (waited {format_duration(waited)})",
+        "Check that every node was started, with the same --nnodes, --rdzv_id and address, and "
+        "that no firewall blocks the port. If nodes are only slow to start, raise --timeout.",
+    )

@@ -182,7 +182,7 @@ class IdleStart:
         if (peers := self._peers) is not None:
             key, count = f"{self._topic}/heard", len(self._others) + 1
             CLOCK.wait_until(
-                lambda: peers.is_cut_off(2) or peers.add(key, 0) >= count, _TO_HEAR, 0.1
+                lambda: peers.store.is_cut_off(2) or peers.add(key, 0) >= count, _TO_HEAR, 0.1
             )
 
 

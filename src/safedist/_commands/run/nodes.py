@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Callable, Sequence
 
 from ..._base.durations import format_duration
 from ..._base.log import log
+from ..._base.ranks import name_ranks
 from ..._base.settings import Settings
+from ..._base.store import StoreClient
+from ..._base.text import plural
 from ..._base.timing import CLOCK, margin_for
+from ..._findings import causes, kinds
+from ..._findings.machine.cause import blaming
 from ..._findings.report import Report
+from ..._job.report_context import USE_ELASTIC_RANGE
 from ..._job.sinks.agent_files import WorkerInfo
 from ..._system.torch.rendezvous import Rendezvous
-from . import node_reports
-from .peers import AgentFlag, Peer, Peers
+from ..._system.torch.torchrun import Action
+from .peers import AgentFlag, LostNode, Peer, Peers
+from .workers import Workers
 
 LONGEST_SILENCE = 120.0
+#: How long a node's agent is silent before the node is lost, once the workers have failed: with
+#: an echo of a lost node, and otherwise.
+_SILENCE_AFTER_ECHO, _SILENCE_AFTER_FAILURE = 3.0, 8.0
 
 #: The time for torch's exit barrier when every agent is known to be on its way there.
 _SHORT_EXIT_BARRIER = 10.0
@@ -35,30 +46,57 @@ def silence_allowed(settings: Settings, info: WorkerInfo | None) -> float:
 
 
 class Nodes:
-    """Reads `Peers` in the light of the current rendezvous, on the agent's main thread.
+    """Owns `Peers`, and reads them in the light of the rendezvous, on the agent's main thread.
 
-    It owns the two messages that concern whole nodes: the call to regroup, and a final report.
+    It sends the two messages that concern whole nodes: the call to regroup, and a final report.
     """
 
-    def __init__(self, peers: Peers, rendezvous: Rendezvous) -> None:
-        self.peers, self._rendezvous = peers, rendezvous
+    def __init__(self, client: StoreClient, rendezvous: Rendezvous, settings: Settings) -> None:
+        self.peers = Peers(client, rendezvous.name)
+        self._rendezvous, self._settings = rendezvous, settings
+        #: The nodes whose loss has made the agents regroup, until the next attempt.
+        self.lost: list[Peer] = []
+
+    def find_lost(self, is_echo: bool) -> list[Peer]:
+        return self.peers.find_lost(_SILENCE_AFTER_ECHO if is_echo else _SILENCE_AFTER_FAILURE)
 
     def has_enough_without(self, lost: Sequence[Peer]) -> bool:
         return self._rendezvous.has_enough_without([peer.name for peer in lost])
 
-    def report_on_loss(self, seen: Report | None, lost: Sequence[Peer]) -> Report:
-        """The report on the lost nodes. `seen` is this node's workers' own report, if any."""
-        gone, left = [peer.as_lost() for peer in lost], len(self.peers.others) + 1 - len(lost)
-        if self.has_enough_without(lost):
-            return node_reports.survived(seen, gone)
-        return node_reports.below_minimum(seen, gone, left, self._rendezvous.min_nodes)
+    def follow_changes(self, workers: Workers) -> Action:
+        """Regroup if another agent calls for it, a node has fallen silent, or one waits to join.
 
-    def call_to_regroup(self, lost: Sequence[Peer]) -> None:
+        Workers learn of a closed connection themselves, and the supervisor then drops that node.
+        """
+        peers = self.peers
+        # Workers that have a report may be saving in a handler, which torchrun would let them do.
+        know_of_failure = workers.files.report() is not None
+        if calls := self.calls_to_regroup():
+            names = {name for call in calls for name in call["lost"]}
+            lost = [peer for peer in peers.others if peer.name in names]
+            if lost and know_of_failure:
+                return Action.CARRY_ON
+            return self.regroup(workers, lost)
+        allowed = silence_allowed(self._settings, workers.info)
+        lost = [peer for peer in peers.others if peer.is_lost(allowed)]
+        if lost and not know_of_failure:
+            # Only the agent may have gone silent, so a job that still makes progress is left alone.
+            stood_still = min(workers.idle_for, max(peer.silence for peer in lost))
+            are_held_up = stood_still >= allowed or workers.all_wait_in_roll_call()
+            if are_held_up and self.has_enough_without(lost):
+                return self.regroup(workers, self.find_lost(is_echo=False))
+        if not peers.store.hangs(1.0) and self._rendezvous.nodes_waiting():
+            return self.regroup(workers, lost)
+        return Action.CARRY_ON
+
+    def regroup(self, workers: Workers, lost: list[Peer]) -> Action:
         """Ask all agents to meet again without the `lost` ones, and say so in the log."""
+        self.lost = lost
+        workers.files.announce_regrouping()
         number, gone = self._rendezvous.round, [peer.as_lost() for peer in lost]
         message = {"regroup": number, "lost": [peer.name for peer in lost]}
         self.peers.send(message, once=f"regroup/{number}")
-        cause = node_reports.name_loss(gone) if gone else "the nodes have changed"
+        cause = _name_loss(gone) if gone else "the nodes have changed"
         if self.has_enough_without(lost):
             plan = "restarting the workers, which does not count against --max_restarts"
         else:
@@ -67,25 +105,55 @@ class Nodes:
                 "so it waits for another node"
             )
         log.warning("regroup", f"{cause}: {plan}", lost=[node.host for node in gone])
+        return Action.REGROUP
 
-    def is_called_to_regroup(self) -> bool:
-        return bool(self._calls_to_regroup())
+    def calls_to_regroup(self) -> list[dict[str, Any]]:
+        return [m for m in self.peers.messages if m.get("regroup") == self._rendezvous.round]
 
-    def named_as_lost(self) -> list[Peer]:
-        """The peers that a call to regroup has named as lost."""
-        names = {name for call in self._calls_to_regroup() for name in call["lost"]}
-        return [peer for peer in self.peers.others if peer.name in names]
+    def report_on_loss(self, seen: Report | None, lost: Sequence[Peer]) -> Report:
+        """The report on the lost nodes. `seen` is this node's workers' own report, if any."""
+        gone = [peer.as_lost() for peer in lost]
+        silent = [node for node in gone if not node.left]
+        summary, advice = _name_loss(gone), f"A signal stopped the agent on {gone[0].host}."
+        if silent:
+            advice = f"The agent on {gone[0].host} no longer answers: look at the scheduler's log."
+        if not self._rendezvous.is_elastic:
+            advice += f" A job that is started with {USE_ELASTIC_RANGE} survives this."
+        elif self.has_enough_without(lost):
+            advice = f"The job goes on without it, and it can join again. {advice}"
+        else:
+            remaining = plural(len(self.peers.others) + 1 - len(lost), "node")
+            summary += (
+                f", and the job cannot survive that: with {remaining} it is below the minimum of "
+                f"{self._rendezvous.min_nodes}"
+            )
+            advice = (
+                "Lower the minimum in --nnodes=MIN:MAX, or start spare nodes. With --max_restarts "
+                f"above 0, the job waits for a replacement. {advice}"
+            )
+        kind = kinds.RANK_DIED if silent else kinds.TERMINATED
+        culprits = sorted(rank for node in silent for rank in node.ranks)
+        known = seen or Report(kind, [], "", "")
+        report = replace(known, kind=kind, culprits=culprits, summary=summary, advice=advice)
+        cause = causes.MACHINE if silent else causes.OUTSIDE
+        return blaming(report, cause, [node.host for node in silent])
 
     def send_final_report(self, report: Report) -> None:
         number = self._rendezvous.round
         message = {"final_report": report, "round": number}
         self.peers.send(message, once=f"final report/{number}/{report.kind}")
 
-    def final_reports(self) -> Iterator[Report]:
-        """The reports of the agents that have ended for good since the last rendezvous."""
+    def why_roll_call_cannot_complete(self, workers: Workers) -> Report | None:
+        """The final report of another node's agent, if this node's workers wait for its ranks."""
+        if self._settings.abort != "proof":
+            return None
         for message in self.peers.messages:
             if "final_report" in message and message["round"] == self._rendezvous.round:
-                yield Report.from_dict(message["final_report"])
+                report = Report.from_dict(message["final_report"])
+                others_go_on = report.kind == kinds.TERMINATED and self._rendezvous.is_elastic
+                if not others_go_on and workers.all_wait_in_roll_call():
+                    return replace(report, path="")
+        return None
 
     def wait_for_others(self, timeout: float, has_failed: Callable[[], bool]) -> float | None:
         """This node has finished. Returns the time for torch's exit barrier, or None to skip it."""
@@ -94,7 +162,7 @@ class Nodes:
         peers.is_alert = True
 
         def is_over() -> bool:
-            return peers.store_is_gone or has_failed() or all(map(self._is_done, peers.others))
+            return peers.store.is_lost or has_failed() or all(map(self._is_done, peers.others))
 
         if not CLOCK.wait_until(is_over, timeout, 0.05):
             message = (
@@ -113,5 +181,25 @@ class Nodes:
         patience = LONGEST_SILENCE if self._rendezvous.is_elastic else math.inf
         return peer.has(AgentFlag.ENDED) or peer.is_lost(patience) or peer.never_counts
 
-    def _calls_to_regroup(self) -> list[dict[str, Any]]:
-        return [m for m in self.peers.messages if m.get("regroup") == self._rendezvous.round]
+
+def rendezvous_host_lost(seen: Report | None, endpoint: str) -> Report:
+    summary = (
+        f"the node that hosts the rendezvous at {endpoint} was lost, and a c10d job cannot survive "
+        "that"
+    )
+    advice = (
+        "Start the job again. Point --rdzv_endpoint at the node that is least likely to go, or use "
+        "an etcd server, which lives outside the job."
+    )
+    kind = kinds.RANK_DIED if seen is None or seen.kind in kinds.WITHOUT_CAUSE else seen.kind
+    report = replace(seen or Report(kind, [], "", ""), kind=kind, summary=summary, advice=advice)
+    was_stopped = seen is not None and seen.cause == causes.OUTSIDE
+    return blaming(report, causes.OUTSIDE if was_stopped else causes.MACHINE, report.culprit_hosts)
+
+
+def _name_loss(lost: Sequence[LostNode]) -> str:
+    hosts = ", ".join(node.host for node in lost[:4]) + (", ..." if len(lost) > 4 else "")
+    ranks = [rank for node in lost for rank in node.ranks]
+    noun, verb = ("node", "was") if len(lost) == 1 else ("nodes", "were")
+    what = "left" if all(node.left for node in lost) else f"{verb} lost"
+    return f"{noun} {hosts} ({name_ranks(ranks)}) {what}" if ranks else f"{noun} {hosts} {what}"

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
 from ..._base.store import StoreClient, StoreWorker
-from .node_reports import LostNode
 
 _PERIOD = 0.5
 #: At rest each agent follows only the next few in a ring, so that the store's load stays linear.
@@ -28,6 +27,16 @@ class AgentFlag(enum.Flag):
     FAILED = 1 << 43
     #: Either of the ways to end by itself. Silence after that is no loss.
     ENDED = FINISHED | FAILED
+
+
+@dataclass(frozen=True)
+class LostNode:
+    """A node that is no longer in the job, and the ranks that it had."""
+
+    host: str
+    ranks: Sequence[int]
+    #: Whether a signal told it to leave.
+    left: bool
 
 
 @dataclass
@@ -71,7 +80,9 @@ class Peers:
     """
 
     def __init__(self, client: StoreClient, name: str) -> None:
-        self._client, self._clock, self._name = client, client.clock, name
+        #: Others may ask it only whether it is lost or hangs, which makes no call.
+        self.store = client
+        self._clock, self._name = client.clock, name
         self.others: list[Peer] = []
         #: What agents have sent to all, in the order of arrival.
         self.messages: list[dict[str, Any]] = []
@@ -90,51 +101,41 @@ class Peers:
         self._worker.submit(self._begin)
         self._worker.start()
 
-    @property
-    def store_is_gone(self) -> bool:
-        return self._client.is_lost
-
-    def store_hangs(self, patience: float) -> bool:
-        return self._client.hangs(patience)
-
-    def is_cut_off(self, patience: float) -> bool:
-        return self._client.is_cut_off(patience)
-
     def wait_for_store(self, patience: float) -> None:
         """Wait until the store answers or is lost, or its call has lasted for `patience`."""
         self._clock.wait_until(
-            lambda: not self.store_hangs(1.0) or self.is_cut_off(patience), patience, 0.1
+            lambda: not self.store.hangs(1.0) or self.store.is_cut_off(patience), patience, 0.1
         )
 
     def meet(self, ring: Sequence[str], host: str, ranks: Sequence[int]) -> None:
         """A rendezvous has completed. `ring` are the other agents, from the next one on."""
         self.others, self.is_alert = [Peer(name) for name in ring], False
         identity = {"host": host, "ranks": ranks}
-        self._worker.submit(lambda: self._client.publish(f"who/{self._name}", identity))
+        self._worker.submit(lambda: self.store.publish(f"who/{self._name}", identity))
 
     def set_flag(self, flag: AgentFlag) -> None:
         if not self._flags & flag:
             self._flags |= flag
-            self._run(lambda: self._client.add(f"beat/{self._name}", flag.value))
+            self._run(lambda: self.store.add(f"beat/{self._name}", flag.value))
 
     def send(self, message: dict[str, Any], once: str = "") -> None:
         """Send a message to all agents. Of those with the same `once`, only the first goes out."""
 
         def task() -> None:
-            if not once or self._client.add(f"sent/{once}") == 1:
-                self._client.publish(f"message/{self._client.add('messages')}", message)
+            if not once or self.store.add(f"sent/{once}") == 1:
+                self.store.publish(f"message/{self.store.add('messages')}", message)
 
         self._run(task)
 
     def post(self, topic: str, value: object) -> None:
         """Replace what this agent says on `topic`. It does not wait, and may be skipped."""
-        self._run_unless_busy(lambda: self._client.publish(f"{topic}/of/{self._name}", value))
+        self._run_unless_busy(lambda: self.store.publish(f"{topic}/of/{self._name}", value))
 
     def posts(self, topic: str) -> dict[str, Any]:
         """What the others had posted at the last reading, by name. It begins the next reading."""
 
         def task() -> None:
-            get = self._client.get_if_published
+            get = self.store.get_if_published
             read = {peer.name: get(f"{topic}/of/{peer.name}") for peer in self.others}
             self._posts = {topic: {name: value for name, value in read.items() if value}}
 
@@ -150,7 +151,7 @@ class Peers:
 
         def task() -> None:
             nonlocal total
-            total = self._client.add(key, amount)
+            total = self.store.add(key, amount)
             self._read_messages()
 
         self._run(task)
@@ -166,7 +167,7 @@ class Peers:
             return peer.alive_after >= began or peer.silence >= patience
 
         self._clock.wait_until(
-            lambda: self.store_is_gone or all(map(is_settled, self.others)), patience + 2, 0.05
+            lambda: self.store.is_lost or all(map(is_settled, self.others)), patience + 2, 0.05
         )
         return [p for p in self.others if p.is_lost(patience) or p.has(AgentFlag.LEAVING)]
 
@@ -176,7 +177,9 @@ class Peers:
     def _run(self, task: Callable[[], object]) -> None:
         """Run `task` on the worker, and wait for it unless the store is lost or hangs."""
         done = self._worker.submit(task)
-        self._clock.wait_until(lambda: self._clock.wait(done, 0.02) or self.is_cut_off(2.0), 3.0)
+        self._clock.wait_until(
+            lambda: self._clock.wait(done, 0.02) or self.store.is_cut_off(2.0), 3.0
+        )
 
     def _run_unless_busy(self, task: Callable[[], object]) -> None:
         if self._errand is None or self._errand.is_set():
@@ -185,23 +188,23 @@ class Peers:
     def _begin(self) -> None:
         # A container that is started again can have the name of its predecessor.
         key = f"beat/{self._name}"
-        self._client.add(key, 1 - self._client.read_counter(key))
-        self._newest_number = self._client.read_counter("messages")
+        self.store.add(key, 1 - self.store.read_counter(key))
+        self._newest_number = self.store.read_counter("messages")
 
     def _pause(self) -> float:
         return _PERIOD / 2 if self.is_alert else _PERIOD
 
     def _cycle(self) -> None:
-        self._client.add(f"beat/{self._name}")
+        self.store.add(f"beat/{self._name}")
         self._read_messages()
         for peer in self.others if self.is_alert else self.others[:_FOLLOWED]:
             self._read(peer)
 
     def _read(self, peer: Peer) -> None:
         now = self._clock.now()
-        count = self._client.read_counter(f"beat/{peer.name}")
+        count = self.store.read_counter(f"beat/{peer.name}")
         if not peer.identity and count:
-            peer.identity = self._client.get_if_published(f"who/{peer.name}") or {}
+            peer.identity = self.store.get_if_published(f"who/{peer.name}") or {}
         if count != peer.count:
             peer.silence, peer.alive_after = 0.0, peer.read_at
         else:
@@ -210,11 +213,11 @@ class Peers:
         peer.count, peer.read_at = count, now
 
     def _read_messages(self) -> None:
-        newest = self._client.read_counter("messages")
+        newest = self.store.read_counter("messages")
         self._unread += range(self._newest_number + 1, newest + 1)
         self._newest_number = newest
         # One that is still being written, or never will be, must not hold up the later ones.
         for number in list(self._unread):
-            if (message := self._client.get_if_published(f"message/{number}")) is not None:
+            if (message := self.store.get_if_published(f"message/{number}")) is not None:
                 self.messages.append(message)
                 self._unread.remove(number)

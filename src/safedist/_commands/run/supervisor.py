@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
+from ..._base.background import Background
 from ..._base.log import log
 from ..._base.settings import Settings
 from ..._base.store import StoreClient
 from ..._base.timing import CLOCK
 from ..._findings import kinds
+from ..._findings.departures.stopped import advice_on_signal
+from ..._findings.notice import Notice
 from ..._findings.report import Report
 from ..._findings.startup.probe_resources import make_room_for
 from ..._job.sinks import files
+from ..._job.sinks.webhook import Webhook
 from ..._system.torch.rendezvous import Rendezvous
 from ..._system.torch.torchrun import Action
-from . import node_reports
-from .attempt import Attempt, report_folder
-from .failure_posts import FailurePosts
+from .attempt import Attempt, report_folder, stuck_in_kernel
 from .idle_start import IdleStart, stall_timeout_in
-from .nodes import LONGEST_SILENCE, Nodes, silence_allowed
-from .peers import AgentFlag, Peer, Peers
+from .nodes import LONGEST_SILENCE, Nodes, rendezvous_host_lost
+from .peers import AgentFlag, Peers
 from .workers import Workers
 
-#: How long a node's agent is silent before the node is lost, once the workers have failed: with
-#: an echo of a lost node, and otherwise.
-_SILENCE_AFTER_ECHO, _SILENCE_AFTER_FAILURE = 3.0, 8.0
 #: How long the workers must have stood still before a job whose rendezvous is gone is ended.
 _IDLE = 8.0
 #: For this long after a report, the agent follows every node, to have a lost one found by the time
@@ -55,12 +54,12 @@ class Supervisor:
         self._idle_start: IdleStart | None = None
         #: What all agents call the attempt. Only in a static job do they count restarts alike.
         self._attempt_name = ""
-        #: The nodes whose loss has made the agents regroup.
-        self._lost: list[Peer] = []
         self._looked_at = 0.0
         #: The last look at which the workers had no report.
         self._untroubled_at = 0.0
-        self._posts = FailurePosts(settings.webhook)
+        self._webhook = Webhook(settings.webhook, Background()) if settings.webhook else None
+        #: What all agents call the current failure: its attempt, and the recoveries before it.
+        self._failed_attempt, self._recoveries, self._is_posted = "", 0, False
 
     @property
     def has_begun(self) -> bool:
@@ -68,7 +67,7 @@ class Supervisor:
 
     @property
     def store_hangs(self) -> bool:
-        return self._nodes is not None and self._nodes.peers.store_hangs(2.0)
+        return self._nodes is not None and self._nodes.peers.store.hangs(2.0)
 
     @property
     def _peers(self) -> Peers | None:
@@ -80,22 +79,24 @@ class Supervisor:
 
     def before_rendezvous(self) -> None:
         self._stop_idle_start()
+        lost = self._nodes.lost if self._nodes else []
         if self._attempt is not None:
             self._attempt.workers.wait_until_ended()
-            if self._nodes is not None and self._lost:
+            if self._nodes is not None and lost:
                 seen = self._attempt.workers.files.report() or self.report
-                self._save(self._nodes.report_on_loss(seen, self._lost))
+                self._save(self._nodes.report_on_loss(seen, lost))
         self._connect()
-        self.rendezvous.prepare([peer.name for peer in self._lost])
+        self.rendezvous.prepare([peer.name for peer in lost])
 
     def begin_attempt(self, ranks: Sequence[int], world_size: int, restarts: int) -> None:
         self._connect()
         if self._attempt is not None:
             self._attempt.workers.clean_up()
-        self.report, self._lost, self._untroubled_at = None, [], CLOCK.now()
+        self.report, self._untroubled_at = None, CLOCK.now()
         ring, peers = self.rendezvous.others(), self._peers
-        if peers is not None:
-            peers.meet(ring, self._settings.host, ranks)
+        if self._nodes is not None:
+            self._nodes.lost = []
+            self._nodes.peers.meet(ring, self._settings.host, ranks)
         workers = Workers(ranks, world_size)
         workers.files.hand_to_workers()
         if stall_timeout_in(self._settings) is not None:
@@ -103,27 +104,29 @@ class Supervisor:
         self._attempt_name = str(restarts if self.rendezvous.is_static else self.rendezvous.round)
         if self._settings.webhook:
             workers.files.announce_webhook()
-        self._posts.begin_attempt(f"{self.rendezvous.round}/{restarts}")
+        self._failed_attempt = f"{self.rendezvous.round}/{restarts}"
+        self._recoveries, self._is_posted = 0, False
         folder = report_folder(self._settings, self.rendezvous.run_id, restarts)
         self._attempt = Attempt(
             workers, peers if ring else None, self._settings, folder, self._retry_code
         )
 
-    def workers_started(self, pids: Sequence[int]) -> Workers:
-        assert self._attempt is not None
-        self._attempt.workers.pids, self.has_started_workers = list(pids), True
-        self._attempt.workers.gpu_faults.start()
+    def workers_started(self, pids: Sequence[int]) -> Callable[[], float]:
         attempt = self._attempt
+        assert attempt is not None
+        attempt.workers.pids, self.has_started_workers = list(pids), True
+        attempt.workers.follow_gpus()
+
+        def post(notice: Notice) -> None:
+            if self._webhook is not None:
+                self._webhook.post_notice(notice, attempt.folder)
+
         with log.guard("follow the workers before they join the job"):
+            folder = os.path.relpath(attempt.folder, self._settings.report_root)
             self._idle_start = IdleStart(
-                attempt.workers,
-                self._peers,
-                self._settings,
-                self._attempt_name,
-                os.path.relpath(attempt.folder, self._settings.report_root),
-                lambda notice: self._posts.tell_of_notice(notice, attempt.folder),
+                attempt.workers, self._peers, self._settings, self._attempt_name, folder, post
             )
-        return attempt.workers
+        return attempt.workers.grace
 
     def while_healthy(self) -> Action:
         attempt, nodes = self._attempt, self._nodes
@@ -135,21 +138,22 @@ class Supervisor:
         if (report := attempt.workers.files.report()) is not None:
             self._post(report)
         else:
-            self._posts.note_recovery()
+            # The workers' next failure is a new one.
+            self._recoveries, self._is_posted = self._recoveries + self._is_posted, False
             self._untroubled_at = self._looked_at
         attempt.look()
         if nodes is None:
             return Action.REGROUP if self.rendezvous.nodes_waiting() else Action.CARRY_ON
         if report is not None:
             nodes.peers.is_alert = self._looked_at - self._untroubled_at < _ALERT_AFTER_REPORT
-        if (final_report := self._why_roll_call_cannot_complete(nodes, attempt)) is not None:
+        if (final_report := nodes.why_roll_call_cannot_complete(attempt.workers)) is not None:
             self.report = final_report
             return Action.GIVE_UP
         if not self.rendezvous.is_elastic:
             return Action.CARRY_ON
-        if nodes.peers.store_is_gone:
+        if nodes.peers.store.is_lost:
             return self._without_rendezvous(nodes.peers, attempt)
-        return self._follow_changes_of_nodes(nodes, attempt)
+        return nodes.follow_changes(attempt.workers)
 
     def after_failure(self, codes: Mapping[int, int], restarts_left: int) -> Action:
         attempt, nodes = self._attempt, self._nodes
@@ -171,8 +175,8 @@ class Supervisor:
     def after_unhealthy(self, ranks: Sequence[int], limit: float) -> None:
         assert self._attempt is not None
         self._stop_idle_start()
-        self.report = node_reports.stuck_in_kernel(ranks, self._settings.host, limit)
-        self._attempt.tell_other_agents(self._save(self.report))
+        self.report = stuck_in_kernel(ranks, self._settings.host, limit)
+        self._attempt.answer(self._save(self.report))
 
     def signal_ranks(self, number: int) -> None:
         """Pass a signal on, from its handler. Between two attempts there is nobody to get it."""
@@ -212,7 +216,8 @@ class Supervisor:
         self._set_flag(AgentFlag.GONE)
         if hasattr(self, "rendezvous") and not self.store_hangs:
             self.rendezvous.withdraw()
-        return report or node_reports.stopped(signal_name)
+        summary = f"the job was stopped from outside by {signal_name}"
+        return report or Report(kinds.TERMINATED, [], summary, advice_on_signal(signal_name))
 
     def conclude(self, report: Report, run_id: str) -> Report:
         """Make `report` the final one: save it, send it to the other agents, and print it last."""
@@ -231,7 +236,8 @@ class Supervisor:
 
     def close(self) -> None:
         self._stop_idle_start()
-        self._posts.wait()
+        if self._webhook is not None:
+            self._webhook.wait()
         if self._nodes is not None:
             self._nodes.peers.stop()
         if self._attempt is not None:
@@ -263,16 +269,6 @@ class Supervisor:
         idle_start.stop()
         return idle_start.report
 
-    def _why_roll_call_cannot_complete(self, nodes: Nodes, attempt: Attempt) -> Report | None:
-        """The final report of another node's agent, if this node's workers wait for its ranks."""
-        if self._settings.abort != "proof":
-            return None
-        for report in nodes.final_reports():
-            others_go_on = report.kind == kinds.TERMINATED and self.rendezvous.is_elastic
-            if not others_go_on and attempt.workers.all_wait_in_roll_call():
-                return dataclasses.replace(report, path="")
-        return None
-
     def _without_rendezvous(self, peers: Peers, attempt: Attempt) -> Action:
         """The rendezvous's store is gone. The workers may go on while they make progress."""
         if not peers.others:
@@ -281,61 +277,30 @@ class Supervisor:
             return Action.GIVE_UP
         return Action.CARRY_ON
 
-    def _follow_changes_of_nodes(self, nodes: Nodes, attempt: Attempt) -> Action:
-        """Regroup if another agent calls for it, a node has fallen silent, or one waits to join.
-
-        Workers learn of a closed connection themselves, and `after_failure` drops that node.
-        """
-        peers, workers = nodes.peers, attempt.workers
-        # Workers that have a report may be saving in a handler, which torchrun would let them do.
-        know_of_failure = workers.files.report() is not None
-        if nodes.is_called_to_regroup():
-            lost = nodes.named_as_lost()
-            if lost and know_of_failure:
-                return Action.CARRY_ON
-            return self._regroup(nodes, attempt, lost)
-        allowed = silence_allowed(self._settings, workers.info)
-        lost = [peer for peer in peers.others if peer.is_lost(allowed)]
-        if lost and not know_of_failure:
-            # Only the agent may have gone silent, so a job that still makes progress is left alone.
-            stood_still = min(workers.idle_for, max(peer.silence for peer in lost))
-            are_held_up = stood_still >= allowed or workers.all_wait_in_roll_call()
-            if are_held_up and nodes.has_enough_without(lost):
-                return self._regroup(nodes, attempt, peers.find_lost(_SILENCE_AFTER_FAILURE))
-        if not peers.store_hangs(1.0) and self.rendezvous.nodes_waiting():
-            return self._regroup(nodes, attempt, lost)
-        return Action.CARRY_ON
-
     def _look_for_lost_nodes(
         self, nodes: Nodes, attempt: Attempt, restarts_left: int
     ) -> Action | None:
         """A lost node can explain the failure, and change the report. None if the action stands."""
         peers = nodes.peers
         is_echo = self.report is None or self.report.kind in kinds.ECHOES_OF_LOST_NODE
-        lost = peers.find_lost(_SILENCE_AFTER_ECHO if is_echo else _SILENCE_AFTER_FAILURE)
+        lost = nodes.find_lost(is_echo)
         if not self.rendezvous.is_elastic:
             if lost and is_echo:
-                self.report = node_reports.not_elastic(self.report, [p.as_lost() for p in lost])
+                self.report = nodes.report_on_loss(self.report, lost)
             return None
         if restarts_left:
             peers.wait_for_store(LONGEST_SILENCE)  # its host may only have paused
-        if peers.is_cut_off(self.rendezvous.patience):
+        if peers.store.is_cut_off(self.rendezvous.patience):
             if not self._blame_rendezvous_host(peers, attempt) and restarts_left:
                 log.warning("rendezvous", "no restart is possible: the rendezvous is gone")
             return Action.GIVE_UP
         if lost:
             if restarts_left or nodes.has_enough_without(lost):
-                return self._regroup(nodes, attempt, lost)
+                return nodes.regroup(attempt.workers, lost)
             self.report = nodes.report_on_loss(self.report, lost)
-        elif is_echo and nodes.is_called_to_regroup():
-            return self._regroup(nodes, attempt, [])
+        elif is_echo and nodes.calls_to_regroup():
+            return nodes.regroup(attempt.workers, [])
         return None
-
-    def _regroup(self, nodes: Nodes, attempt: Attempt, lost: list[Peer]) -> Action:
-        self._lost = lost
-        attempt.workers.files.announce_regrouping()
-        nodes.call_to_regroup(lost)
-        return Action.REGROUP
 
     def _blame_rendezvous_host(self, peers: Peers, attempt: Attempt) -> bool:
         """Blame the lost rendezvous's host. Returns False if the job ends for another reason."""
@@ -348,7 +313,7 @@ class Supervisor:
         is_peer_leaving = any(peer.has(AgentFlag.LEAVING) for peer in peers.others)
         if attempt.has_failed_elsewhere() and kind != kinds.TERMINATED and not is_peer_leaving:
             return False
-        self.report = node_reports.rendezvous_host_lost(seen, self.rendezvous.endpoint)
+        self.report = rendezvous_host_lost(seen, self.rendezvous.endpoint)
         return True
 
     def _connect(self) -> None:
@@ -358,7 +323,7 @@ class Supervisor:
             if (store := self.rendezvous.own_client(LONGEST_SILENCE)) is not None:
                 prefix = f"safedist-agents/{self.rendezvous.run_id}/"
                 client = StoreClient(store, prefix, is_append_only=False)
-                self._nodes = Nodes(Peers(client, self.rendezvous.name), self.rendezvous)
+                self._nodes = Nodes(client, self.rendezvous, self._settings)
 
     def _set_flag(self, flag: AgentFlag) -> None:
         if self._nodes is not None:
@@ -378,9 +343,16 @@ class Supervisor:
         return self.report
 
     def _post(self, report: Report) -> None:
-        info = next(iter(self._attempt.workers.files.workers()), None) if self._attempt else None
+        """Post the report to the webhook, unless this or another agent has posted this failure."""
+        if self._webhook is None or self._is_posted:
+            return
+        joined = self._attempt.workers.files.workers() if self._attempt else []
+        key = f"posted/{joined[0].token if joined else self._failed_attempt}/{self._recoveries}"
+        self._is_posted = True
         with log.guard("send the alerts"):
-            self._posts.tell(report, self._peers, info.token if info else "")
+            # The count is 0 without the store, and then each node speaks for itself.
+            if self._peers is None or self._peers.add(key, 1) <= 1:
+                self._webhook.post_report(report, os.path.dirname(report.path))
 
 
 def _print(report: Report) -> None:

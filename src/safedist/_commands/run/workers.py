@@ -30,9 +30,9 @@ _BESIDE_HOOKS = 20.0
 
 
 class Workers:
-    """Owns the folder that the workers write to, and their open black boxes.
+    """Owns the folder that the workers write to, their open black boxes, and NVML's events.
 
-    It runs on the agent's main thread.
+    It runs on the agent's main thread, which never hangs on the GPU's driver.
     """
 
     def __init__(self, ranks: Sequence[int], world_size: int) -> None:
@@ -40,7 +40,6 @@ class Workers:
         self.ranks, self.world_size = ranks, world_size
         self.pids: list[int] = []
         self.files = AgentFiles(make_own_folder())
-        self.gpu_faults = GpuFaults()
         #: What a worker has said of the job, once they have joined it.
         self.info: WorkerInfo | None = None
         #: For how long the agent has seen every worker that exists show no life.
@@ -51,6 +50,16 @@ class Workers:
         self._boxes: dict[int, tuple[str, Neighbour]] = {}
         self._looked_at = CLOCK.now()
         self._progress = 0
+        self._devices, self._driver_hangs = Devices(), False
+
+    def follow_gpus(self) -> None:
+        """Begin to collect NVML's events. Call it only once the workers have been forked."""
+
+        def follow() -> None:
+            with log.guard("follow this host's GPUs"):
+                self._devices.follow_gpus()
+
+        start_thread("gpus", follow)
 
     def look(self) -> None:
         self._open_boxes()
@@ -83,7 +92,7 @@ class Workers:
                 was_signalled = codes.get(rank, 0) < 0
                 if was_signalled and snapshot.presence == Presence.DEAD and not snapshot.signal:
                     found[rank] = dataclasses.replace(snapshot, signal=name_signal(-codes[rank]))
-        return {rank: self.gpu_faults.add_to(snapshot) for rank, snapshot in found.items()}
+        return {rank: self._with_gpu_faults(snapshot) for rank, snapshot in found.items()}
 
     def last_moments(self) -> dict[int, Snapshot]:
         """The ranks' states just before they were killed."""
@@ -96,7 +105,7 @@ class Workers:
         found = {}
         for rank, box in self._present().items():
             if box.presence() == Presence.SILENT:
-                found[rank] = self.gpu_faults.add_to(box.ask_for_stack(0.5, resume=True))
+                found[rank] = self._with_gpu_faults(box.ask_for_stack(0.5, resume=True))
                 box.send(signal.SIGKILL)
         return found
 
@@ -143,8 +152,18 @@ class Workers:
             if is_dead:
                 remove_files(stem)
         self._boxes.clear()
-        self.gpu_faults.close()
+        if not self._devices.is_empty and not self._driver_hangs:
+            start_thread("gpus", self._devices.close)
         shutil.rmtree(self.files.folder, ignore_errors=True)
+
+    def _with_gpu_faults(self, snapshot: Snapshot) -> Snapshot:
+        if snapshot.gpu and not self._driver_hangs:
+            with log.guard("read the GPUs"):
+                self._driver_hangs = True
+                signs = call_with_deadline("driver", self._devices.gpu_signs, _DRIVER_PATIENCE)
+                self._driver_hangs = False
+                return dataclasses.replace(snapshot, signs=[*snapshot.signs, *signs])
+        return snapshot
 
     def _present(self) -> dict[int, Neighbour]:
         """The black boxes of the ranks that have not left in order."""
@@ -159,32 +178,3 @@ class Workers:
                     self._boxes[info.rank] = info.stem, Neighbour(info.stem)
                     if box is not None:
                         box.close()
-
-
-class GpuFaults:
-    """Owns NVML's events for one attempt. The agent's main thread calls it, and never hangs."""
-
-    def __init__(self) -> None:
-        self._devices, self._hangs = Devices(), False
-
-    def start(self) -> None:
-        """Begin to follow the GPUs. Call it only once the workers have been forked."""
-        start_thread("gpus", self._follow)
-
-    def add_to(self, snapshot: Snapshot) -> Snapshot:
-        if not snapshot.gpu or self._hangs:
-            return snapshot
-        with log.guard("read the GPUs"):
-            self._hangs = True
-            signs = call_with_deadline("driver", self._devices.gpu_signs, _DRIVER_PATIENCE)
-            self._hangs = False
-            return dataclasses.replace(snapshot, signs=[*snapshot.signs, *signs])
-        return snapshot
-
-    def close(self) -> None:
-        if not self._devices.is_empty and not self._hangs:
-            start_thread("gpus", self._devices.close)
-
-    def _follow(self) -> None:
-        with log.guard("follow this host's GPUs"):
-            self._devices.follow_gpus()

@@ -25,7 +25,8 @@ class Rendezvous:
     def __init__(self, handler: Any, endpoint: str, shortens_last_call: bool) -> None:
         self._handler, self.endpoint = handler, endpoint
         self.run_id = str(handler.get_run_id())
-        self._holder = getattr(handler, "_state_holder", None)
+        self._holder: Any = getattr(handler, "_state_holder", None)
+        #: torch's own, since the agent then replaces it in the handler.
         self._nodes_waiting = handler.num_nodes_waiting
         self._is_calling = threading.Lock()
         #: The number of the round that this node is in; always 0 for a static rendezvous.
@@ -98,15 +99,13 @@ class Rendezvous:
 
     def has_enough_without(self, lost: Collection[str]) -> bool:
         self.nodes_waiting()  # refreshes the state
-        nodes = self._members | self._newcomers()
-        return len([node for node in nodes if str(node) not in lost]) >= self.min_nodes
+        return len(self._nodes_without(lost)) >= self.min_nodes
 
     def prepare(self, lost: Collection[str]) -> None:
         """Before another round: do not wait for the `lost` nodes' heartbeats to run out."""
         if self.is_elastic and self._members:
             self._call_or_give_up(lambda: self._expire(lost, only_in=self.round))
-            nodes = self._members | self._newcomers()
-            self._expected = {node for node in nodes if str(node) not in lost}
+            self._expected = self._nodes_without(lost)
 
     def withdraw(self) -> None:
         if self.is_elastic:
@@ -117,16 +116,14 @@ class Rendezvous:
         """Keep torchrun from closing the rendezvous for all nodes as it ends."""
         self._handler.shutdown = lambda: True
 
-    def answer_for_waiting_nodes(self, count: Callable[[], int]) -> None:
-        """Let `count` tell the agent how many nodes wait. Above 0, it restarts for free."""
-        self._handler.num_nodes_waiting = count
-
-    def _newcomers(self) -> set[Any]:
-        state = self._holder.state  # type: ignore[union-attr]
-        return {*state.wait_list, *getattr(state, "redundancy_list", ())}
+    def _nodes_without(self, lost: Collection[str]) -> set[Any]:
+        """The members and the nodes that wait to join, except the `lost` ones."""
+        state = self._holder.state
+        nodes = {*self._members, *state.wait_list, *getattr(state, "redundancy_list", ())}
+        return {node for node in nodes if str(node) not in lost}
 
     def _expire(self, names: Collection[str], only_in: int | None) -> None:
-        holder: Any = self._holder
+        holder = self._holder
         with self._handler._heartbeat_lock:
             holder.sync()
             while only_in in (None, holder.state.round):
@@ -141,11 +138,8 @@ class Rendezvous:
 
     def _shorten_later_rounds(self, executor: Any) -> None:
         """Complete a later round as soon as the nodes that are known to be coming are in."""
-        join, wait, settings = (
-            executor._add_to_participants,
-            executor._add_to_wait_list,
-            self._handler.settings,
-        )
+        join, wait = executor._add_to_participants, executor._add_to_wait_list
+        settings = self._handler.settings
 
         def add_to_wait_list() -> None:
             wait()

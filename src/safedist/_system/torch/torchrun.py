@@ -53,13 +53,6 @@ class Action(enum.Enum):
 _TORCHS_ACTIONS = {WorkerState.FAILED: Action.RETRY, WorkerState.UNHEALTHY: Action.GIVE_UP}
 
 
-class RunningWorkers(Protocol):
-    """The workers of one attempt."""
-
-    def grace(self) -> float:
-        """The seconds that they may take from SIGTERM to their end."""
-
-
 class Supervision(Protocol):
     """What the agent tells and asks, on its main thread, in the order of an attempt."""
 
@@ -69,7 +62,8 @@ class Supervision(Protocol):
 
     def begin_attempt(self, ranks: Sequence[int], world_size: int, restarts: int) -> None: ...
 
-    def workers_started(self, pids: Sequence[int]) -> RunningWorkers: ...
+    def workers_started(self, pids: Sequence[int]) -> Callable[[], float]:
+        """Returns a function for the seconds that they may take from SIGTERM to their end."""
 
     def while_healthy(self) -> Action: ...
 
@@ -89,10 +83,7 @@ class Supervision(Protocol):
 
 
 class StoppedError(Exception):
-    """A signal has ended the agent."""
-
-    def __init__(self, signal_name: str) -> None:
-        self.signal_name = signal_name
+    """A signal has ended the agent. The error's text is its name."""
 
 
 class NoRendezvousError(Exception):
@@ -201,14 +192,12 @@ def _supervised(
             handler, given = spec.rdzv_handler, _configuration(arguments)
             self._action = Action.CARRY_ON
             shortens_last_call = "last_call_timeout" not in given
-            self._safedist_rendezvous = Rendezvous(
-                handler, _endpoint(arguments), shortens_last_call
-            )
-            self._safedist_rendezvous.answer_for_waiting_nodes(
-                lambda: int(self._action is Action.REGROUP)
-            )
+            rendezvous = Rendezvous(handler, _endpoint(arguments), shortens_last_call)
+            self._safedist_rendezvous = rendezvous
+            # While it hears of a waiting node, torch's agent restarts its workers for free.
+            handler.num_nodes_waiting = lambda: int(self._action is Action.REGROUP)
             most_connections = _most_nodes(arguments) * (spec.local_world_size + 1)
-            supervisor.agent_created(self._safedist_rendezvous, most_connections)
+            supervisor.agent_created(rendezvous, most_connections)
             if handler.get_backend() == "static" and "timeout" in given:
                 _set_static_timeout(handler, int(given["timeout"]))
 
@@ -234,8 +223,7 @@ def _supervised(
             if _torchs_signal_error is None:
                 signal.signal(signal.SIGTERM, _raise_for_signal)
             pids = super()._start_workers(group)
-            workers = supervisor.workers_started(list(pids.values()))
-            _allow_time_to_end(self._pcontext, workers.grace)
+            _allow_time_to_end(self._pcontext, supervisor.workers_started(list(pids.values())))
             self._next_look = time.monotonic() + interval
             return pids
 
