@@ -278,9 +278,11 @@ def judge_job(seed, make_job):
             verdict = judge_twice(states)
             counts["rounds"] += 1
             counts["claims"] += bool(verdict.claim)
-            if report := verdict.report or verdict.suspicion:
+            likely = [said.text for said in verdict.announcements if said.kind == "suspicion"]
+            if verdict.report or likely:
+                summary = verdict.report.summary if verdict.report else likely[0].splitlines()[0]
                 counts["reports"] += 1
-                wrong[f"at call {number} ({names[number]}): {report.summary}"] += 1
+                wrong[f"at call {number} ({names[number]}): {summary}"] += 1
     for late, number, states in rounds_at_timeout(states_by_rank, pauses_by_rank):
         if report := judge_twice(states).report:
             counts["timeouts"] += 1

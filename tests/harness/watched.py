@@ -116,7 +116,7 @@ class Rank:
             "exchange": exchange,
             "policy": policy,
             "notices": Notices(
-                self, TIMEOUT, policy.may_abort, list, simulation, lambda topic, notice: None
+                self, TIMEOUT, policy.may_abort, list, simulation, lambda said: None
             ),
             "reporter": Reporter(self, dumps, script, exchange, policy, lambda report: report),
         }

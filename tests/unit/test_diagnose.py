@@ -136,4 +136,4 @@ def test_calls_that_are_queued_behind_a_slow_one_are_no_cycle():
         snapshot.positions[WORLD] = position_after(6, "0-1", "nccl")
         snapshot.waits.append(replace(later, is_unfinished=True, runs_on_device=True))
     verdict = judge(ranks)
-    assert (verdict.report, verdict.suspicion) == (None, None)
+    assert (verdict.report, verdict.announcements) == (None, [])

@@ -8,20 +8,21 @@ from typing import Iterable, Sequence
 from .._base.frames import name_place
 from .._base.ranks import pack_ranks
 from .._core.proof import Claim
-from .._core.snapshot import Presence, Snapshot
+from .._core.snapshot import Announcement, Presence, Snapshot
 from .._core.waits.graph import Graph
 from .case import LostStore
 from .compose import report_on
 from .departures.crashed import crashed
-from .diagnose import diagnose
+from .diagnose import Diagnosis, diagnose
 from .ending import put_off
 from .hangs.long_waits import LongWait, still_waiting
 from .idle.stalls import is_long_idle
 from .idle.too_long import waited_for, whole_job
+from .notice import WaitNotice, suspicion
 from .pace import stragglers
 from .rank_groups import describe, group_ranks
 from .report import Report
-from .verdict import Verdict, WaitNotice
+from .verdict import Verdict
 
 
 def judge(
@@ -38,13 +39,8 @@ def judge(
         answered=pack_ranks(s.rank for s in snapshots if s.presence == Presence.LIVE),
         has_failed_rank=any(s.has_failed for s in snapshots),
         has_idle_rank=any(map(is_long_idle, snapshots)),
-        warnings={group: text for s in reversed(snapshots) for group, text in s.warnings.items()},
+        announcements=_announcements(snapshots, diagnosis),
     )
-    verdict.announcements = [
-        stragglers.with_machines(said, graph.ranks) for s in snapshots for said in s.announcements
-    ]
-    if diagnosis.stall:
-        verdict.announcements.append(whole_job(diagnosis.stall, graph))
     if diagnosis.finding:
         verdict.report = report_on(diagnosis.finding, graph)
     if ending := diagnosis.ending:
@@ -55,17 +51,26 @@ def judge(
             verdict.put_off = put_off(ending.awaited, ending.seconds_left)
     if diagnosis.long_wait:
         verdict.notice = _notice(diagnosis.long_wait, graph)
-    if diagnosis.suspicion:
-        verdict.suspicion = report_on(diagnosis.suspicion, graph)
-        verdict.suspicion.ranks, verdict.suspicion.overview = [], {}
-        waits = filter(None, map(graph.wait_of, graph.ranks))
-        verdict.suspected_places = sorted({name_place(f) for w in waits for f in w.frames[:2]})
     return verdict
 
 
 def report_crash(state: Snapshot) -> Report:
     """The report on a rank's exception, where nothing is known of the other ranks."""
     return report_on(crashed([state], world_size=1), Graph({state.rank: state}))
+
+
+def _announcements(snapshots: Sequence[Snapshot], diagnosis: Diagnosis) -> list[Announcement]:
+    """What the judge and the ranks have found. On each topic, the lowest rank is heard."""
+    graph = diagnosis.graph
+    by_topic = {said.topic: said for s in reversed(snapshots) for said in s.announcements}
+    found = [stragglers.with_machines(said, graph.ranks) for said in by_topic.values()]
+    if diagnosis.suspicion:
+        waits = filter(None, map(graph.wait_of, graph.ranks))
+        places = sorted({name_place(frame) for wait in waits for frame in wait.frames[:2]})
+        found.insert(0, suspicion(report_on(diagnosis.suspicion, graph), places))
+    if diagnosis.stall:
+        found.append(whole_job(diagnosis.stall, graph))
+    return found
 
 
 def _ranks_by_name(pairs: Iterable[tuple[int, str]]) -> dict[str, str]:

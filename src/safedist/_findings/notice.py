@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from dataclasses import dataclass, field
-from typing import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import List, Mapping, Optional, Sequence
 
 from .._base.durations import format_duration
 from .._base.frames import Frame, frame_line
 from .._base.ranks import name_ranks
 from .._core.evidence.signs import Sign
-from .._core.snapshot import Snapshot
+from .._core.snapshot import Announcement, Snapshot
 from .machine import describe_signs
 from .report import Report, paragraph
-from .verdict import WaitNotice
 
-LOST_STORE = (
+LOST_STORE = Announcement(
+    "lost the store",
+    "store-lost",
     "the store does not answer; training goes on, but a report can now only cover the ranks of "
-    "this node"
+    "this node",
 )
 
 
@@ -37,42 +37,76 @@ class Notice:
         return "\n".join([self.summary, *self.details])
 
 
-def long_wait(notice: WaitNotice, may_abort: bool, warnings: Sequence[str]) -> str:
+@dataclass
+class WaitNotice:
+    """A wait that is long, and not yet a failure."""
+
+    summary: str
+    evidence: List[str]
+    seconds: float
+    timeout: Optional[float]
+    #: The script's file and line, which are the same for each wait there, epoch after epoch.
+    place: str
+    group: str
+    #: Tells this wait from others at the same place.
+    position: str
+    #: Whether it is known not to have completed, so that its timeout would end the job.
+    certain: bool
+    #: The ranks that wait or are waited for.
+    involved: str
+    #: What to try, if the wait shows that the transport has never worked.
+    advice: str = ""
+    #: If the late ranks are idle and have a stall timeout: that timeout, and the time until it.
+    stall_timeout: Optional[float] = None
+    stall_left: float = 0.0
+
+
+def long_wait(notice: WaitNotice, may_abort: bool, warnings: Sequence[str]) -> Announcement:
     lines = [f"{notice.summary}; {_outlook(notice, may_abort)}"]
     lines += [f"  {line}" for line in notice.evidence]
     if notice.advice:
         lines += paragraph("Next", notice.advice)
         lines += [line for warning in warnings for line in paragraph("Also", warning)]
-    return "\n".join(lines)
+    topic = f"notice {notice.place} {notice.position}"
+    return Announcement(topic, "long-wait", "\n".join(lines), {"seconds": round(notice.seconds, 1)})
 
 
 def wait_ended(place: str, seconds: float) -> str:
     return f"the wait at {place.rpartition('/')[2]} ended after {format_duration(seconds)}"
 
 
-def slow_teardown(seconds: float, running: Sequence[Snapshot]) -> str:
+def slow_teardown(seconds: float, running: Sequence[Snapshot]) -> Announcement:
     message = (
         f"destroy_process_group has not returned for {format_duration(seconds)}: it can wait for "
         f"the other ranks of its host, and {name_ranks([s.rank for s in running], 'has', 'have')} "
         "not called it"
     )
     lines = [f"  rank {s.rank}: {frame_line(s.frames[0])}" for s in running if s.frames]
-    return "\n".join([message, *lines[:3]])
+    text = "\n".join([message, *lines[:3]])
+    return Announcement("teardown", "long-wait", text, {"seconds": round(seconds, 1)})
 
 
-def shortage(host: str, sign: Sign) -> str:
+def shortage(host: str, sign: Sign) -> Announcement:
+    """A leak is on all hosts alike, so they share one topic."""
     lines = [describe_signs.shortage(host, sign), f"  {describe_signs.describe_use(sign)}"]
-    return "\n".join([*lines, *paragraph("Next", describe_signs.RELIEF[sign.kind])])
+    text = "\n".join([*lines, *paragraph("Next", describe_signs.RELIEF[sign.kind])])
+    return Announcement(f"shortage {sign.kind}", "shortage", text, {"resource": sign.kind})
 
 
-def suspicion(report: Report) -> str:
+def suspicion(report: Report, places: Sequence[str]) -> Announcement:
+    """A likely mismatch or deadlock. The lines at which ranks wait tell it from another."""
     start = f"likely {report.kind}, not proven, so the job has until its timeout"
-    return str(dataclasses.replace(report, summary=f"{start}: {report.summary}", cause_summary=""))
+    text = str(replace(report, summary=f"{start}: {report.summary}", cause_summary=""))
+    topic = f"suspicion {report.kind} {places}"
+    return Announcement(topic, "suspicion", text, {"kind": report.kind})
 
 
 def completed_mismatch(
-    numbers: range, sides: Mapping[int, Sequence[tuple[str, Frame | None]]], may_hang: bool
-) -> str:
+    group: str,
+    numbers: range,
+    sides: Mapping[int, Sequence[tuple[str, Frame | None]]],
+    may_hang: bool,
+) -> Announcement:
     """The warning that calls differed. `sides` has two ranks, with what each issued if known."""
     if len(numbers) == 1:
         where = f"as their collective #{numbers[0]}"
@@ -85,7 +119,7 @@ def completed_mismatch(
         for signature, frame in calls:
             lines.append(f"  rank {rank}, {signature}")
             lines += [f"      {frame_line(frame)}"] if frame else []
-    return "\n".join(lines)
+    return Announcement(f"digests {group}", "completed-mismatch", "\n".join(lines))
 
 
 def _outlook(notice: WaitNotice, may_abort: bool) -> str:

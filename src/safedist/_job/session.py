@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 from datetime import timedelta
@@ -11,39 +12,50 @@ from typing import Callable
 from .._base.background import Background
 from .._base.log import log
 from .._base.settings import Settings
-from .._core.snapshot import Phase
+from .._base.timing import SHORTEST_WINDOW, notice_after
+from .._core.snapshot import Announcement, Phase, Snapshot
+from .._findings.idle.probe import Idleness
+from .._findings.machine.probe import MachineEvidence
+from .._findings.notice import shortage
+from .._findings.obstacles.probe import ObstacleFinder
+from .._findings.pace.probe import OwnPace, Sampler
 from .._findings.report import Report
-from .._record.calls import group_patches
+from .._record.calls import group_patches, native
 from .._record.calls.patches import record_collectives
+from .._record.calls.recorder import Recorder
+from .._record.calls.steps import Steps
+from .._record.observer import Observer
 from .._record.rest import RestMeter
+from .._record.signals.handlers import Signals
+from .._system.boxes.blackbox import BlackBox
 from .._system.boxes.folder import NodeFolder
+from .._system.boxes.neighbours import Neighbours
+from .._system.proc import procfs
 from .._system.python import sources
 from .._system.torch import cuda, stores
 from .._system.torch.patching import Patches
 from .exit_hooks import ExitHooks
 from .job import Job
 from .lifecycle import Lifecycle
-from .recording import Recording
 from .report_context import ReportContext
 from .sinks.agent_files import WorkerInfo, claim_launcher_files, release_launcher_files
-from .sinks.alerts import Alerts, Election
-from .sinks.hooks import HookRunner
+from .sinks.alerts import Alerts
 from .sinks.publisher import Publisher
-from .sinks.webhook import Webhook
 from .start.backend import gpu_for_barrier
 from .start.connect import Connection
-from .start.membership import Membership
+from .start.membership import Membership, facts_of
 from .watchdog.abort import Aborter
-from .watchdog.checks import Checks
+from .watchdog.digests import DigestCheck
 from .watchdog.exchange import Exchange
 from .watchdog.local import LocalJudge
 from .watchdog.notices import Notices
+from .watchdog.pace import PaceCheck
 from .watchdog.policy import EndingPolicy
 from .watchdog.release import Releaser
 from .watchdog.reporter import Dumps, Reporter
 from .watchdog.schedule import RoundSchedule
 from .watchdog.sign_off import NEW_JOB, SHUTDOWN, SignOff, free_port
-from .watchdog.status import StatusRound, StatusServer
+from .watchdog.status import StatusServer
 from .watchdog.watchdog import Watchdog
 
 
@@ -68,9 +80,15 @@ class Session:
             self.client.close()
         self.on_close: Callable[[Session], None] = lambda session: None
         self._patches, self._closing = Patches(), threading.Lock()
-        self._build_recording(connection)
+        self._folder = NodeFolder(member.token, settings.host)
+        self._background = sources.reader = Background()
+        self._store_ports = [member.store_port, *stores.likely_ports_of(connection.store)]
+        self.publisher = Publisher(
+            job.rank, member.report_folder, self._folder, member.agent, self._background
+        )
+        self._build_record()
+        self._build_probes()
         self._build_exchange()
-        self._build_alerts()
         self._build_watchdog()
         self._start()
 
@@ -126,101 +144,124 @@ class Session:
         self._patches.undo()
         self.exit_hooks.cancel()
 
-    def _build_recording(self, connection: Connection) -> None:
-        job, member = self.job, self.member
-        self._folder = NodeFolder(member.token, self.settings.host)
-        self._background = sources.reader = Background()
-        self.publisher = Publisher(
-            job.rank, member.report_folder, self._folder, member.agent, self._background
-        )
-        self._store_ports = [member.store_port, *stores.likely_ports_of(connection.store)]
-        self.recording = recording = Recording(
-            job=job,
-            settings=self.settings,
-            member=member,
-            gpu=self._gpu,
-            folder=self._folder,
-            publisher=self.publisher,
-            background=self._background,
-            store_ports=self._store_ports,
-        )
-        self.recorder, self.steps = recording.recorder, recording.steps
-        self.observer, self._signals = recording.observer, recording.signals
-        self._neighbours = recording.neighbours
+    def _build_record(self) -> None:
+        """Build the parts that write down what this rank does. None of them calls the store."""
+        job, member, folder = self.job, self.member, self._folder
+        facts = facts_of(job, member.launcher)
+        identity = Snapshot(job.rank, self.settings.host, os.getpid(), facts=facts)
+        identity.stall_timeout = self.settings.stall_timeout
+        self._signals = signals = Signals()
+        self.recorder = recorder = Recorder(self._open_box(identity), job.rank, job.world_size)
+        self._background.while_waiting = folder.while_waiting = recorder.box.beat
+        self.steps = steps = Steps(recorder)
+        obstacles = ObstacleFinder(signals.stack_of_worker)
+        is_regrouping = self.publisher.agent_files.is_regrouping
+        self.observer = Observer(identity, recorder, steps, signals, obstacles, is_regrouping)
+        follow_cpp = functools.partial(native.follow, recorder, steps)
+        recorder.groups.on_new_group += [follow_cpp, self.observer.add_group]
+        self._neighbours = Neighbours(folder, set(member.ranks_on_host) - {job.rank})
         self.gpu_for_barrier = functools.partial(
-            gpu_for_barrier, self.recorder, job.local_rank, self._gpu
+            gpu_for_barrier, recorder, job.local_rank, self._gpu
         )
 
+    def _open_box(self, identity: Snapshot) -> BlackBox:
+        """Open the box and the signals' files. If the folder cannot be written, use memory."""
+        # What another process needs to read the box, once this one is dead.
+        header = {
+            "snapshot": identity,
+            "world_size": self.job.world_size,
+            "report_folder": self.member.report_folder,
+            "pid_space": procfs.pid_space(),
+            "started": procfs.started_at(),
+            "oom": procfs.oom_counter(),
+            "main_thread": threading.main_thread().ident,
+            "error_file": self.publisher.error_file,
+        }
+        try:
+            self._folder.create()
+            box = BlackBox(self._folder.stem(identity.rank) + ".box", header)
+            self._signals.install(self._folder.stem(identity.rank))
+        except OSError as error:
+            log.trouble(f"keep a black box in {os.environ.get('TMPDIR', 'the temp folder')}", error)
+            return BlackBox(None, header)
+        return box
+
+    def _build_probes(self) -> None:
+        """Build the probes of the host, of pace and of idleness, and let the observer read them."""
+        recorder, steps, observer = self.recorder, self.steps, self.observer
+        job, settings = self.job, self.settings
+        self._machine = MachineEvidence(
+            observer=observer,
+            neighbours=self._neighbours,
+            recorder=recorder,
+            background=self._background,
+            world_size=job.world_size,
+            first_gpu=self._gpu,
+            follows_host=job.rank in self.member.ranks_on_host[:2],  # two, since one may die
+            report_root=settings.report_root,
+        )
+        window = max(notice_after(settings.timeout), SHORTEST_WINDOW)
+        self._sampler = Sampler(recorder, steps, window, observer.trainer)
+        self._idleness = Idleness(
+            recorder,
+            steps,
+            trainer=observer.trainer,
+            is_waiting=observer.is_waiting,
+            seconds_standing_still=lambda: observer.seconds_standing_still,
+            is_gpu_busy=self._machine.is_gpu_busy,
+            store_ports=self._store_ports,
+            window=window,
+            stall_timeout=settings.stall_timeout,
+        )
+        observer.usual_step = lambda: round(self._sampler.timeline.usual_step(), 3)
+        observer.step_time = self._sampler.timeline.step_time
+        observer.seconds_idle = self._idleness.seconds
+        observer.seconds_quiet = self._idleness.seconds_quiet
+        self._machine.on_shortage = lambda sign: self._tell_node(shortage(settings.host, sign))
+
     def _build_exchange(self) -> None:
-        job, member, observer, neighbours = self.job, self.member, self.observer, self._neighbours
-        machine = self.recording.machine
+        """Build the parts that call the store."""
+        job, member, client, machine = self.job, self.member, self.client, self._machine
+        observer, neighbours, recorder = self.observer, self._neighbours, self.recorder
         self._policy = EndingPolicy(self.settings.abort, self.settings.timeout)
         self._exchange = exchange = Exchange(
-            self.client, job.world_size, observer, neighbours, self._policy.may_abort
+            client, job.world_size, observer, neighbours, self._policy.may_abort
         )
         self._sign_off = SignOff(
             exchange, machine.final_state, member.hosts_store, member.several_agents
         )
-        status = StatusRound(
-            exchange=exchange,
-            observer=observer,
-            neighbours=neighbours,
-            box=self.recorder.box,
-            steps=self.steps,
-            own_pace=self.recording.own_pace.summary,
-            ranks_on_host=len(member.ranks_on_host),
+        own_pace = OwnPace(self._sampler, recorder, observer.status)
+        self._pace = PaceCheck(client, job.rank, job.world_size, own_pace, self._tell_job)
+        self._digests = DigestCheck(client, job.rank, recorder, self._warn_of_mismatch)
+        self._status = StatusServer(
+            exchange, member, observer, neighbours, recorder.box, self.steps, own_pace.summary
         )
-        self._status = StatusServer(status, member.token, member.report_folder, job.world_size)
-        exchange.on_status_request = status.answer
+        self._alerts = Alerts(self.publisher, self.settings, client, self._background)
+        self.publisher.on_report = self._alerts.tell_of_failure
+        exchange.on_idle, exchange.on_status_request = self._check, self._status.answer
         exchange.before_snapshot, exchange.look_further = machine.refresh, machine.with_nccls_view
 
-    def _build_alerts(self) -> None:
-        url, background = self.settings.webhook, self._background
-        self._hooks = HookRunner(self.settings.hook_timeout, background)
-        self._alerts = Alerts(
-            rank=self.job.rank,
-            folder=self.member.report_folder,
-            election=Election(self._folder, self.client, background),
-            webhook=Webhook(url, background) if url else None,
-            runner=self._hooks,
-            agent_posts_failures=self.publisher.agent_files.has_webhook(),
-        )
-        self.publisher.on_report = self._alerts.tell_of_failure
-
     def _build_watchdog(self) -> None:
+        """Build the parts that act on verdicts."""
         observer, neighbours, exchange = self.observer, self._neighbours, self._exchange
         publisher, policy, sign_off = self.publisher, self._policy, self._sign_off
-        timeout, client = self.settings.timeout, self.client
+        timeout, client, pass_on = self.settings.timeout, self.client, self._alerts.tell_of_notice
         dumps = Dumps(publisher, neighbours, self.recorder.groups, self._background)
         context = ReportContext(self.job.rank, self.member, client, publisher.agent_files)
-        notices = Notices(
-            publisher,
-            timeout,
-            policy.may_abort,
-            context.warnings,
-            client.clock,
-            self._alerts.tell_of_notice,
+        self._notices = notices = Notices(
+            publisher, timeout, policy.may_abort, context.warnings, client.clock, pass_on
         )
         self.reporter = Reporter(publisher, dumps, observer, exchange, policy, context.annotate)
-        checks = Checks(
-            exchange=exchange,
-            status=observer.status,
-            recorder=self.recorder,
-            own_pace=self.recording.own_pace,
-            sign_off=sign_off,
-            notices=notices,
-            reporter=self.reporter,
-        )
         self._aborter = Aborter(
             signals=self._signals,
             observer=observer,
             neighbours=neighbours,
             sign_off=sign_off,
-            hooks=self._hooks,
+            hooks=self._alerts.hooks,
             dumps=dumps,
             publisher=publisher,
             wait_for_alerts=self._alerts.wait,
-            remove_black_box=self.recording.remove_black_box,
+            remove_black_box=self._remove_box,
             tell_of_end=self.reporter.tell_of_end,
             store_ports=self._store_ports,
         )
@@ -267,15 +308,14 @@ class Session:
             aborter=self._aborter,
             releaser=releaser,
             timeout=self.job.timeouts.exit_barrier.total_seconds(),
-            compare_last_digests=checks.digests.finish,
+            compare_last_digests=self._digests.finish,
             run_hooks=self._run_hooks,
             busy_child=rest.busy_child,
         )
-        exchange.on_result, exchange.on_idle = self._watchdog.deliver, checks.step
+        exchange.on_result = self._watchdog.deliver
         exchange.has_report = lambda: self.reporter.has_failed
         observer.rest = rest.read
         observer.on_backend_failure = self.reporter.hold_back_torchs_abort
-        self.recording.machine.on_shortage = checks.warn_of_shortage
         self.recorder.on_error = self.lifecycle.on_call_error
 
     def _start(self) -> None:
@@ -299,16 +339,42 @@ class Session:
             claim_launcher_files()
         self._exchange.start()
         self._watchdog.start()
-        self.recording.start()
+        self._machine.start()
+        self._sampler.start()
+        self._idleness.start()
         self._background.submit(folder.sweep)
         if job.rank in member.ranks_on_host[:2]:  # two, since one may be frozen
             self._status.open(folder.path, settings.report_root)
+
+    def _check(self) -> None:
+        """Make the periodic store calls, whenever the exchange has nothing else to do."""
+        status = self.observer.status
+        if status.phase == Phase.RUNNING:
+            self._digests.step()
+        self._sign_off.step()
+        if status.phase == Phase.RUNNING and not self.reporter.has_failed:
+            self._pace.step()
+
+    def _tell_node(self, said: Announcement) -> None:
+        if not self.reporter.has_failed:
+            self._notices.tell(said)
+
+    def _tell_job(self, said: Announcement) -> None:
+        """Put a notice into this rank's state, from which a verdict carries it to every node."""
+        status = self.observer.status
+        status.announcements = [*status.announcements, said]
+        self._exchange.request_round()
+
+    def _warn_of_mismatch(self, said: Announcement) -> None:
+        if not self.reporter.has_failed:
+            self._notices.tell(said)  # at once, since the script may end before a round
+            self._tell_job(said)
 
     def _run_hooks(self, report: Report) -> None:
         # torchrun's @record has by now put the echo in the error file.
         self.publisher.write_error_file(report, self.job.rank, self.publisher.error_file)
         if self._policy.ending_since is None:
-            self._hooks.run(report)
+            self._alerts.hooks.run(report)
         else:
             self._aborter.run_hooks(report)
 
@@ -329,12 +395,17 @@ class Session:
         """Run the job's `once` hooks, even after a caught error: the other ranks count on that."""
         with log.guard("send the alerts"):
             if self.reporter.has_failed and self.reporter.report is not None:
-                self._hooks.run(self.reporter.report, only_once_hooks=True)
+                self._alerts.hooks.run(self.reporter.report, only_once_hooks=True)
             self._alerts.wait()
+
+    def _remove_box(self) -> None:
+        self.observer.snapshot()  # neighbours that have the box open can still read this
+        self.recorder.box.remove()
+        self._folder.leave(self.job.rank)
 
     def _before_hard_exit(self) -> None:
         self._finish_alerts()
-        self.recording.remove_black_box()
+        self._remove_box()
 
     def _close_when_unneeded(self) -> None:
         if (connection := self.connection) is not None and self.lifecycle.closes_when_unneeded:
@@ -348,7 +419,9 @@ class Session:
             return
         self.recorder.active = False
         self._exchange.stop()
-        self.recording.stop()
+        self._sampler.stop()
+        self._idleness.stop()
+        self._machine.stop()
         self._status.close()
         self._watchdog.stop()
         if self._signals.got_sigterm():
@@ -358,7 +431,7 @@ class Session:
         self.publisher.await_files()
         self._background.stop()
         with log.guard("remove the black box"):
-            self.recording.remove_black_box()
+            self._remove_box()
         self._neighbours.close()
         self.client.close()
         self._patches.undo()

@@ -70,7 +70,7 @@ def stats() -> dict[str, float]:
     running = watching()
     if running is None:
         return {}
-    timing = running.recording.own_pace.timeline.step_time()
+    timing = running.observer.step_time()
     split = timing.split if timing else {}
     return {
         "safedist_step": running.steps.number,

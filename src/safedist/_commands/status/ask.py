@@ -34,7 +34,7 @@ class Reply:
 
     #: Where the job would write its report, which names it.
     folder: str
-    #: As `StatusRound.collect` gives them, with the snapshots and paces parsed.
+    #: As the job's `StatusServer` collects them, with the snapshots and paces parsed.
     ranks: list[dict[str, Any]]
     #: False if the job did not answer, and this host's black boxes were read instead.
     answered: bool = True

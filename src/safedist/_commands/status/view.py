@@ -9,12 +9,12 @@ from ..._base.ranks import name_ranks
 from ..._base.text import plural, printable
 from ..._base.timing import SETTLED
 from ..._core.evidence.pace import GPU_COUNTED, GPU_UNSEEN
-from ..._core.snapshot import DDP_STEP, END_OF_FORWARD, Evidence, Presence, Snapshot
+from ..._core.snapshot import Evidence, Presence, Snapshot
 from ..._core.waits.graph import Graph
 from ..._findings.idle.too_long import idle_ranks
 from ..._findings.obstacles.holdups import name_activity
 from ..._findings.pace import stragglers
-from ..._findings.pace.habits import Habit, compare_arrivals, is_telling
+from ..._findings.pace.habits import compare_arrivals
 from ..._findings.pace.step_table import step_table
 from ..._findings.pace.stragglers import BLIND_TO_GPUS, find_stragglers
 from ..._findings.rank_groups import describe, group_ranks, name_wait
@@ -44,12 +44,13 @@ class View:
         ]
         self._late = sorted(self._graph.roots(self._wait_sets))
         timed = {rank: entry for rank, entry in entries.items() if entry.get("arrivals")}
+        self._hosts = {rank: entry["snapshot"].host for rank, entry in timed.items()}
         paces = [entry["pace"] for entry in entries.values() if entry.get("pace")]
         self._stragglers = find_stragglers(paces)
         self._sights = {pace.sight for pace in paces}
         self._arrivals = compare_arrivals(
             {rank: entry["arrivals"] for rank, entry in timed.items()},
-            {rank: entry["snapshot"].host for rank, entry in timed.items()},
+            self._hosts,
             {rank: entry["lag"] for rank, entry in timed.items()},
         )
 
@@ -62,7 +63,7 @@ class View:
             "ranks": [self._rank(snapshot) for snapshot in self._graph.ranks.values()],
             "waits": self._waits(),
             "waited_for": self._late,
-            "straggler": habit and _as_dict(habit),
+            "straggler": habit and vars(habit),
             "time_lost": slow and stragglers.straggler_fields(slow),
         }
 
@@ -76,7 +77,8 @@ class View:
             title += ". It does not answer, so this is from this host's black boxes"
         rank_groups = describe(group_ranks(self._graph, self._late), _MOST_GROUPS)
         lines = [title, "", *(f"  {line}" for line in rank_groups), ""]
-        if table := step_table(list(ranks), {*self._late, *self._slow_ranks()}):
+        slow = [rank.rank for rank in self._stragglers.ranks] if self._stragglers else []
+        if table := step_table(list(ranks), {*self._late, *slow}):
             lines += [*(f"  {line}" for line in table), ""]
         waits = self._waits()
         for wait in waits[:_MOST_WAITS]:
@@ -122,44 +124,14 @@ class View:
             )
         return sorted(found, key=lambda wait: -wait["seconds"])
 
-    def _slow_ranks(self) -> list[int]:
-        return [rank.rank for rank in self._stragglers.ranks] if self._stragglers else []
-
     def _pace_lines(self) -> list[str]:
         if self._stragglers is not None:
             said = stragglers.announcement(self._stragglers, "")
             first, *rest = stragglers.with_machines(said, self._graph.ranks).text.splitlines()
             return [*paragraph("Pace", first), *rest]
+        habit = self._arrivals.words(self._hosts)
         is_blind = not self._sights.isdisjoint((GPU_COUNTED, GPU_UNSEEN))
-        return paragraph("Pace", f"{self._say_habit()} {BLIND_TO_GPUS if is_blind else ''}")
-
-    def _say_habit(self) -> str:
-        late = self._arrivals.habit
-        if late is None:
-            enough = is_telling(self._arrivals)
-            return (
-                "no rank is habitually last." if enough else "too few calls to compare the ranks."
-            )
-        by = f"{late.seconds * 1000:.0f} ms" if late.seconds < 1 else format_duration(late.seconds)
-        return (
-            f"rank {late.rank} ({self._graph.ranks[late.rank].host}) is habitually last, by {by}: "
-            f"{late.times} of the last {late.of} times at {_name_call(late)}."
-        )
-
-
-def _as_dict(late: Habit) -> dict[str, Any]:
-    return {
-        "rank": late.rank,
-        "call": _name_call(late),
-        "times": late.times,
-        "of": late.of,
-        "seconds": late.seconds,
-    }
-
-
-def _name_call(late: Habit) -> str:
-    what = "DDP's forward" if late.op == DDP_STEP else late.op
-    return f"{what} ({late.line})" if late.line and late.op != END_OF_FORWARD else what
+        return paragraph("Pace", f"{habit} {BLIND_TO_GPUS if is_blind else ''}")
 
 
 def _say_wait(wait: dict[str, Any]) -> str:

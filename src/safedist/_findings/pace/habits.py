@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Mapping, Sequence, Tuple
 
+from ..._base.durations import format_duration
+from ..._core.snapshot import DDP_STEP, END_OF_FORWARD
+
 #: Group, operation, line, number, and the time on that rank's host.
 CallTime = Tuple[str, str, str, int, float]
 
@@ -22,8 +25,7 @@ class Habit:
 
     rank: int
     #: At which call, how often it came last, and of how many times.
-    op: str
-    line: str
+    call: str
     times: int
     of: int
     #: The median of its distance from the middle of the other ranks.
@@ -37,6 +39,18 @@ class Arrivals:
     habit: Habit | None
     #: The most calls from one line that the ranks could be compared on.
     compared: int
+
+    def words(self, hosts: Mapping[int, str]) -> str:
+        late = self.habit
+        if late is None:
+            if self.compared < _FEWEST:
+                return "too few calls to compare the ranks."
+            return "no rank is habitually last."
+        by = f"{late.seconds * 1000:.0f} ms" if late.seconds < 1 else format_duration(late.seconds)
+        return (
+            f"rank {late.rank} ({hosts[late.rank]}) is habitually last, by {by}: "
+            f"{late.times} of the last {late.of} times at {late.call}."
+        )
 
 
 def compare_arrivals(
@@ -69,10 +83,6 @@ def compare_arrivals(
     )
 
 
-def is_telling(arrivals: Arrivals) -> bool:
-    return arrivals.compared >= _FEWEST
-
-
 def _clock_shifts(hosts: Mapping[int, str], lags: Mapping[int, float | None]) -> dict[str, float]:
     """A reading is always a little stale, so a clock that it does not contradict is trusted."""
     least: dict[str, float] = {}
@@ -89,4 +99,6 @@ def _habit(op: str, line: str, lasts: Sequence[tuple[int, float]]) -> Habit | No
     rank = max(delays, key=lambda rank: len(delays[rank]))
     if len(lasts) < _FEWEST or len(delays[rank]) < _HABIT * len(lasts):
         return None
-    return Habit(rank, op, line, len(delays[rank]), len(lasts), round(median(delays[rank]), 4))
+    what = "DDP's forward" if op == DDP_STEP else op
+    call = f"{what} ({line})" if line and op != END_OF_FORWARD else what
+    return Habit(rank, call, len(delays[rank]), len(lasts), round(median(delays[rank]), 4))

@@ -73,11 +73,8 @@ class Sampler:
             # A thread that returns from torch's C++ while Python shuts down aborts the process.
             thread.join(1.0)
 
+    @log.guard("sample where the time goes")
     def _run(self) -> None:
-        with log.guard("sample where the time goes"):
-            self._sample_until_stopped()
-
-    def _sample_until_stopped(self) -> None:
         recorder, timeline, previous = self._recorder, self.timeline, None
         before = unchanged_since = followed_at = monotonic()
         while recorder.active:

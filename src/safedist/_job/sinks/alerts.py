@@ -6,12 +6,16 @@ import threading
 
 from ..._base.background import Background, start_thread
 from ..._base.log import log
+from ..._base.secrets.redaction import redact
+from ..._base.settings import Settings
 from ..._base.store import StoreClient
 from ..._base.timing import CLOCK
+from ..._core.snapshot import Announcement
 from ..._findings.notice import Notice
 from ..._findings.report import Report
 from ..._system.boxes.folder import NodeFolder
 from . import hooks
+from .publisher import Publisher
 from .webhook import DEADLINE, Webhook
 
 _CLAIM_PATIENCE = 1.5
@@ -45,21 +49,16 @@ class Election:
 
 
 class Alerts:
-    """Owns the threads that deliver notices. Any thread may call it."""
+    """Owns the hooks' runner, the webhook and the notices under way. Any thread may call it."""
 
     def __init__(
-        self,
-        *,
-        rank: int,
-        folder: str,
-        election: Election,
-        webhook: Webhook | None,
-        runner: hooks.HookRunner,
-        agent_posts_failures: bool,
+        self, publisher: Publisher, settings: Settings, client: StoreClient, background: Background
     ) -> None:
-        self._rank, self._folder, self._election = rank, folder, election
-        self._webhook, self._runner = webhook, runner
-        self._agent_posts_failures = agent_posts_failures
+        self._rank, self._folder = publisher.rank, publisher.folder
+        self._election = Election(publisher.node, client, background)
+        self.hooks = hooks.HookRunner(settings.hook_timeout, background)
+        self._webhook = Webhook(settings.webhook, background) if settings.webhook else None
+        self._agent_posts_failures = publisher.agent_files.has_webhook()
         self._deliveries: list[threading.Thread] = []
 
     def tell_of_failure(self, report: Report, occasion: str, is_first_on_node: bool) -> None:
@@ -71,13 +70,13 @@ class Alerts:
         if hooks.has_once_hooks():
             if self._rank in report.culprits:
                 CLOCK.sleep(_CULPRITS_DELAY)
-            self._runner.is_chosen = self._election.wins(f"hooks {task}")
+            self.hooks.is_chosen = self._election.wins(f"hooks {task}")
 
-    def tell_of_notice(self, topic: str, notice: Notice) -> None:
-        """Deliver a notice on a thread of its own. The job delivers one for each `topic`."""
+    def tell_of_notice(self, said: Announcement) -> None:
+        """Deliver a notice on a thread of its own. The job delivers one for each topic."""
         if self._webhook or hooks.has_notice_hooks():
             with log.guard("pass on a notice"):
-                delivery = start_thread("notice", lambda: self._deliver(topic, notice))
+                delivery = start_thread("notice", lambda: self._deliver(said))
                 self._deliveries = [*(t for t in self._deliveries if t.is_alive()), delivery]
 
     def wait(self) -> None:
@@ -89,9 +88,11 @@ class Alerts:
         if self._webhook:
             self._webhook.wait()
 
-    def _deliver(self, topic: str, notice: Notice) -> None:
+    def _deliver(self, said: Announcement) -> None:
         with log.guard("pass on a notice"):
-            if self._webhook and self._election.wins(f"post {topic}"):
+            summary, *details = redact(said.text).splitlines()
+            notice = Notice(said.kind, summary, details)
+            if self._webhook and self._election.wins(f"post {said.topic}"):
                 self._webhook.post_notice(notice, self._folder)
-            if hooks.has_notice_hooks() and self._election.wins(f"hooks {topic}"):
+            if hooks.has_notice_hooks() and self._election.wins(f"hooks {said.topic}"):
                 hooks.run_notice_hooks(notice)

@@ -36,7 +36,7 @@ class Publisher:
         agent: int | None,
         background: Background | None = None,
     ) -> None:
-        self._rank, self._folder, self._node, self._agent = rank, folder, node, agent
+        self.rank, self.folder, self.node, self._agent = rank, folder, node, agent
         self._background = background
         self.error_file = launcher_path("TORCHELASTIC_ERROR_FILE")
         self.agent_files = AgentFiles.of_this_process()
@@ -47,7 +47,7 @@ class Publisher:
 
     def say_once(self, task: str, event: str, message: str, **fields: object) -> bool:
         """Warn, if no other rank of this node has. Returns whether this one did."""
-        with self._node.first_to(f"{self._agent} {task}") as first:
+        with self.node.first_to(f"{self._agent} {task}") as first:
             if first:
                 self.say(lambda: log.warning(event, message, **fields))
             return first
@@ -63,9 +63,9 @@ class Publisher:
         """
         self._published_at = time.time()
         report = files.with_cause_and_exclusion(report)
-        report = dataclasses.replace(report, path=os.path.join(self._folder, "report.txt"))
+        report = dataclasses.replace(report, path=os.path.join(self.folder, "report.txt"))
         task = f"{self._agent} report {report.kind} {report.culprits} {occasion}"
-        with self._node.first_to(task) as first:
+        with self.node.first_to(task) as first:
             if first:
                 report = self._with_earlier_attempts(report)
                 # The console comes first: a file system can hang.
@@ -78,17 +78,17 @@ class Publisher:
                     "write the termination message", lambda: files.write_termination_message(report)
                 )
         self._published.append(report)
-        self.write_error_file(report, self._rank, self.error_file)
+        self.write_error_file(report, self.rank, self.error_file)
         with log.guard("send the alerts"):
             self.on_report(report, occasion, first)
         return report
 
     def dump(self, snapshot: Snapshot) -> None:
-        self._write(lambda: files.write_state(self._folder, snapshot))
+        self._write(lambda: files.write_state(self.folder, snapshot))
 
     def keep_trace(self, trace: bytes) -> None:
         if trace:
-            path = os.path.join(self._folder, f"torch-trace-{self._rank}")
+            path = os.path.join(self.folder, f"torch-trace-{self.rank}")
             self._write(lambda: files.write_file(path, trace))
 
     def write_error_file(self, report: Report, rank: int, path: str) -> None:
@@ -101,7 +101,7 @@ class Publisher:
     def await_files(self) -> None:
         """Give a folder that is only slow a last chance."""
         if self._background is not None:
-            self._background.await_late(f"write to {self._folder}", _PATIENCE)
+            self._background.await_late(f"write to {self.folder}", _PATIENCE)
 
     def _with_earlier_attempts(self, report: Report) -> Report:
         versions = [report]
@@ -116,12 +116,12 @@ class Publisher:
     def _store(self, report: Report) -> None:
         """The latest failure has the usual name. Those that the job recovered from are numbered."""
         for number, earlier in enumerate((r for r in self._published if r is not report), 1):
-            path = os.path.join(self._folder, f"earlier-{number}.txt")
+            path = os.path.join(self.folder, f"earlier-{number}.txt")
             files.write_report(dataclasses.replace(earlier, path=path))
         files.write_report(report)
 
     def _write(self, task: Callable[[], None]) -> None:
-        topic = f"write to {self._folder}"
+        topic = f"write to {self.folder}"
         if not self._attempt(topic, task):
             hang = TimeoutError(f"no answer in {_PATIENCE:g} s")
             self.say(lambda: log.trouble(topic, hang))

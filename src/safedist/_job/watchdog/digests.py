@@ -11,6 +11,7 @@ from typing import Callable, List, Tuple
 from ..._base.codec import decode
 from ..._base.frames import Frame
 from ..._base.store import StoreClient
+from ..._core.snapshot import Announcement
 from ..._findings.notice import completed_mismatch
 from ..._record.calls.groups import Group
 from ..._record.calls.recorder import Recorder
@@ -26,9 +27,12 @@ class DigestCheck:
     """Owns how far each group has been compared. It runs on the exchange's thread."""
 
     def __init__(
-        self, client: StoreClient, rank: int, recorder: Recorder, warn: Callable[[str, str], None]
+        self,
+        client: StoreClient,
+        rank: int,
+        recorder: Recorder,
+        warn: Callable[[Announcement], None],
     ) -> None:
-        """`warn` takes the group's name and a message."""
         self._client, self._rank, self._recorder, self._warn = client, rank, recorder, warn
         self._began = self._last_at = self._client.clock.now()
         #: For each group, how many of its calls have been posted or compared, and when.
@@ -104,10 +108,10 @@ class DigestCheck:
         if differing := [n for n, _, digest, _, other in shared if digest != other]:
             self._given_up.add(group.name)
             numbers = range(min(agreed + 1, differing[0]), differing[0] + 1)
-            self._warn(group.name, self._explain(group, numbers))
+            self._warn(self._explain(group, numbers))
         return agreed
 
-    def _explain(self, group: Group, numbers: range) -> str:
+    def _explain(self, group: Group, numbers: range) -> Announcement:
         """Word a mismatch. The digests agree before the calls with these `numbers`, not after."""
         posted = self._client.get_existing(f"digests/{group.name}/firsts")
         theirs = {s: (n, frame and decode(Frame, frame)) for s, (n, frame) in posted.items()}
@@ -121,4 +125,4 @@ class DigestCheck:
         }
         numbers = range(first, first + 1) if first else numbers
         # On a device, a call that has returned may never complete.
-        return completed_mismatch(numbers, sides, may_hang=not group.waits_on_host)
+        return completed_mismatch(group.name, numbers, sides, may_hang=not group.waits_on_host)

@@ -15,6 +15,7 @@ from ..._base.codec import decode
 from ..._base.ranks import unpack_ranks
 from ..._base.store import (
     EVENTS,
+    MOST_POLLS,
     ROUND,
     STATUS_REQUEST,
     StoreClient,
@@ -29,7 +30,7 @@ from ..._findings import kinds
 from ..._findings.verdict import Verdict
 from ..._record.observer import Observer
 from ..._system.boxes.neighbours import Neighbours
-from .rounds import DECIDED, Round, poller_count, post_state
+from .rounds import DECIDED, Round, post_state
 
 _MOST_STATUS_REQUESTS = 1 << 12
 _JUDGE_PATIENCE = 8.0
@@ -86,7 +87,8 @@ class Exchange:
         #: This rank's requests for a round, and those whose verdict the watchdog has acted on.
         self.requested = self.handled = 0
         self.answered = self._rounds = self._status_requests = 0
-        self._pollers, self._hurried_at = poller_count(world_size), -math.inf
+        #: How many ranks count as polling. The cap lets each look at a round once a second.
+        self._pollers, self._hurried_at = min(world_size, MOST_POLLS), -math.inf
         purpose = "compare notes with the other ranks"
         self._worker = StoreWorker("exchange", purpose, self._cycle, self._pause, client.clock)
 
@@ -199,7 +201,6 @@ class Exchange:
                 verdict, is_the_end, lambda wanted: self._post_details(number, own, wanted)
             )
         this_round.announce(verdict)
-        this_round.discard_old_keys()
         return verdict, own
 
     def _await_verdict(self, number: int, own: Snapshot) -> Verdict | None:

@@ -16,6 +16,7 @@ from ..._core.snapshot import Phase, Presence, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.case import LostStore
 from ..._findings.judge import judge
+from ..._findings.notice import LOST_STORE
 from ..._findings.verdict import Verdict
 from ..._record.observer import Observer
 from ..._system.boxes.neighbours import Neighbours
@@ -91,7 +92,7 @@ class LocalJudge:
             self._observer.snapshot()  # puts the stacks in the black box, for the neighbours
         is_healthy = self._observer.status.phase == Phase.RUNNING and self._reporter.report is None
         if is_healthy and now - self._cut_off_at > _WARN_AFTER:
-            self._notices.announce_lost_store()
+            self._notices.tell(LOST_STORE)
 
     def _judge(self, waits: Sequence[Wait]) -> Verdict:
         exchange = self._exchange

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
 from ..._base.log import log
 from ..._base.ranks import unpack_ranks
-from ..._base.secrets.redaction import redact
 from ..._base.timing import SETTLED, Clock, notice_after
-from ..._core.evidence.signs import Sign
 from ..._core.snapshot import Announcement, Snapshot, Wait
 from ..._findings import ending, notice
-from ..._findings.notice import Notice, long_wait
-from ..._findings.verdict import Verdict, WaitNotice
+from ..._findings.notice import WaitNotice
+from ..._findings.verdict import Verdict
 from ..sinks.publisher import Publisher
 
 #: A wait at a line that has been announced before is news again when it is this much longer.
 _MUCH_LONGER = 1.5
+#: The kinds that neither the hooks nor the webhook get.
+_FOR_CONSOLE_ONLY = ("no-abort", "ending", "store-lost")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _CurrentWait:
 
 
 class Notices:
-    """Owns the longest wait so far at each line. It runs on the watchdog's thread."""
+    """Owns the topics told and the longest wait at each line. It runs on the watchdog's thread."""
 
     def __init__(
         self,
@@ -43,41 +43,36 @@ class Notices:
         may_abort: bool,
         warnings: Callable[[], list[str]],
         clock: Clock,
-        pass_on: Callable[[str, Notice], None],
+        pass_on: Callable[[Announcement], None],
     ) -> None:
-        """`pass_on` gets each notice that the hooks and the webhook should, with its topic."""
+        """`pass_on` gets each notice that the hooks and the webhook should."""
         self._publisher, self._timeout, self._may_abort = publisher, timeout, may_abort
         self._warnings, self._clock, self._pass_on = warnings, clock, pass_on
-        self._passed_on: set[str] = set()
+        self._told: set[str] = set()
         self._current: _CurrentWait | None = None
         self._longest: dict[str, float] = {}
         self._teardown_began: float | None = None
-        self._has_announced_lost_store = False
         #: What puts off the end, and since when.
         self._put_off: tuple[str | None, float] = None, 0.0
+
+    def tell(self, said: Announcement) -> bool:
+        """Print a notice and pass it on, unless its topic has been told. Any thread may call this.
+
+        Returns whether this rank has printed it for its node.
+        """
+        if said.topic in self._told:
+            return False
+        self._told.add(said.topic)
+        if said.kind not in _FOR_CONSOLE_ONLY:
+            self._pass_on(said)
+        return self._publisher.say_once(said.topic, said.kind, said.text, **said.fields)
 
     def announce(self, verdict: Verdict, own: Snapshot) -> None:
         """Tell whatever in a verdict is short of a failure."""
         if verdict.notice and own.rank in unpack_ranks(verdict.notice.involved):
             self._consider_wait(verdict.notice, own)
-        if likely := verdict.suspicion:
-            task = f"suspicion {likely.kind} {verdict.suspected_places}"
-            text = notice.suspicion(likely)
-            self._tell(task, "suspicion", text, kind=likely.kind)
-        for group, text in verdict.warnings.items():
-            self.announce_completed_mismatch(group, text)
         for said in verdict.announcements:
-            if said.topic not in self._passed_on:
-                self._tell(said.topic, said.kind, said.text, **said.fields)
-
-    def announce_completed_mismatch(self, group: str, text: str) -> None:
-        """Any thread may call this."""
-        self._tell(f"digests {group}", "completed-mismatch", text)
-
-    def announce_shortage(self, host: str, sign: Sign) -> None:
-        """Any thread may call this. A leak is on all hosts alike, so they share one topic."""
-        text = notice.shortage(host, sign)
-        self._tell(f"shortage {sign.kind}", "shortage", text, resource=sign.kind)
+            self.tell(said)
 
     def consider_put_off(self, put_off: Announcement | None, occasion: str) -> None:
         """Say what puts off the end, if that lasts: a rank is often about to join the others."""
@@ -85,15 +80,10 @@ class Notices:
         if topic != self._put_off[0]:
             self._put_off = topic, now
         elif put_off is not None and now - self._put_off[1] >= SETTLED:
-            self._publisher.say_once(f"{topic} {occasion}", put_off.kind, put_off.text)
+            self.tell(replace(put_off, topic=f"{topic} {occasion}"))
 
     def announce_raising(self, occasion: str) -> None:
-        self._publisher.say_once(f"raising {occasion}", "ending", ending.RAISING)
-
-    def announce_lost_store(self) -> None:
-        if not self._has_announced_lost_store:
-            self._has_announced_lost_store = True
-            self._publisher.say_once("lost the store", "store-lost", notice.LOST_STORE)
+        self.tell(Announcement(f"raising {occasion}", "ending", ending.RAISING))
 
     def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:
         """Tell of a slow destroy. It may wait for its host's `running` ranks, with no timeout."""
@@ -103,8 +93,7 @@ class Notices:
         if waited >= notice_after(self._timeout):
             self._teardown_began = math.inf
             if late := running():
-                text = notice.slow_teardown(waited, late)
-                self._tell("teardown", "long-wait", text, seconds=round(waited, 1))
+                self.tell(notice.slow_teardown(waited, late))
 
     def update(self, waits: Sequence[Wait]) -> None:
         if self._current and _keys(waits, self._current.notice.group) != self._current.keys:
@@ -124,14 +113,6 @@ class Notices:
         """Drop the long wait without a word, since it has turned into a failure."""
         self._current = None
 
-    def _tell(self, topic: str, event: str, text: str, **fields: object) -> bool:
-        """Print a notice, and pass it on. Returns whether this rank has printed it for its node."""
-        if topic not in self._passed_on:
-            self._passed_on.add(topic)
-            summary, *details = redact(text).splitlines()
-            self._pass_on(topic, Notice(event, summary, details))
-        return self._publisher.say_once(topic, event, text, **fields)
-
     def _consider_wait(self, wait: WaitNotice, own: Snapshot) -> None:
         if self._current is None or self._current.notice.place != wait.place:
             began = self._clock.now() - wait.seconds
@@ -141,12 +122,8 @@ class Notices:
             return
         current.is_announced = True
         warnings = self._warnings() if wait.advice else []
-        current.is_announced_by_this_rank = self._tell(
-            f"notice {wait.place} {wait.position}",
-            "long-wait",
-            long_wait(wait, self._may_abort, warnings),
-            seconds=round(wait.seconds, 1),
-        )
+        said = notice.long_wait(wait, self._may_abort, warnings)
+        current.is_announced_by_this_rank = self.tell(said)
 
 
 def _keys(waits: Sequence[Wait], group: str) -> set[str]:

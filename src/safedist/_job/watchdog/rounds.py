@@ -63,12 +63,7 @@ def encode_state(number: int, own: Snapshot, unresponsive: Sequence[Snapshot]) -
 
 def final_states(client: StoreClient, ranks: list[int]) -> list[Snapshot]:
     """What is known of ranks that do not answer now."""
-    return [_gone_or_silent(earlier) for earlier, _ in _StateReader(client).read(ranks)]
-
-
-def poller_count(world_size: int) -> int:
-    """How many ranks count as polling. The cap lets each look at a round once a second."""
-    return min(world_size, MOST_POLLS)
+    return [_gone_or_silent(earlier) for earlier, _ in _read_states(client, ranks, {})]
 
 
 class Round:
@@ -84,7 +79,7 @@ class Round:
         self._from_neighbours: dict[int, Snapshot] = {}
         #: The latest state of each rank that has not answered, and the round that it was for.
         self._silent: dict[int, tuple[int, Snapshot]] = {}
-        self._reader = _StateReader(client)
+        self._situations: dict[str, Snapshot] = {}
         self._ranks: list[Snapshot] = []
 
     def gather(self, expected: int, unresponsive: Callable[[], list[Snapshot]]) -> None:
@@ -147,14 +142,12 @@ class Round:
     def announce(self, verdict: Verdict) -> None:
         self._client.set(f"verdict/{self._number}", verdict)
         self._client.add(f"stage/{self._number}", DECIDED)
-
-    def discard_old_keys(self) -> None:
-        """Delete an old round's keys: a healthy job with slow steps may hold rounds for months."""
+        # Delete an old round's keys: a healthy job with slow steps may hold rounds for months.
         for key in _KEYS_OF_ROUND if self._number > _ROUNDS_KEPT else ():
             self._client.discard(f"{key}/{self._number - _ROUNDS_KEPT}")
 
     def _read(self, ranks: list[int]) -> None:
-        for snapshot, posted in self._reader.read(ranks):
+        for snapshot, posted in _read_states(self._client, ranks, self._situations):
             rank, is_fresh = snapshot.rank, posted["round"] >= self._number
             if is_fresh or not snapshot.can_wait:
                 self._answers[rank] = snapshot
@@ -176,23 +169,18 @@ class Round:
         return _gone_or_silent(self._silent[rank][1]) if own is None else own
 
 
-class _StateReader:
-    """Reads what `post_state` has written. Owns the situations that it has parsed so far."""
-
-    def __init__(self, client: StoreClient) -> None:
-        self._client = client
-        self._situations: dict[str, Snapshot] = {}
-
-    def read(self, ranks: list[int]) -> Iterator[tuple[Snapshot, dict[str, Any]]]:
-        """Each rank's latest state, with the entry that it was posted in."""
-        for rank, posted in zip(ranks, self._client.get_many([f"state/{rank}" for rank in ranks])):
-            text, (host, pid, ages) = posted["situation"], posted["who"]
-            if text not in self._situations:
-                self._situations[text] = decode(Snapshot, json.loads(text))
-            shared = self._situations[text]
-            waits = [Wait(**{**vars(w), "seconds": age}) for w, age in zip(shared.waits, ages)]
-            own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted["times"]}
-            yield Snapshot(**{**vars(shared), **own}), posted
+def _read_states(
+    client: StoreClient, ranks: list[int], situations: dict[str, Snapshot]
+) -> Iterator[tuple[Snapshot, dict[str, Any]]]:
+    """Each rank's latest state, with its entry. `situations` keeps those parsed so far, by text."""
+    for rank, posted in zip(ranks, client.get_many([f"state/{rank}" for rank in ranks])):
+        text, (host, pid, ages) = posted["situation"], posted["who"]
+        if text not in situations:
+            situations[text] = decode(Snapshot, json.loads(text))
+        shared = situations[text]
+        waits = [Wait(**{**vars(w), "seconds": age}) for w, age in zip(shared.waits, ages)]
+        own = {"rank": rank, "host": host, "pid": pid, "waits": waits, **posted["times"]}
+        yield Snapshot(**{**vars(shared), **own}), posted
 
 
 def _gone_or_silent(earlier: Snapshot) -> Snapshot:

@@ -26,6 +26,7 @@ from ..._system.boxes.blackbox import BlackBox
 from ..._system.boxes.folder import ANSWER_SCHEMA, REQUESTS
 from ..._system.boxes.neighbours import Neighbours
 from ..._system.boxes.replay import arrivals_in
+from ..start.membership import Membership
 from .exchange import Exchange
 from .rounds import final_states
 
@@ -41,43 +42,107 @@ _PERIOD = 0.5
 _CLAIMS_KEPT = 16
 
 
-class StatusRound:
-    """Owns the number of the last request that this rank has answered.
+class StatusServer:
+    """Owns the thread that looks for requests, and the number of the last that this rank answered.
 
-    `answer` runs on the exchange's thread, and the rest on the status server's.
+    `answer` runs on the exchange's thread, and the rest on its own.
     """
 
     def __init__(
         self,
-        *,
         exchange: Exchange,
+        member: Membership,
         observer: Observer,
         neighbours: Neighbours,
         box: BlackBox,
         steps: Steps,
-        own_pace: Callable[[], RankPace | None],
-        ranks_on_host: int,
+        own_pace: Callable[[], RankPace],
     ) -> None:
-        self._exchange, self._client = exchange, exchange.client
+        self._exchange, self._client, self._member = exchange, exchange.client, member
         self._observer, self._neighbours, self._box, self._steps = observer, neighbours, box, steps
+        self._own_pace = own_pace
         # Ranks of one host share a clock, and a file would grow with every tick.
         self._compares_clocks = (
-            ranks_on_host < exchange.world_size and not exchange.client.is_append_only
+            len(member.ranks_on_host) < exchange.world_size and not exchange.client.is_append_only
         )
         self._answered = 0
-        self._own_pace = own_pace
+        self._seen: set[str] = set()
+        self._claimed: deque[str] = deque()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
 
-    def claim(self, request: str) -> bool:
-        """Whether this rank is the one to answer."""
-        exchange = self._exchange
-        if self._client.is_cut_off() or exchange.is_stopped or not self._observer.status.can_wait:
+    def open(self, node_folder: str | None, report_root: str) -> None:
+        self._thread = start_thread("status", lambda: self._run(node_folder, report_root))
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread is not None:
+            self._thread.join(1.0)
+
+    def answer(self) -> None:
+        """Post this rank's entry for the latest request."""
+        client, number = self._client, self._client.read_counter("status/number")
+        if number > self._answered:
+            self._answered = number
+            self._exchange.before_snapshot()
+            snapshot = self._observer.snapshot()
+            entry = {
+                "number": number,
+                "snapshot": replace(snapshot.outline(), step_time=snapshot.step_time),
+                "pace": self._own_pace() if self._exchange.world_size <= _MOST_PACES else None,
+                "unresponsive": [s.outline() for s in self._exchange.neighbours_to_post()],
+                "arrivals": self._arrivals(),
+                "lag": self._lag() if self._compares_clocks else None,
+            }
+            client.publish(f"status/rank/{self._exchange.rank}", entry)
+            client.add(f"status/answers/{number}")
+
+    def _run(self, node_folder: str | None, report_root: str) -> None:
+        # The report folder may be on a file system that every host of the job shares.
+        shared_period = max(2 * _PERIOD, self._exchange.world_size / 256)
+        due = time.monotonic() + shared_period * (os.getpid() % 97) / 97
+        local = [os.path.join(node_folder, REQUESTS)] if node_folder else []
+        shared = os.path.join(report_root, REQUESTS)
+        while not self._closed.wait(_PERIOD):
+            folders = local
+            if time.monotonic() >= due:
+                due = time.monotonic() + shared_period - _PERIOD / 2
+                folders = [*local, shared]
+            for folder in folders:
+                # There is nearly always no folder, and an exception costs more than a look.
+                if os.access(folder, os.F_OK):
+                    with log.guard("answer `safedist status`"):  # noqa: SIM117
+                        with contextlib.suppress(OSError, StoreLostError):
+                            self._serve(folder)
+
+    def _serve(self, folder: str) -> None:
+        for name in os.listdir(folder):
+            request, _, suffix = name.partition(".")
+            if suffix == "ask" and request not in self._seen:
+                self._seen = {request, *(self._seen if len(self._seen) < 1024 else ())}
+                if self._claim(request):
+                    self._reply(os.path.join(folder, f"{request}.{self._member.token}"))
+
+    def _claim(self, request: str) -> bool:
+        """Whether this rank is the one to reply."""
+        client, key = self._client, f"status/claim/{request}"
+        if client.is_cut_off() or self._exchange.is_stopped or not self._observer.status.can_wait:
             return False
-        return self._client.add(f"status/claim/{request}") == 1
+        if client.add(key) != 1:
+            return False
+        self._claimed.append(key)
+        if len(self._claimed) > _CLAIMS_KEPT:
+            client.discard(self._claimed.popleft())
+        return True
 
-    def forget(self, request: str) -> None:
-        self._client.discard(f"status/claim/{request}")
+    def _reply(self, stem: str) -> None:
+        descriptor = os.open(f"{stem}.wait", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(descriptor, "w") as file:
+            ranks, folder = self._collect(), self._member.report_folder
+            file.write(to_json({"schema": ANSWER_SCHEMA, "folder": folder, "ranks": ranks}))
+        os.rename(f"{stem}.wait", f"{stem}.json")
 
-    def collect(self) -> list[dict[str, Any]]:
+    def _collect(self) -> list[dict[str, Any]]:
         """One entry for each rank: its `snapshot`, `pace` and `arrivals`, and its clock's `lag`."""
         exchange, client = self._exchange, self._client
         client.set("status/clock", time.time())
@@ -101,23 +166,6 @@ class StatusRound:
                 "snapshot": last if last.gone and seen.presence != Presence.DEAD else seen
             }
         return [entries[rank] for rank in sorted(entries)]
-
-    def answer(self) -> None:
-        client, number = self._client, self._client.read_counter("status/number")
-        if number > self._answered:
-            self._answered = number
-            self._exchange.before_snapshot()
-            snapshot = self._observer.snapshot()
-            entry = {
-                "number": number,
-                "snapshot": replace(snapshot.outline(), step_time=snapshot.step_time),
-                "pace": self._own_pace() if self._exchange.world_size <= _MOST_PACES else None,
-                "unresponsive": [s.outline() for s in self._exchange.neighbours_to_post()],
-                "arrivals": self._arrivals(),
-                "lag": self._lag() if self._compares_clocks else None,
-            }
-            client.publish(f"status/rank/{self._exchange.rank}", entry)
-            client.add(f"status/answers/{number}")
 
     def _await_answers(self, key: str) -> None:
         exchange = self._exchange
@@ -147,62 +195,3 @@ class StatusRound:
         share = _MOST_ARRIVALS // self._exchange.world_size
         latest = sorted(marks, key=lambda mark: mark[4])[-share:]
         return [(*mark[:4], round(mark[4] + to_wall, 4)) for mark in latest]
-
-
-class StatusServer:
-    """Owns the thread that looks for requests and answers them."""
-
-    def __init__(
-        self, status_round: StatusRound, token: str, report_folder: str, world_size: int
-    ) -> None:
-        self._round, self._token, self._report_folder = status_round, token, report_folder
-        # The report folder may be on a file system that every host of the job shares.
-        self._shared_period = max(2 * _PERIOD, world_size / 256)
-        self._seen: set[str] = set()
-        self._claimed: deque[str] = deque()
-        self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def open(self, node_folder: str | None, report_root: str) -> None:
-        self._thread = start_thread("status", lambda: self._run(node_folder, report_root))
-
-    def close(self) -> None:
-        self._closed.set()
-        if self._thread is not None:
-            self._thread.join(1.0)
-
-    def _run(self, node_folder: str | None, report_root: str) -> None:
-        due = time.monotonic() + self._shared_period * (os.getpid() % 97) / 97
-        local = [os.path.join(node_folder, REQUESTS)] if node_folder else []
-        shared = os.path.join(report_root, REQUESTS)
-        while not self._closed.wait(_PERIOD):
-            folders = local
-            if time.monotonic() >= due:
-                due = time.monotonic() + self._shared_period - _PERIOD / 2
-                folders = [*local, shared]
-            for folder in folders:
-                # There is nearly always no folder, and an exception costs more than a look.
-                if os.access(folder, os.F_OK):
-                    with log.guard("answer `safedist status`"):  # noqa: SIM117
-                        with contextlib.suppress(OSError, StoreLostError):
-                            self._serve(folder)
-
-    def _serve(self, folder: str) -> None:
-        for name in os.listdir(folder):
-            request, _, suffix = name.partition(".")
-            if suffix == "ask" and request not in self._seen:
-                self._seen = {request, *(self._seen if len(self._seen) < 1024 else ())}
-                if self._round.claim(request):
-                    self._claimed.append(request)
-                    if len(self._claimed) > _CLAIMS_KEPT:
-                        self._round.forget(self._claimed.popleft())
-                    self._answer(os.path.join(folder, request))
-
-    def _answer(self, stem: str) -> None:
-        draft = f"{stem}.{self._token}.wait"
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with open(descriptor, "w") as file:
-            ranks = self._round.collect()
-            answer = {"schema": ANSWER_SCHEMA, "folder": self._report_folder, "ranks": ranks}
-            file.write(to_json(answer))
-        os.rename(draft, f"{stem}.{self._token}.json")
