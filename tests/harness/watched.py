@@ -87,6 +87,9 @@ class Script:
     def seconds_idle(self):
         return 0.0
 
+    def seconds_of_sleep_left(self):
+        return 0.0
+
     def with_clues(self, snapshot):
         return snapshot
 
@@ -116,7 +119,7 @@ class Rank:
             "exchange": exchange,
             "policy": policy,
             "notices": Notices(
-                self, TIMEOUT, policy.may_abort, list, simulation, lambda topic, notice: None
+                self, TIMEOUT, policy.may_abort, list, simulation, lambda said: None
             ),
             "reporter": Reporter(self, dumps, script, exchange, policy, lambda report: report),
         }
