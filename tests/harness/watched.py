@@ -87,9 +87,6 @@ class Script:
     def seconds_idle(self):
         return 0.0
 
-    def seconds_of_sleep_left(self):
-        return 0.0
-
     def with_clues(self, snapshot):
         return snapshot
 

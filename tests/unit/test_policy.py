@@ -86,7 +86,9 @@ def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
 )
 def test_a_stuck_rank_is_spared_while_its_wait_may_end_by_itself(rest, has_agent, spared_for):
     policy = EndingPolicy("proof", 600, has_agent)
-    for verdict in (OTHERS_TIMED_OUT, THEY_HAVE_GONE):
+    waiter = Snapshot(1, waits=[replace(WAIT, seconds=600)]).to_dict()
+    report = Report("rank-stuck", [0], "rank 0 is stuck", "", ranks=[waiter])
+    for verdict in (replace(OTHERS_TIMED_OUT, report=report), THEY_HAVE_GONE):
         policy.note_verdict(100, verdict, Snapshot(0))
     look = OwnState(Snapshot(0), rest=rest._replace(seconds_without_work=QUIET_FOR))
     assert next(t for t in range(100, 1000) if policy.must_exit(t, look)) == 100 + spared_for

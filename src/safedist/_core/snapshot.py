@@ -350,8 +350,6 @@ class Snapshot:
     nearby_calls: List[Call] = field(default_factory=list)
     #: The line of each other thread that runs the script's own code, by the thread's name.
     side_frames: Dict[str, Frame] = field(default_factory=dict)
-    #: What every node should print, by the group that it is about.
-    warnings: Dict[str, str] = field(default_factory=dict)
     #: The exception in whose `except` or `finally` it has made its latest call.
     handling: Optional[Error] = None
     #: Its way through the script. Only a rank that has gone, or whose job has failed, gives it.

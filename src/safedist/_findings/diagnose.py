@@ -1,8 +1,7 @@
 """From one snapshot for each rank to what is wrong with the job, as data.
 
 To add a verdict, write a `Finding` with `find` and `words` in its topic's folder, and list its
-rule: in `RULES` below, in `departures/rules.py` for a rank that has gone, or in `hangs/rules.py`
-for a wait that has timed out.
+rule: in `RULES` below, or in `hangs/rules.py` for a wait that has timed out.
 """
 
 from __future__ import annotations
@@ -14,7 +13,9 @@ from .._core.proof import Claim
 from .._core.snapshot import Snapshot
 from .._core.waits.graph import Graph
 from .case import Case, LostStore, first_finding
-from .departures.rules import DEPARTURE_RULES
+from .departures.crashed import Crashed
+from .departures.died import DeviceFailed, Died
+from .departures.exited import Exited
 from .departures.stopped import Stopped
 from .ending import EndingPlan, decide_ending, have_waiters_gone
 from .finding import Finding
@@ -27,7 +28,10 @@ from .parting.mismatches import Mismatched
 
 #: Each takes a `Case`. The first that finds something decides, so causes come before their echoes.
 RULES = (
-    *DEPARTURE_RULES,
+    Crashed.find,
+    Died.find,
+    DeviceFailed.find,
+    Exited.find,
     Mismatched.find,
     Deadlocked.find,
     Stopped.find,

@@ -11,7 +11,7 @@ from ..._findings.report import Report
 from ..._findings.unprotected.dumps import find_in_dumps
 from ..readers.dumps import DumpedJob, likely_dumps, read_dumps
 from ..readers.limits import LimitError, check_groups, walk
-from ..readers.unprotected import is_look, read_looks
+from ..status.outside import is_look, read_looks
 
 #: A folder for each node, with one to spare.
 _DEEPEST = 2

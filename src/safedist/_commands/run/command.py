@@ -136,7 +136,8 @@ def _report_on_rendezvous(
     if error.is_closed:
         reason = "another node has ended the job, so read its log"
     elif error.is_cut_off:
-        reason = f"no agent answers there ({excerpt(error.cause.splitlines()[0], 200)})"
+        first_line = error.cause.partition("\n")[0]
+        reason = f"no agent answers there ({excerpt(first_line, 200)})"
     elif supervisor.rendezvous.is_static:
         reason = f"not all {supervisor.rendezvous.static_nodes or 'of the'} nodes came"
     elif supervisor.rendezvous.is_complete:

@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _from_outside(arguments: argparse.Namespace) -> int:
-    from ..readers.unprotected import look_from_outside
+    from .outside import look_from_outside
     from .view import SCHEMA
 
     if arguments.folder is not None or arguments.watch:

@@ -14,8 +14,8 @@ from ..._core.waits.graph import Graph
 from ..._findings.idle.too_long import idle_ranks
 from ..._findings.obstacles.holdups import name_activity
 from ..._findings.pace import stragglers
+from ..._findings.pace.excess import step_table
 from ..._findings.pace.habits import compare_arrivals
-from ..._findings.pace.step_table import step_table
 from ..._findings.pace.stragglers import BLIND_TO_GPUS, find_stragglers
 from ..._findings.rank_groups import describe, group_ranks, name_wait
 from ..._findings.report import paragraph

@@ -14,7 +14,7 @@ from ..._core.evidence.signs import Sign
 from ..machine import probe_resources
 from ..machine.describe_signs import describe_sign, describe_use
 from ..machine.probe_devices import CpuThrottling, Gpus, Ports
-from ..machine.trend import NEARLY_FULL
+from ..machine.probe_resources import NEARLY_FULL
 from .checkin import Problem
 
 

@@ -85,6 +85,10 @@ class Notices:
     def announce_raising(self, occasion: str) -> None:
         self.tell(Announcement(f"raising {occasion}", "ending", ending.RAISING))
 
+    def announce_exit(self, rank: int) -> None:
+        text = f"ending rank {rank}: the job has failed, and no error would end its script"
+        self.tell(Announcement(f"exit of rank {rank}", "ending", text))
+
     def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:
         """Tell of a slow destroy. It may wait for its host's `running` ranks, with no timeout."""
         now = self._clock.now()

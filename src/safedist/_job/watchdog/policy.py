@@ -37,7 +37,7 @@ class EndingPolicy:
     def __init__(self, mode: str, timeout: float, has_agent: bool = False) -> None:
         """`mode` is SAFEDIST_ABORT. An agent, as torchrun's, ends all ranks once one has failed."""
         self.may_abort, self.may_abort_early = mode != "never", mode == "proof"
-        self._time_to_go_on = 0.0 if has_agent else timeout
+        self._has_agent = has_agent
         self._aftermath = max(timeout, SHORTEST_AFTERMATH)
         self.forget()
 
@@ -52,6 +52,8 @@ class EndingPolicy:
         self._ended: set[str] = set()
         self._is_bystander = False
         self._last_at = self._signalled_at = math.inf
+        #: For how long the others had waited when the ending began.
+        self._waited = 0.0
         self._wakes_at: float | None = None
 
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
@@ -63,6 +65,7 @@ class EndingPolicy:
         if self.may_abort if is_over else self.may_abort_early and verdict.ending:
             if self.ending_since is None:
                 self.ending_since, self._is_bystander = now, _is_bystander(verdict, own)
+                self._waited = _longest_wait(verdict)
             for wait in own.waits:
                 if wait.timeout and own.rank in unpack_ranks(verdict.ending.get(wait.key, "")):
                     due = wait.timeout - verdict.hurry
@@ -125,13 +128,14 @@ class EndingPolicy:
     def _may_go_on_until(self, now: float, look: OwnState, since: float) -> float:
         """Until when a script that does no work is spared, since its wait may end by itself."""
         rest = look.rest
-        if rest.seconds_of_sleep_left > self._aftermath or look.status.stall_timeout:
+        is_long_sleep = rest.seconds_of_sleep_left > max(self._waited, SHORTEST_AFTERMATH)
+        if is_long_sleep or look.status.stall_timeout:
             return since
         if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
             # Only the first sleep counts, or a loop that polls would never be ended.
             self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-        may_go_on = rest.may_go_on or bool(rest.at_work)
-        return max(self._wakes_at or since, since + self._time_to_go_on * may_go_on)
+        may_go_on = (rest.may_go_on or rest.at_work) and not self._has_agent
+        return max(self._wakes_at or since, since + self._waited if may_go_on else since)
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""
@@ -145,6 +149,11 @@ def _is_bystander(verdict: Verdict, own: Snapshot) -> bool:
     waits = any(wait.is_more_than_issued for wait in own.waits)
     is_involved = own.rank in culprits or waits or own.activity in UNRECORDED_WAITS
     return bool(culprits) and not is_involved
+
+
+def _longest_wait(verdict: Verdict) -> float:
+    states = verdict.report.ranks if verdict.report else ()
+    return max((wait["seconds"] for state in states for wait in state["waits"]), default=0.0)
 
 
 def _holds(wait: Wait) -> bool:

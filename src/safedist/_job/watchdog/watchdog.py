@@ -217,6 +217,7 @@ class Watchdog:
             # torch's abort leaves children alive, and one may finish its file at the end of input.
             self._aborter.abort(report, only_children=self._rest.idle_servers())
         if must_exit:
+            self._notices.announce_exit(observer.status.rank)
             self._aborter.abort(report)
         for wait in filter(self._releaser.raises, ending):
             if not wait.is_from_anyone:

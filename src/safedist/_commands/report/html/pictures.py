@@ -14,8 +14,7 @@ from ...._core.migration import read_snapshot
 from ...._core.snapshot import Snapshot
 from ...._core.waits.graph import Graph
 from ...._findings.compose import overview_of
-from ...._findings.pace.excess import PHASE_NAMES, short_time
-from ...._findings.pace.step_table import share
+from ...._findings.pace.excess import PHASE_NAMES, share, short_time
 from ...._findings.rank_groups import group_ranks
 from ...._findings.report import Report
 from .markup import Content, Markup, tag

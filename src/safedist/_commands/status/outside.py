@@ -14,11 +14,11 @@ from ..._findings.compose import report_on
 from ..._findings.offline import fill_in
 from ..._findings.report import Report
 from ..._findings.unprotected.stacks import find_in_stacks
-from ..status.ask import Reply
-from ..status.view import SCHEMA, View
-from . import limits
-from .boxes import DAMAGE, read_state
-from .limits import ANSWER, LimitError, check_groups, check_world_size
+from ..readers import limits
+from ..readers.boxes import DAMAGE, read_state
+from ..readers.limits import ANSWER, LimitError, check_groups, check_world_size
+from .ask import Reply
+from .view import SCHEMA, View
 
 #: srun may put its label in front, and its own messages between.
 _LOOK = re.compile(rb'\{"schema": \d+, "jobs": \[\{"stacks_only": .*')
@@ -57,8 +57,8 @@ class SeenJob:
 
 
 def look_from_outside(pid: int) -> list[SeenJob]:
-    from .process_states import look_at
-    from .processes import Processes
+    from ..readers.process_states import look_at
+    from ..readers.processes import Processes
 
     jobs = []
     for job in Processes().jobs_of(pid):
