@@ -3,9 +3,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safedist._findings.model.diff import diff
-from safedist._findings.model.manifest import Entry, Manifest
-from safedist._findings.model.structure import mismatch_report
+from safedist._findings.model.manifest import Entry, Manifest, diff
+from safedist._findings.model.mismatch import mismatch_report
 
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 entries = st.builds(

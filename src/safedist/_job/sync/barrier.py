@@ -1,23 +1,34 @@
-"""barrier and on_any_rank, and small values that are passed through a group."""
+"""barrier and on_any_rank, small values that pass through a group, and waits on torch's store."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
+import math
+import os
+import time
+import weakref
+from collections import Counter
 from datetime import timedelta
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 
-from ..._base.durations import parse_duration
-from ..._base.errors import ConfigError
+from ..._base.durations import format_duration, parse_duration
+from ..._base.errors import ConfigError, SafedistError
 from ..._base.log import log
-from ..._base.store import StoreLostError
+from ..._base.ranks import pack_ranks
+from ..._base.settings import read_settings
+from ..._base.store import StoreClient, StoreLostError, interval_for
+from ..._base.timing import CLOCK, margin_for
 from ..._core.snapshot import TIMED_BARRIER
-from ..._system.torch import cuda, groups, stand_ins
+from ..._record.calls.groups import Group
+from ..._system.torch import cuda, groups, stand_ins, stores
 from .. import sessions
-from .store_wait import own_group, store_of
+
+_stores: weakref.WeakKeyDictionary[Any, GroupStore] = weakref.WeakKeyDictionary()
 
 
 def barrier(
@@ -68,13 +79,13 @@ def barrier_as_torch(
     # Of a group that the script has built itself, torch knows no backend.
     backends = groups.backends_of(target) if groups.is_registered(target) else set()
     if device_ids is None and backends == {"nccl"}:
-        gpu = gpu_of(target)
+        gpu = _gpu_of(target)
         device_ids = None if gpu is None else [gpu]
     devices = None if device_ids is None or backends == {"gloo"} else list(device_ids)
     return original(target, async_op, devices, *args, **kwargs)
 
 
-def gpu_of(nccl_group: Any) -> int | None:
+def _gpu_of(nccl_group: Any) -> int | None:
     running = sessions.current()
     return running.gpu_for_barrier(nccl_group) if running else cuda.chosen_gpu()
 
@@ -114,5 +125,96 @@ def broadcast_json(value: object, source: int, group: Any) -> Any:
 def _device_of(group: Any) -> Any:
     backends = groups.backends_of(group)
     if backends == {"nccl"}:
-        return torch.device("cuda", gpu_of(group))  # type: ignore[arg-type]
+        return torch.device("cuda", _gpu_of(group))  # type: ignore[arg-type]
     return torch.device("cpu") if backends & {"gloo", "mpi"} else groups.first_device(group)
+
+
+def own_group(group: Any) -> Any:
+    """`group` or the world; None if there is no process group, or this rank is outside it."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    target = groups.world() if group is None else group
+    is_outside = target is dist.GroupMember.NON_GROUP_MEMBER or isinstance(target, int)
+    return None if is_outside else target
+
+
+def store_of(process_group: Any) -> GroupStore:
+    if process_group not in _stores:
+        _stores[process_group] = GroupStore(process_group)
+    return _stores[process_group]
+
+
+class GroupStore:
+    """Owns the keys of one group's waits, on the script's thread. It works unwatched too.
+
+    Unlike a collective, a wait on the store can have any timeout on any torch.
+    """
+
+    def __init__(self, process_group: Any) -> None:
+        self._process_group = weakref.ref(process_group)
+        self.members = groups.members_of(process_group) or list(range(dist.get_world_size()))
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        group = self._watched()
+        name = f"{groups.name_of(process_group)}/{pack_ranks(self.members)[:60]}"
+        name = group.name if group else name
+        self._prefix = f"safedist/meetings/{restarts}/{name}/"
+        self._held: Counter[str] = Counter()
+
+    def job_timeout(self) -> float:
+        group = self._watched()
+        if group and (timeout := group.timeout_now()):
+            return timeout
+        return groups.timeout_in_force(self._process_group()) or read_settings(os.environ).timeout
+
+    def next_key(self, purpose: str) -> tuple[str, str]:
+        """The keys of this meeting, and of the one before it."""
+        self._held[purpose] += 1
+        return f"{purpose}/{self._held[purpose]}", f"{purpose}/{self._held[purpose] - 1}"
+
+    def client(self) -> StoreClient:
+        # Made anew each time: a kept client would keep the store of a destroyed group alive.
+        store = groups.default_store()
+        return StoreClient(store, self._prefix, stores.grows_with_each_call(store))
+
+    def meet(self, op: str, timeout: float, stays: bool = True) -> bool:
+        """Wait for every member, unless this one does not stay. True for the last to come."""
+        client, (key, previous) = self.client(), self.next_key(op)
+        with self.waiting(op, timeout) as wait_until:
+            is_last = client.add(key) == len(self.members)
+            if is_last:
+                client.discard(previous)
+            elif stays:
+                wait_until(lambda: client.read_counter(key) >= len(self.members))
+        return is_last
+
+    @contextlib.contextmanager
+    def waiting(
+        self, op: str, timeout: float, peer: int | None = None
+    ) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+        """Record a wait for the members, or for `peer` alone. Yields a function that polls."""
+        running, group, began = sessions.watching(), self._watched(), time.monotonic()
+        # The watchdog keeps the deadline. This one is for when it may not end the job.
+        limit = timeout + (margin_for(timeout) if group else 0)
+
+        def wait_until(condition: Callable[[], Any]) -> Any:
+            def check() -> Any:
+                result = condition()
+                is_released = running is not None and running.lifecycle.is_released()
+                if not result and (is_released or time.monotonic() - began > limit):
+                    reason = f"{op} was not through in {format_duration(timeout)}"
+                    if running:
+                        running.lifecycle.give_up(reason)
+                    raise SafedistError(reason)
+                return result
+
+            return CLOCK.wait_until(check, math.inf, interval_for(len(self.members)))
+
+        if running and group:
+            with running.recorder.waiting_for_members(group, op, timeout=timeout, peer=peer):
+                yield wait_until
+        else:
+            yield wait_until
+
+    def _watched(self) -> Group | None:
+        running = sessions.watching()
+        return running.recorder.groups.group_of(self._process_group()) if running else None

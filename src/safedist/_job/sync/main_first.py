@@ -22,8 +22,7 @@ from ..._findings.judge import report_crash
 from ..._system.launchers import detect
 from ..._system.python import stacks
 from .. import sessions
-from .barrier import barrier
-from .store_wait import GroupStore, own_group, store_of
+from .barrier import GroupStore, barrier, own_group, store_of
 
 _thread = threading.local()
 

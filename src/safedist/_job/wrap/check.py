@@ -1,10 +1,15 @@
-"""The check before DDP is built: comparing the model across ranks, over the store."""
+"""The check before DDP is built: comparing the model across ranks, over the store.
+
+It touches none of the model's values.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import zlib
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, Callable, Mapping, NoReturn, Sequence, TypeVar
 
 import torch
@@ -17,8 +22,8 @@ from ..._base.frames import frame_line
 from ..._base.log import log
 from ..._base.store import StoreClient
 from ..._base.timing import margin_for
-from ..._findings.model.manifest import Manifest
-from ..._findings.model.structure import mismatch_report
+from ..._findings.model.manifest import Entry, Manifest
+from ..._findings.model.mismatch import mismatch_report
 from ..._findings.report import Report
 from ..._record.calls.groups import Group
 from ..._record.calls.recorder import Recorder
@@ -27,10 +32,11 @@ from ..._system.python import stacks
 from ..._system.torch import ddp
 from ..sinks.publisher import Publisher
 from ..watchdog.reporter import Reporter
-from .manifest import build_manifest, digest_strides, even_out_size_1_strides
 
 #: How long a rank that has reported a mismatch waits for the others to do so.
 _SPREAD_PATIENCE = 3.0
+_DTYPES: dict[torch.dtype, str] = {}
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.parameter.UninitializedBuffer)
 
 _Result = TypeVar("_Result")
 
@@ -123,33 +129,26 @@ class _OutOfTimeError(SafedistError):
     """Raised on the store's thread. It fails the rank only if the script still waits for that."""
 
 
+@dataclass(frozen=True)
 class ModelCheck:
     """One check on one group. It holds the script's thread, and calls the store on another."""
 
-    def __init__(
-        self,
-        group: Group,
-        *,
-        recorder: Recorder,
-        observer: Observer,
-        client: StoreClient,
-        reporter: Reporter,
-        publisher: Publisher,
-        job_timeout: float,
-        is_released: Callable[[], bool],
-        give_up: Callable[[str], NoReturn],
-    ) -> None:
-        self._group, self._recorder, self._observer = group, recorder, observer
-        self._client, self._reporter, self._publisher = client, reporter, publisher
-        self._job_timeout, self._give_up = job_timeout, give_up
-        self._is_released = is_released
+    group: Group
+    recorder: Recorder
+    observer: Observer
+    client: StoreClient
+    reporter: Reporter
+    publisher: Publisher
+    job_timeout: float
+    is_released: Callable[[], bool]
+    give_up: Callable[[str], NoReturn]
 
     def run(self, module: torch.nn.Module, arguments: Mapping[str, Any], verify: str) -> bool:
         """Returns whether the models are known to match."""
-        group, rank = self._group, self._recorder.rank
-        with self._recorder.waiting_for_members(group, "wrap_ddp") as number:
+        group, rank = self.group, self.recorder.rank
+        with self.recorder.waiting_for_members(group, "wrap_ddp") as number:
             key = f"model/{group.name}/{number}"
-            comparison = Comparison(self._client, key, group.members, rank, self._enforce_timeout)
+            comparison = Comparison(self.client, key, group.members, rank, self._enforce_timeout)
             try:
                 if verify == "off":
                     self._unless_store_hangs(comparison.abstain)
@@ -158,11 +157,11 @@ class ModelCheck:
             except SafedistError:
                 raise
             except Exception as error:
-                if not self._reporter.has_failed:
+                if not self.reporter.has_failed:
                     log.trouble("compare the model across ranks", error)
                 return False
         if report is not None and verify == "warn":
-            self._publisher.say_once(key, "model-mismatch", str(report), culprits=report.culprits)
+            self.publisher.say_once(key, "model-mismatch", str(report), culprits=report.culprits)
         elif report is not None:
             self._refuse(report, key, comparison)
         return report is None
@@ -171,40 +170,87 @@ class ModelCheck:
         self, comparison: Comparison, module: torch.nn.Module, arguments: Mapping[str, Any]
     ) -> Report | None:
         try:
-            manifest, with_size_1 = build_manifest(module, arguments)
+            manifest, with_size_1 = _build_manifest(module, arguments)
         except Exception:
             self._unless_store_hangs(comparison.abstain)
             raise
-        line, strides = "".join(map(frame_line, stacks.here()[:1])), digest_strides(with_size_1)
+        line = "".join(map(frame_line, stacks.here()[:1]))
+        strides = f"{zlib.crc32(repr([p.stride() for p in with_size_1]).encode()):08x}"
         report = self._unless_store_hangs(
             lambda: comparison.run(manifest, strides, line, self._own_state)
         )
         if not comparison.strides_agree and ddp.syncs_in_constructor(arguments):
-            even_out_size_1_strides(with_size_1)
+            _even_out_size_1_strides(with_size_1)
         return report
 
     def _refuse(self, report: Report, key: str, comparison: Comparison) -> NoReturn:
         with log.guard("report a model mismatch"):
-            published = self._reporter.publish(report, occasion=key)
+            published = self.reporter.publish(report, occasion=key)
             report = published if published.kind == report.kind else report
             self._unless_store_hangs(comparison.await_others)
         raise ModelMismatchError(str(report))
 
     def _own_state(self) -> dict[str, Any]:
-        return self._observer.snapshot().to_dict()
+        return self.observer.snapshot().to_dict()
 
     def _enforce_timeout(self, waited: float) -> None:
         """Raise when the watchdog says so, or when torch would: no backend times this wait."""
-        timeout = self._group.timeout or self._job_timeout
-        if self._is_released() or waited > timeout + margin_for(timeout):
+        timeout = self.group.timeout or self.job_timeout
+        if self.is_released() or waited > timeout + margin_for(timeout):
             raise _OutOfTimeError(f"not every rank reached wrap_ddp in {format_duration(timeout)}")
 
     def _unless_store_hangs(self, calls: Callable[[], _Result]) -> _Result:
         """Run `calls` on another thread: DDP needs no store, so the script must not hang in one."""
-        patience = min(max(self._job_timeout / 3, 3.0), 30.0)
-        is_hung = functools.partial(self._client.hangs, patience)
+        patience = min(max(self.job_timeout / 3, 3.0), 30.0)
+        is_hung = functools.partial(self.client.hangs, patience)
         try:
             return call_with_deadline("store", calls, math.inf, is_hung)
         except _OutOfTimeError as error:
             reason = str(error)
-        self._give_up(reason)
+        self.give_up(reason)
+
+
+def _build_manifest(
+    module: torch.nn.Module, arguments: Mapping[str, Any]
+) -> tuple[Manifest, list[torch.Tensor]]:
+    """Leaves out whatever DDP, with these arguments, never sends between ranks.
+
+    Also returns the trained parameters that have a dimension of size 1, whose stride is arbitrary.
+    """
+    parameters, buffers = ddp.shared_tensors(module)
+    with_frozen = ddp.syncs_in_constructor(arguments)
+    parameters = [pair for pair in parameters if with_frozen or pair[1].requires_grad]
+    entries = [_entry(n, "parameter" if p.requires_grad else "frozen", p) for n, p in parameters]
+    with_size_1: list[torch.Tensor] = [
+        tensor
+        for entry, (_, tensor) in zip(entries, parameters)
+        if 1 in entry.shape and entry.role == "parameter"
+        if type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided
+    ]
+    if ddp.syncs_buffers(arguments):
+        entries += [_entry(name, "buffer", buffer) for name, buffer in buffers]
+    return Manifest(entries, ddp.shared_arguments(arguments, bool(buffers))), with_size_1
+
+
+def _entry(name: str, role: str, tensor: torch.Tensor) -> Entry:
+    if type(tensor) is not torch.nn.Parameter and isinstance(tensor, _LAZY):
+        return Entry(name, role, "uninitialized", ())
+    dtype = _DTYPES.get(tensor.dtype) or _DTYPES.setdefault(tensor.dtype, str(tensor.dtype)[6:])
+    shape = tuple(tensor.shape)
+    # Gradients are reduced in memory order. Other tensors are broadcast element by element.
+    if role != "parameter" or tensor.layout != torch.strided or tensor.is_contiguous():
+        return Entry(name, role, dtype, shape)
+    stride = tuple(0 if size == 1 else step for size, step in zip(shape, tensor.stride()))
+    return Entry(name, role, dtype, shape, stride)
+
+
+def _even_out_size_1_strides(parameters: Sequence[torch.Tensor]) -> None:
+    """Give dimensions of size 1 their usual stride.
+
+    DDP's constructor refuses ranks that differ in those strides, though no element lies elsewhere.
+    """
+    for parameter in parameters:
+        usual = torch.empty(parameter.shape, device="meta").stride()
+        steps = zip(parameter.shape, parameter.stride(), usual)
+        stride = [default if size == 1 else step for size, step, default in steps]
+        parameter.data = parameter.data.as_strided(parameter.shape, stride)

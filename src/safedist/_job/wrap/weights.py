@@ -13,12 +13,11 @@ import torch
 
 from ..._base.errors import ConfigError, ModelMismatchError, attach_report
 from ..._base.frames import frame_line
-from ..._findings.model.weights import MOST_VARIANTS, drift_report
+from ..._findings.model.mismatch import MOST_VARIANTS, drift_report
 from ..._system.python import stacks
 from ..._system.torch import ddp
 from .. import sessions
-from ..sync.barrier import broadcast_json, gather_numbers
-from ..sync.store_wait import own_group, store_of
+from ..sync.barrier import broadcast_json, gather_numbers, own_group, store_of
 
 #: The most elements that are copied from a GPU at once.
 _CHUNK = 1 << 24

@@ -1,4 +1,4 @@
-"""The report on models whose tensors, or whose arguments to DDP, differ between ranks."""
+"""The reports on models that differ between ranks: in tensors, in DDP's arguments or in values."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from ..._base.ranks import minority, name_ranks
 from ..._base.text import table
 from .. import kinds
 from ..report import Report
-from .diff import Change, diff
-from .manifest import Entry, Manifest
+from .manifest import Change, Entry, Manifest, diff
 
+#: The most sets of ranks whose weights a report compares.
+MOST_VARIANTS = 8
 _ROWS_SHOWN = 10
 _VARIANTS_SHOWN = 3
 #: For each kind of difference. Where models differ in several ways, the first kind counts.
@@ -59,7 +60,6 @@ def mismatch_report(variants: Sequence[tuple[Sequence[int], Manifest]], line: st
             shown.append("")
     if len(others) > _VARIANTS_SHOWN:
         shown += [f"... and {len(others) - _VARIANTS_SHOWN} more variants", ""]
-    was_cut = shown != details
     if len(culprits) < sum(len(ranks) for ranks, _ in ordered):
         summary = (
             f"the model on {name_ranks(culprits)} differs from the one on {name_ranks(majority)}"
@@ -69,14 +69,8 @@ def mismatch_report(variants: Sequence[tuple[Sequence[int], Manifest]], line: st
     # Other arguments can hide the buffers, so they explain tensors that seem to be missing.
     difference = next(name for name in ("arguments", *_ADVICE) if name in found)
     evidence = [line, "", *shown[:-1]] if line else shown[:-1]
-    return Report(
-        kinds.MODEL_MISMATCH,
-        culprits,
-        summary,
-        _ADVICE[difference],
-        evidence,
-        details if was_cut else [],
-    )
+    details = [] if details == shown else details
+    return Report(kinds.MODEL_MISMATCH, culprits, summary, _ADVICE[difference], evidence, details)
 
 
 def _difference_in(change: Change) -> str:
@@ -133,3 +127,65 @@ def _describe(entry: Entry | None, other: Entry | None) -> str:
     if other is not None and entry.stride != other.stride:
         text += f" stride {list(entry.stride)}" if entry.stride else " stride contiguous"
     return f"{text} buffer" if entry.role == "buffer" else text
+
+
+def drift_report(
+    sides: Sequence[Sequence[int]],
+    digests: Sequence[Mapping[str, str]],
+    bypassing: Sequence[int],
+    has_ddp: bool,
+    line: str,
+) -> Report:
+    """`sides` are the sets of ranks with equal weights, largest first.
+
+    The first few sides have `digests`, by parameter. On the `bypassing` ranks, DDP's forward has
+    not run since the weights last agreed.
+    """
+    names = list(dict.fromkeys(name for variant in digests for name in variant))
+    rows = []
+    for name in names:
+        by_value: dict[str | None, list[int]] = {}
+        for ranks, variant in zip(sides, digests):
+            by_value.setdefault(variant.get(name), []).extend(ranks)
+        if len(by_value) > 1:
+            absent = f", absent on {name_ranks(by_value[None])}" if None in by_value else ""
+            rows.append((name, f"differs on {name_ranks(minority(by_value.values()))}{absent}"))
+    evidence = [line, ""] if line else []
+    evidence += table(rows[:_ROWS_SHOWN])
+    if len(rows) > _ROWS_SHOWN:
+        evidence.append(f"... and {len(rows) - _ROWS_SHOWN} more")
+    if len(sides) > len(digests):
+        rest = [rank for ranks in sides[len(digests) :] for rank in ranks]
+        evidence.append(f"{name_ranks(rest, 'has', 'have')} other values again")
+    culprits, count = minority(sides), f"{len(rows)} of {len(names)} parameters"
+    if len(culprits) < sum(map(len, sides)):
+        summary = (
+            f"the weights on {name_ranks(culprits)} differ from those on {name_ranks(sides[0])}, "
+            f"in {count}"
+        )
+    else:
+        summary = f"the weights of {name_ranks(culprits)} differ from each other, in {count}"
+    details = table(rows) if len(rows) > _ROWS_SHOWN else []
+    advice = _advice_on_drift(bypassing, has_ddp)
+    return Report(kinds.MODEL_MISMATCH, culprits, summary, advice, evidence, details)
+
+
+def _advice_on_drift(bypassing: Sequence[int], has_ddp: bool) -> str:
+    if bypassing:
+        return (
+            f"DDP's forward has not run on {name_ranks(bypassing)} since the weights last agreed, "
+            "so the loss probably came from model.module and no gradient was averaged. Call "
+            "model(...) to train, and outside no_sync() before each optimizer step. If nothing "
+            "was trained, look for a checkpoint that only some ranks load after wrapping."
+        )
+    if has_ddp:
+        return (
+            "DDP averages gradients and never copies weights again. Look for a change that only "
+            "some ranks make: a checkpoint loaded after wrapping, a skipped optimizer step, "
+            "another learning rate, or a parameter that is used outside the forward pass."
+        )
+    return (
+        "If a DDP model wraps this one, pass the DDP model, and safedist may find the cause. "
+        "Without DDP nothing keeps the weights equal: "
+        "use one seed or one checkpoint on every rank."
+    )
