@@ -29,7 +29,7 @@ class Log:
 
     def configure(self, log_format: str, **context: object) -> None:
         as_json = [
-            _add_level,
+            structlog.stdlib.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.JSONRenderer(),
         ]
@@ -95,11 +95,6 @@ def has_stderr() -> bool:
         return sys.__stderr__ is not None and os.get_inheritable(2)
     except OSError:
         return False
-
-
-def _add_level(_: object, level: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    event["level"] = level
-    return event
 
 
 def _for_console(_: object, level: str, event: MutableMapping[str, Any]) -> str:

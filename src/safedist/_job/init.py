@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import os
 from datetime import timedelta
@@ -22,7 +21,7 @@ from .._system.torch import cuda, flight_recorder, groups, stand_ins, stores
 from . import sessions
 from .job import Job, timeouts_for
 from .session import Session
-from .start.backend import Backend, choose_backend, is_known
+from .start.backend import WITHOUT_STORE, Backend, choose_backend, is_known
 from .start.connect import Connector, job_prefix
 from .start.join import Joiner
 from .start.membership import check_in, local_rank_of, log_start, membership_of
@@ -69,9 +68,7 @@ def init(
     }
     settings = read_settings(os.environ, timeout, stall_timeout)
     with stand_ins.bypassed():
-        job = _init(
-            False, settings, backend, init_method, world_size, rank, store, device_id, options
-        )
+        job = _init(settings, options, backend, init_method, world_size, rank, store, device_id)
     if probe:
         _probe(job)
     return job
@@ -103,7 +100,8 @@ def init_as_torch(original: Callable[..., Any], args: Any, kwargs: Any) -> None:
                 os.environ, stand_ins.timeout or timeout, stand_ins.stall_timeout
             )
             names = ("init_method", "world_size", "rank", "store", "device_id")
-            _init(True, settings, backend, *(given.pop(n, None) for n in names), options=given)  # type: ignore[misc]
+            own = {name: given.pop(name, None) for name in names}
+            _init(settings, given, backend, **own, as_torch=True)
 
 
 def _torch_refuses(backend: object, given: dict[str, Any]) -> bool:
@@ -117,16 +115,17 @@ def _torch_refuses(backend: object, given: dict[str, Any]) -> bool:
 
 
 def _init(
-    as_torch: bool,
     settings: Settings,
+    options: dict[str, Any],
     backend: object,
     init_method: object,
     world_size: object,
     rank: object,
     store: Any,
     device_id: object,
-    options: dict[str, Any],
+    as_torch: bool = False,
 ) -> Job:
+    """`options` are the arguments that only pass through to torch."""
     disabled = is_disabled(os.environ)
     if not dist.is_available():
         raise ConfigError(f"torch {torch.__version__} was built without torch.distributed.")
@@ -138,24 +137,22 @@ def _init(
         )
     if store is not None and not stores.is_store(store):
         raise ConfigError(f"store={store!r} is not accepted. Pass a torch.distributed.Store.")
-    chosen = choose_backend(backend, device_id)
-    # Without a backend, some releases give the script both gloo and NCCL.
-    chosen = dataclasses.replace(
-        chosen, is_left_to_torch=as_torch and backend is None, follows_torchs_gpu=as_torch
-    )
-    options = _for_torch(**options)
-    if chosen.needs_no_store:
+    chosen = choose_backend(backend, device_id, as_torch)
+    options = _for_torch(options)
+    if chosen.name in WITHOUT_STORE:
         if not disabled:
             log.warn_once("backend", f"backend {chosen.name!r} has no store, so it is not watched")
-        given = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
-        return _init_unwatched(chosen, settings.timeout, None, {**options, **given})
+        options.update(init_method=init_method, world_size=world_size, rank=rank, store=store)
+        return _init_unwatched(chosen, settings.timeout, 0, options)
     placement = detect(os.environ, settings.detect_scheduler)
     schemes = stores.rendezvous_schemes()
     plan = make_plan(
         os.environ, placement, init_method, world_size, rank, store is not None, schemes
     )
     if disabled:
-        return _init_unwatched(chosen, settings.timeout, plan, {**options, "store": store})
+        options.update(_store_arguments(plan, store), world_size=plan.world_size, rank=plan.rank)
+        local_rank = plan.rank if plan.local_rank is None else plan.local_rank
+        return _init_unwatched(chosen, settings.timeout, local_rank, options)
     log.configure(settings.log_format, rank=plan.rank)
     return _init_watched(chosen, plan, settings, store, options)
 
@@ -165,7 +162,7 @@ def _init_watched(
 ) -> Job:
     margin = margin_for(settings.timeout)
     nccl = backend.nccl_plan()
-    timeouts = timeouts_for(settings.timeout, margin, backend.uses_gpu and nccl.enforced)
+    timeouts = timeouts_for(settings.timeout, margin, nccl.enforced)
     previous = sessions.current()
     connector = Connector(plan, store, timeouts.store, previous.connection if previous else None)
     if previous is not None:
@@ -208,22 +205,13 @@ def _init_watched(
         # After torch's init, whose own excepthook would otherwise hold back the traceback.
         started.exit_hooks.patch()
     if job.rank == 0:
-        log_start(job, plan, settings, nccl.note if backend.uses_gpu else "")
+        log_start(job, plan, settings, nccl.note)
     return job
 
 
 def _init_unwatched(
-    backend: Backend, timeout: float, plan: Plan | None, options: dict[str, Any]
+    backend: Backend, timeout: float, local_rank: int, options: dict[str, Any]
 ) -> Job:
-    local_rank = 0
-    if plan is not None:
-        local_rank = plan.rank if plan.local_rank is None else plan.local_rank
-        options = {
-            **options,
-            "rank": plan.rank,
-            "world_size": plan.world_size,
-            **_store_arguments(plan),
-        }
     device_type, gpu = backend.take_device(local_rank, crowded=False)
     timeouts = timeouts_for(timeout, 0, nccl_enforces=False)
     dist.init_process_group(
@@ -234,10 +222,10 @@ def _init_unwatched(
     )
 
 
-def _store_arguments(plan: Plan) -> dict[str, Any]:
+def _store_arguments(plan: Plan, given_store: Any) -> dict[str, Any]:
     store = plan.store_address
     if store.kind == "store":
-        return {}
+        return {"store": given_store}
     if store.kind == "memory":
         return {"store": stores.memory_store()}
     if store.kind == "tcp":
@@ -245,7 +233,7 @@ def _store_arguments(plan: Plan) -> dict[str, Any]:
     return {"init_method": f"file://{store.address}" if store.kind == "file" else store.address}
 
 
-def _for_torch(**arguments: Any) -> dict[str, Any]:
+def _for_torch(arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments that pass through. Those that this torch lacks must be at their defaults."""
     known = groups.init_parameters()
     optional = ("_ranks", "enable_reconfigure")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._base.durations import format_duration, parse_duration
 from ..._base.log import log
-from ..._base.settings import Settings, is_disabled, read_settings
+from ..._base.settings import is_disabled, read_settings
 from ..._base.store import StoreClient
 from ..._base.timing import margin_for
 from ..._record.calls.registry import GroupRegistry, unique_name
@@ -20,7 +20,7 @@ from ..._system.torch import cuda, groups, stand_ins, stores
 from .. import sessions
 from ..job import Job, timeouts_for
 from ..session import Session
-from ..start.backend import device_type_for
+from ..start.backend import WITHOUT_STORE, device_type_for
 from ..start.connect import Connector
 from ..start.join import Joiner
 from ..start.membership import check_in, local_rank_of, log_start, membership_of
@@ -57,17 +57,17 @@ def attach(
             log.warn_once("attach", "the job is watched already, and keeps its timeout")
         return running.job
     backend = str(dist.get_backend())
-    if backend in ("mpi", "fake"):
+    if backend in WITHOUT_STORE:
         log.warn_once("backend", f"backend {backend!r} has no store, so it is not watched")
         return None
-    store = groups.default_store()
-    in_force = groups.timeout_in_force(groups.world()) or store.timeout.total_seconds()
-    settings = read_settings(os.environ, seconds or in_force, stand_ins.stall_timeout)
-    return _watch_existing_group(settings, in_force, store)
+    return _watch_existing_group(backend, seconds)
 
 
-def _watch_existing_group(settings: Settings, in_force: float, store: Any) -> Job:
-    world, margin = groups.world(), margin_for(settings.timeout)
+def _watch_existing_group(backend: str, timeout: float | None) -> Job:
+    world, store = groups.world(), groups.default_store()
+    in_force = groups.timeout_in_force(world) or store.timeout.total_seconds()
+    settings = read_settings(os.environ, timeout or in_force, stand_ins.stall_timeout)
+    margin = margin_for(settings.timeout)
     uses_gpu = "nccl" in groups.backends_of(world) and cuda.gpu_count() > 0
     placement = detect(os.environ, settings.detect_scheduler)
     size, rank = dist.get_world_size(), dist.get_rank()
@@ -100,7 +100,6 @@ def _watch_existing_group(settings: Settings, in_force: float, store: Any) -> Jo
     # The group works, so the checks of the host could only refuse a job wrongly.
     me = check_in(plan, settings.host, on_first_gpu=False, setup=None)
     connection, answer = Joiner(plan, me, connector, settings).join()
-    backend = str(dist.get_backend())
     device_type = "cuda" if uses_gpu else device_type_for(backend)
     job = Job(rank, size, local_rank_of(plan, answer), backend, timeouts, device_type)
     member = membership_of(plan, settings, answer, connection.serves, agent_hosts=False)

@@ -15,6 +15,9 @@ from ..._system.torch import cuda, groups
 from ..._system.torch.groups import backend_names
 from ..._system.torch_text.variables import find_nccl_variable
 
+#: The backends whose ranks meet without a store, and so cannot be watched.
+WITHOUT_STORE = ("mpi", "fake")
+
 
 @dataclass(frozen=True)
 class NcclPlan:
@@ -49,10 +52,6 @@ class Backend:
         given = getattr(self.device_id, "index", self.device_id)
         return given if isinstance(given, int) else None
 
-    @property
-    def needs_no_store(self) -> bool:
-        return self.name in ("mpi", "fake")
-
     def nccl_plan(self) -> NcclPlan:
         if not self.uses_gpu:
             return NcclPlan({}, False, "")
@@ -69,11 +68,16 @@ class Backend:
         return self.uses_gpu and self._gpu(local_rank or 0, crowded=False) == 0
 
     def take_device(self, local_rank: int, crowded: bool) -> tuple[str, int | None]:
-        """The kind of device that the backend is for, and for NCCL this rank's GPU."""
-        if "nccl" in self.names:
-            gpu = self._take_gpu(local_rank, crowded)
-            return "cpu" if gpu is None else "cuda", gpu
-        kind = device_type_for(self.name)
+        """Make this rank's device the current one. Never binds one for gloo.
+
+        Returns the kind of device that the backend is for, and for NCCL this rank's GPU.
+        """
+        if self.uses_gpu:
+            gpu = self._gpu(local_rank, crowded)
+            if cuda.chosen_gpu() != gpu:
+                torch.cuda.set_device(gpu)
+            return "cuda", gpu
+        kind = "cpu" if "nccl" in self.names else device_type_for(self.name)
         if kind != "cpu":
             devices = getattr(torch, kind)
             current = devices.current_device() if devices.is_initialized() else None
@@ -89,26 +93,20 @@ class Backend:
             return {"device_id": torch.device("cuda", gpu)}
         return {"device_id": self.device_id}
 
-    def _take_gpu(self, local_rank: int, crowded: bool) -> int | None:
-        """Make this rank's GPU the current device. Never binds one for gloo."""
-        if not self.uses_gpu:
-            return None
-        gpu = self._gpu(local_rank, crowded)
-        if cuda.chosen_gpu() != gpu:
-            torch.cuda.set_device(gpu)
-        return gpu
-
     def _gpu(self, local_rank: int, crowded: bool) -> int:
         if self.given_gpu is not None:
             return self.given_gpu
         return pick_gpu(local_rank, cuda.gpu_count(), cuda.chosen_gpu(), crowded)
 
 
-def choose_backend(backend: object, device_id: object) -> Backend:
+def choose_backend(backend: object, device_id: object, as_torch: bool = False) -> Backend:
+    """With `as_torch`, the script has called torch's function, and not safedist's."""
     if not isinstance(device_id, (torch.device, int, type(None))) or isinstance(device_id, bool):
         raise ConfigError(
             f"device_id={device_id!r} is not accepted. Pass a torch.device or a number."
         )
+    # Without a backend, some releases give the script both gloo and NCCL.
+    is_left_to_torch = as_torch and backend is None
     if backend is None:
         kind = getattr(device_id, "type", "cuda")
         backend = groups.default_backend(kind) if kind != "cuda" or _can_use_nccl() else "gloo"
@@ -116,11 +114,10 @@ def choose_backend(backend: object, device_id: object) -> Backend:
         known = ", ".join(groups.known_backends())
         raise ConfigError(f"backend={backend!r} is not accepted. Use one of: {known}.")
     names = backend_names(backend)
-    uses_gpu = "nccl" in names and _can_use_nccl()
+    uses_gpu, lack = "nccl" in names and _can_use_nccl(), ""
     if names == {"nccl"} and not uses_gpu:
         lack = "this process sees no GPU" if cuda.has_nccl() else "this torch was built without it"
-        return Backend(backend.lower(), False, device_id, lack)
-    return Backend(backend.lower(), uses_gpu, device_id)
+    return Backend(backend.lower(), uses_gpu, device_id, lack, is_left_to_torch, as_torch)
 
 
 def plan_nccl(environ: Mapping[str, str], enforced_by_default: bool) -> NcclPlan:

@@ -125,10 +125,11 @@ class Joiner:
         return str(unresolved_master(master.address, master.source))
 
     def _attend(self) -> None:
+        call = self._roll_call
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type((UnreachableError, StoreLostError)),
             wait=tenacity.wait_exponential(multiplier=0.01, max=0.5),
-            stop=self._is_time_up,
+            stop=lambda _: call.is_abandoned or call.waited >= self._settings.timeout,
             reraise=True,
         )
         try:
@@ -141,9 +142,6 @@ class Joiner:
     def _client_for(self, token: str) -> StoreClient:
         assert self._connection is not None
         return self._connector.for_attempt(self._connection, token).client
-
-    def _is_time_up(self, retry_state: tenacity.RetryCallState) -> bool:
-        return self._roll_call.is_abandoned or self._roll_call.waited >= self._settings.timeout
 
     def _try_once(self) -> None:
         try:

@@ -131,10 +131,11 @@ class RollCall:
                 attendance, called_again_at = None, self.waited
                 continue
             if report is None and attendance.has_certain_problem():
-                report = refusal(_problems(attendance), self._me.line)
+                report = refusal(attendance.problems(), self._me.line)
             if self._is_time_to_answer(attendance, has_failed=report is not None):
                 return self._answer(client, attendance, report)
-            self.obstacle = roll_call.not_checked_in(attendance.missing_ranks())
+            missing = set(range(self._me.world_size)) - {c.rank for c in attendance.current}
+            self.obstacle = roll_call.not_checked_in(missing)
             attendance.announce(self.obstacle)
             self._clock.sleep(pause_after(attendance.age) / 4)
         return None
@@ -149,14 +150,14 @@ class RollCall:
     def _answer(
         self, client: StoreClient, attendance: _Attendance, report: Report | None
     ) -> RollCallResult:
-        me, token, problems = self._me, secrets.token_hex(6), _problems(attendance)
+        me, token, problems = self._me, secrets.token_hex(6), attendance.problems()
         if report is None and not attendance.is_complete():
             report = roll_call.incomplete(attendance.current, me.world_size, self.waited)
         report = report or refusal(problems, me.line)
         if report is not None and not report.warnings:
             report.warnings = [str(p) for p in problems if p.headline != report.summary]
         answer = RollCallResult(
-            tickets=attendance.tickets(),
+            tickets=pack_ranks(attendance.by_ticket),
             outdated=attendance.outdated_tickets(),
             token=token,
             folder=f"{self._job_name(client)}/attempt-{me.restarts}-{token[:4]}",
@@ -170,7 +171,7 @@ class RollCall:
             report=report,
         )
         if report is None:
-            _write_first_keys(self._client_for(token), attendance)
+            _write_first_keys(self._client_for(token), attendance.current)
         client.publish(f"{attendance.epoch}/answer", answer)
         return answer
 
@@ -236,7 +237,7 @@ class _Attendance:
         self._client = client
         self.epoch = client.add("epoch")
         self._opened_at = client.clock.now()
-        self._by_ticket = {0: leader}
+        self.by_ticket = {0: leader}
         self._news: list[str] = []
         #: The check-ins of this attempt, and those of processes left over from an earlier one.
         self.current: list[CheckIn] = [leader]
@@ -248,12 +249,12 @@ class _Attendance:
 
     def collect(self) -> None:
         for ticket in range(1, self._client.read_counter(f"{self.epoch}/tickets") + 1):
-            if ticket in self._by_ticket:
+            if ticket in self.by_ticket:
                 continue
             if fields := self._client.get_if_published(f"{self.epoch}/in/{ticket}"):
-                self._by_ticket[ticket] = decode(CheckIn, fields)
-        self.leftovers = roll_call.outdated(list(self._by_ticket.values()))
-        self.current = [c for c in self._by_ticket.values() if c not in self.leftovers]
+                self.by_ticket[ticket] = decode(CheckIn, fields)
+        self.leftovers = roll_call.outdated(list(self.by_ticket.values()))
+        self.current = [c for c in self.by_ticket.values() if c not in self.leftovers]
 
     def is_superseded(self) -> bool:
         return self._client.read_counter("epoch") != self.epoch
@@ -271,14 +272,8 @@ class _Attendance:
     def is_complete(self) -> bool:
         return len(self.current) >= max(c.world_size for c in self.current)
 
-    def missing_ranks(self) -> set[int]:
-        return set(range(self._by_ticket[0].world_size)) - {c.rank for c in self.current}
-
-    def tickets(self) -> str:
-        return pack_ranks(self._by_ticket)
-
     def outdated_tickets(self) -> str:
-        return pack_ranks(ticket for ticket, c in self._by_ticket.items() if c in self.leftovers)
+        return pack_ranks(ticket for ticket, c in self.by_ticket.items() if c in self.leftovers)
 
     def has_certain_problem(self) -> bool:
         return any(p.certain for c in self.current if c.setup for p in c.setup.problems)
@@ -290,15 +285,10 @@ class _Attendance:
         )
         return any(count > 1 for count in first_gpus.values())
 
-    def hosts_by_key(self) -> dict[str, dict[str, str]]:
-        """Each host's packed ranks. Two hosts can have the same key."""
-        ranks: dict[str, list[int]] = defaultdict(list)
-        for check_in in self.current:
-            ranks[check_in.host].append(check_in.rank)
-        hosts: dict[str, dict[str, str]] = defaultdict(dict)
-        for host, on_host in ranks.items():
-            hosts[_host_key(host)][host] = pack_ranks(on_host)
-        return hosts
+    def problems(self) -> list[Problem]:
+        with log.guard("compare the ranks' settings"):
+            return find_problems(self.current, self.is_crowded())
+        return []
 
 
 class _MissedJob:
@@ -341,15 +331,12 @@ def _unread_answer(client: StoreClient, ticket: _Ticket) -> RollCallResult | Non
     return decode(RollCallResult, posted) if posted else None
 
 
-def _write_first_keys(attempt: StoreClient, attendance: _Attendance) -> None:
+def _write_first_keys(attempt: StoreClient, check_ins: list[CheckIn]) -> None:
     """Post each rank's state and each host's ranks, so that readers know those keys to exist."""
-    for check_in in attendance.current:
-        post_state(attempt, 0, Snapshot(check_in.rank, check_in.host, check_in.pid))
-    for key, hosts in attendance.hosts_by_key().items():
-        attempt.set(key, hosts)
-
-
-def _problems(attendance: _Attendance) -> list[Problem]:
-    with log.guard("compare the ranks' settings"):
-        return find_problems(attendance.current, attendance.is_crowded())
-    return []
+    # Two hosts can have the same key.
+    by_key: dict[str, dict[str, list[int]]] = defaultdict(dict)
+    for c in check_ins:
+        post_state(attempt, 0, Snapshot(c.rank, c.host, c.pid))
+        by_key[_host_key(c.host)].setdefault(c.host, []).append(c.rank)
+    for key, hosts in by_key.items():
+        attempt.set(key, {host: pack_ranks(ranks) for host, ranks in hosts.items()})

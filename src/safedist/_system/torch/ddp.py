@@ -105,13 +105,12 @@ def _trained(wrapper: Any) -> Named:
     return [(name, p) for name, p in shared_tensors(wrapper.module)[0] if p.requires_grad]
 
 
-def ignored_names(module: torch.nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-
-
 def shared_tensors(module: torch.nn.Module) -> tuple[Named, Named]:
-    """The parameters and the buffers that DDP does not ignore, in one walk, by plain names."""
-    ignored, seen = ignored_names(module), set()
+    """The parameters and the buffers that DDP does not ignore, in one walk.
+
+    Their names lack what torch.compile's wrapper adds.
+    """
+    ignored, seen = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ())), set()
     found: tuple[Named, Named] = [], []
     for path, layer in module.named_modules():
         prefix = f"{path}." if path else ""
@@ -119,13 +118,8 @@ def shared_tensors(module: torch.nn.Module) -> tuple[Named, Named]:
             for name, tensor in tensors.items():
                 if tensor is not None and id(tensor) not in seen and prefix + name not in ignored:
                     seen.add(id(tensor))
-                    kept.append((plain_name(prefix + name), tensor))
+                    kept.append(((prefix + name).replace("_orig_mod.", ""), tensor))
     return found
-
-
-def plain_name(name: str) -> str:
-    """A tensor's name without what torch.compile's wrapper adds."""
-    return name.replace("_orig_mod.", "")
 
 
 def syncs_in_constructor(arguments: Mapping[str, Any]) -> bool:
