@@ -74,7 +74,7 @@ def state_of(rank, size, fault):
         600,
         last,
         frames=frames[:3],
-        firm=True,
+        blocks_script=True,
     )
     wait = dataclasses.replace(wait, signature=signatures[-1], span=Count.exactly(last))
     wait.needs = [Need(channel, last) for channel in compared]

@@ -43,7 +43,15 @@ class Script:
         n = len(self._calls) + 1
         self._calls.append(Call(op, WORLD, n, "waiting", 0, position=n, signature=op))
         wait = Wait(
-            f"{op}/{n}", WORLD, op, Evidence.BLOCKED, 0, TIMEOUT, n, firm=True, signature=op
+            f"{op}/{n}",
+            WORLD,
+            op,
+            Evidence.BLOCKED,
+            0,
+            TIMEOUT,
+            n,
+            blocks_script=True,
+            signature=op,
         )
         self._wait = (
             replace(wait, span=Count(n, n), needs=[Need(COLLECTIVES, n)], **facts),

@@ -27,7 +27,7 @@ def rank(number, waits=False, **fields):
         pid=100 + number,
         gpu="2",
         positions={WORLD: position_after(5 + waits, "0-1")},
-        waits=[wait_at(6, "barrier", Evidence.BLOCKED, 61, 60, firm=True)] * waits,
+        waits=[wait_at(6, "barrier", Evidence.BLOCKED, 61, 60, blocks_script=True)] * waits,
         **fields,
     )
 

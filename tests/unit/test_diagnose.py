@@ -62,7 +62,7 @@ def test_on_nccl_a_send_is_never_proof(backend, is_doomed):
         at.issued[channels.of_transfers("send", peer, 0)] = Count.exactly(1)
         at.unlisted_transfers, snapshot.seconds_at_rest = Count.exactly(0), QUIET_FOR
         needs = [Need(channels.of_transfers("recv", snapshot.rank, 0), 1)]
-        send = {"op": "send", "number": 0, "peer": peer, "ordinal": 1, "firm": True}
+        send = {"op": "send", "number": 0, "peer": peer, "ordinal": 1, "blocks_script": True}
         snapshot.waits = [replace(snapshot.waits[0], **send, span=Count(), needs=needs)]
     assert bool(judge_twice(ranks).ending) == is_doomed
 
@@ -97,7 +97,7 @@ def test_a_large_jobs_block_stays_short(shape):
     states = [waiter(rank, ranks=f"0-{ranks - 1}") for rank in range(ranks)]
     for rank, snapshot in enumerate(states):
         at, (wait,) = snapshot.positions[WORLD], snapshot.waits
-        wait.firm, at.unlisted_transfers = True, Count.exactly(0)
+        wait.blocks_script, at.unlisted_transfers = True, Count.exactly(0)
         if shape == "sizes":
             wait.signature = signature_of("all_reduce", "float32", rank + 1)
             at.recent = f"1 1 {wait.signature}"

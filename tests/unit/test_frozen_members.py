@@ -79,7 +79,7 @@ def test_it_is_not_blamed_while_it_may_wait_for_a_member_that_is_out_of_sight(pl
 
 
 def test_it_is_not_missing_from_a_meeting_to_which_it_has_come():
-    facts = {"meeting": "making", "needs": [Need(of_meeting("making"), 1)], "firm": True}
+    facts = {"meeting": "making", "needs": [Need(of_meeting("making"), 1)], "blocks_script": True}
     wait = Wait("wait", WORLD, "new_group", Evidence.BLOCKED, 70, 60, number=1, **facts)
     inside = {"positions": positions(0, calls=0), "waits": [wait], "meetings": {"making": 1}}
     making = CallSite("new_group", WORLD, None, meeting="making"), blackbox.ISSUING, 1, 0

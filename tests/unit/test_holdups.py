@@ -20,7 +20,7 @@ def rank(number, waits=False, host="a", **fields):
         host,
         pid=100 + number,
         positions={WORLD: position_after(5 + waits, "0-2")},
-        waits=[wait_at(6, "barrier", Evidence.BLOCKED, 61, 60, firm=True)] * waits,
+        waits=[wait_at(6, "barrier", Evidence.BLOCKED, 61, 60, blocks_script=True)] * waits,
         **fields,
     )
 

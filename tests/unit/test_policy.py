@@ -11,7 +11,7 @@ from safedist._findings.verdict import Verdict
 from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, OwnState
 from safedist._record.rest import Rest
 
-WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, firm=True)
+WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, blocks_script=True)
 OTHERS_TIMED_OUT = Verdict(overdue=True, ending={"key": "1"})
 THEY_HAVE_GONE = Verdict(has_failed_rank=True, have_waiters_gone=True)
 

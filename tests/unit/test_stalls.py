@@ -20,7 +20,7 @@ def outside(idle=0.0, **facts):
 
 
 def waiting(seconds, evidence=Evidence.BLOCKED, quiet=999):
-    wait = wait_at(5, "all_reduce", evidence, seconds, 1800.0, firm=True)
+    wait = wait_at(5, "all_reduce", evidence, seconds, 1800.0, blocks_script=True)
     at = position_after(5, "0-2", timeout=1800.0)
     return replace(outside(), positions={WORLD: at}, waits=[wait], quiet=quiet)
 

@@ -12,6 +12,7 @@ from .snapshot import DDP_BACKWARD, Snapshot
 _OPEN_END = 1 << 16
 #: It also counted DDP's steps, and not their backward passes.
 _STEPS = "steps"
+_RENAMED = {"firm": "blocks_script", "is_aside": "trainer_continues"}
 
 
 def read_snapshot(data: Any, name: str = "it") -> Snapshot:
@@ -58,4 +59,5 @@ def _wait(wait: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
         needs += [(channels.CALLS, number)] * bool(number)
         if wait["op"] == DDP_BACKWARD:
             needs.append((_STEPS, state["positions"].get(wait["group"], {}).get("steps", 0), False))
+    wait = {_RENAMED.get(name, name): value for name, value in wait.items()}
     return {**wait, "needs": needs, "span": (first, None if is_open else last)}

@@ -248,7 +248,7 @@ class Wait:
     #: For a call that can end without some members, those that the backend is known to need.
     needed: List[int] = field(default_factory=list)
     #: Whether the script can do nothing else until it ends: no polling, no limit, no guess.
-    firm: bool = False
+    blocks_script: bool = False
     #: Whether the backend's own record says that it has not completed.
     is_unfinished: bool = False
     signature: str = ""
@@ -270,7 +270,7 @@ class Wait:
     #: Whether the waiting thread is not the trainer.
     in_background: bool = False
     #: Whether the trainer goes on meanwhile.
-    is_aside: bool = False
+    trainer_continues: bool = False
 
     @property
     def has_expired(self) -> bool:
@@ -294,7 +294,7 @@ class Wait:
     @property
     def cannot_be_dropped(self) -> bool:
         """Whether the rank waits, and the script or the backend shows that the call is open."""
-        return self.evidence != Evidence.ISSUED and (self.firm or self.is_unfinished)
+        return self.evidence != Evidence.ISSUED and (self.blocks_script or self.is_unfinished)
 
 
 @dataclass

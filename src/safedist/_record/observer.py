@@ -106,7 +106,8 @@ class Observer:
         """Whether the script was surely held up by a call, at the latest look."""
         waits = (observed.wait for observed in self._last_waits)
         return any(
-            not wait.is_aside and (wait.evidence == Evidence.BLOCKED or wait.cannot_be_dropped)
+            not wait.trainer_continues
+            and (wait.evidence == Evidence.BLOCKED or wait.cannot_be_dropped)
             for wait in waits
         )
 
@@ -314,7 +315,9 @@ class Observer:
         snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
         if troubles := log.troubles():
             snapshot.facts["troubles"] = troubles
-        snapshot.helpers = stacks.helpers(threads, {s.thread for s in found if s.wait.firm})
+        snapshot.helpers = stacks.helpers(
+            threads, {s.thread for s in found if s.wait.blocks_script}
+        )
         if self._recorder.has_callbacks:
             snapshot.helpers.append("a future's callback")
         snapshot.made = "|".join(list(self._recorder.groups.made))
@@ -353,7 +356,9 @@ class Observer:
             first = stacks.with_code(observed.issued_from)
             frames = [first, *(frame for frame in frames if frame != first)]
         if wait.evidence == Evidence.BLOCKED and _has_left_call(threads.get(observed.thread, [])):
-            wait = dataclasses.replace(wait, evidence=Evidence.ISSUED, firm=False, timeout=None)
+            wait = dataclasses.replace(
+                wait, evidence=Evidence.ISSUED, blocks_script=False, timeout=None
+            )
         return dataclasses.replace(wait, frames=frames)
 
     def _activity(self, trainer: int, stack: list[Frame]) -> str:

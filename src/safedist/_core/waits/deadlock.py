@@ -46,8 +46,8 @@ def _surely_spared(wait_set: WaitSet) -> int:
 
 def _is_likely(snapshot: Snapshot, wait: Wait) -> bool:
     if snapshot.positions[wait.group].semantics.wait_means_done or wait.meeting:
-        return wait.firm
-    is_long = wait.firm or wait.seconds >= LIKELY_AFTER
+        return wait.blocks_script
+    is_long = wait.blocks_script or wait.seconds >= LIKELY_AFTER
     return wait.evidence != Evidence.ISSUED and is_long and not wait.is_queued
 
 

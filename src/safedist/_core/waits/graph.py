@@ -133,7 +133,7 @@ class Graph:
         wait, own = next(iter(missed_in.waits.values())), self._holding_back(rank)
         at = self.ranks[rank].positions.get(wait.group)
         if at is None or not at.is_used_in_background:
-            return any(not wait_set.waits[rank].is_aside for wait_set in own)
+            return any(not wait_set.waits[rank].trainer_continues for wait_set in own)
         return any(wait_set.waits[rank].in_background or not wait.in_background for wait_set in own)
 
     def _keeping_from(self, rank: int, missed_in: WaitSet) -> list[WaitSet]:

@@ -81,7 +81,7 @@ def _in_new_group(graph: Graph, group: str, waits: dict[int, Wait]) -> Mismatch 
     if any(group not in snapshot.positions for snapshot in members.values()):
         # That member will never make this group.
         variants = _groups_named_like(group, members)
-        is_proven = any(wait.firm for wait in waits.values())
+        is_proven = any(wait.blocks_script for wait in waits.values())
         return Mismatch(group, variants, waits, proven=is_proven) if len(variants) > 1 else None
     # Two groups of one name read each other's addresses from the store, and may connect crosswise.
     connecting = _connecting(graph, group, waits)
@@ -161,7 +161,9 @@ def _before_constructor(graph: Graph, group: str, waits: dict[int, Wait]) -> Mis
     comparison = graph.comparison(group, next(iter(inside)))
     latest = positions[variants[DDP_CONSTRUCTOR][0]].collectives.least
     is_disputed = comparison.by_position and latest in comparison.disputed_places()
-    are_all_held = len(inside) == len(members) and all(wait.firm for wait in inside.values())
+    are_all_held = len(inside) == len(members) and all(
+        wait.blocks_script for wait in inside.values()
+    )
     return Mismatch(group, variants, waits, place, proven=is_disputed and are_all_held)
 
 

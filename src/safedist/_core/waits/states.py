@@ -27,7 +27,7 @@ def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, 
                         wait.key,
                         _digest_of_counts(snapshot) if holds else "",
                         holds,
-                        is_all_it_does=_is_at_rest(snapshot) and not wait.is_aside,
+                        is_all_it_does=_is_at_rest(snapshot) and not wait.trainer_continues,
                         remaining=wait.timeout and wait.timeout - wait.seconds,
                         can_be_hurried=not wait.is_from_anyone,
                     )
@@ -43,7 +43,7 @@ def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, 
 def is_held_by(snapshot: Snapshot, wait: Wait) -> bool:
     """Whether the script can do nothing else, and no other thread could do what it does not."""
     return (
-        wait.firm
+        wait.blocks_script
         and wait.evidence != Evidence.ISSUED
         and not snapshot.helpers
         and not snapshot.gone

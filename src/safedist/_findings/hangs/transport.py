@@ -112,7 +112,7 @@ def _entered_by_all(graph: Graph, wait_set: WaitSet) -> dict[int, Wait]:
         return {}
     waits = {r: w for r in sorted(wait_set.members) if (w := graph.wait_of(r))}
     # DDP's own collectives leave no record to compare, only the places of the waits.
-    in_ddp = {w.op for w in waits.values() if w.firm and not w.number}
+    in_ddp = {w.op for w in waits.values() if w.blocks_script and not w.number}
     is_alike = len(in_ddp - set(POINT_TO_POINT)) <= 1
     is_elsewhere = any(_is_another_call(w, longest) for w in waits.values())
     return waits if len(waits) == len(wait_set.members) and is_alike and not is_elsewhere else {}

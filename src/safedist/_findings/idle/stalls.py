@@ -97,7 +97,9 @@ def _holding_up(graph: Graph, seconds: float) -> list[WaitSet]:
 
 
 def _holds_up_script(wait: Wait) -> bool:
-    has_gone_on = wait.is_aside or (wait.evidence == Evidence.ISSUED and not wait.runs_on_device)
+    has_gone_on = wait.trainer_continues or (
+        wait.evidence == Evidence.ISSUED and not wait.runs_on_device
+    )
     return wait.is_awaited and not has_gone_on and wait.evidence != Evidence.BROKEN
 
 

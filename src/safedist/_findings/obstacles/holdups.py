@@ -96,7 +96,7 @@ def lock_cycle(holdups: Sequence[Holdup], graph: Graph) -> LockCycle | None:
             for rank in holdup.holding_ranks
             if (wait := graph.wait_of(rank))
             and wait.evidence != Evidence.ISSUED
-            and not wait.is_aside
+            and not wait.trainer_continues
             if holdup.rank in graph.roots(graph.wait_sets_of({rank}))
         }
         if holders:

@@ -157,7 +157,7 @@ def _longest_wait(verdict: Verdict) -> float:
 
 
 def _holds(wait: Wait) -> bool:
-    return wait.cannot_be_dropped and not wait.runs_on_device and not wait.is_aside
+    return wait.cannot_be_dropped and not wait.runs_on_device and not wait.trainer_continues
 
 
 def _is_torch_late(wait: Wait) -> bool:

@@ -133,6 +133,6 @@ def _looks_deserved(wait: Wait) -> int:
     """How many early rounds a wait gets: one for a proof, and one for a likely deadlock."""
     may_be_proved = wait.cannot_be_dropped and wait.seconds >= _WORTH_A_LOOK
     may_be_likely = (
-        wait.evidence != Evidence.ISSUED and not wait.firm and wait.seconds >= LIKELY_AFTER
+        wait.evidence != Evidence.ISSUED and not wait.blocks_script and wait.seconds >= LIKELY_AFTER
     )
     return int(may_be_proved) + int(may_be_likely)

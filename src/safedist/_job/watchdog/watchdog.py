@@ -210,7 +210,9 @@ class Watchdog:
             self._reporter.wait_until_all_reported()
         # NCCL aborts well after its timeout, so a call on gloo that blocks the script raises first.
         blocking = (
-            wait for wait in waits if wait.evidence == Evidence.BLOCKED and not wait.is_aside
+            wait
+            for wait in waits
+            if wait.evidence == Evidence.BLOCKED and not wait.trainer_continues
         )
         will_raise = any(map(self._releaser.raises, blocking))
         if not will_raise and not all(map(self._releaser.raises, ending)):

@@ -64,7 +64,7 @@ class WaitFinder:
         for observed in found:
             wait, thread = observed.wait, self.threads.owner(observed.thread)
             wait.in_background = thread != self.threads.trainer
-            wait.is_aside = self.threads.is_aside(thread)
+            wait.trainer_continues = self.threads.is_aside(thread)
             wait.needs = self._needs_of(wait)
         for call in inside:
             if call.state == ISSUING and not call.is_transfer:
@@ -78,7 +78,7 @@ class WaitFinder:
         if self._recorder.latest != latest:
             # The script moved during this look, so the counts may be older than the waits.
             for wait in (observed.wait for observed in found):
-                wait.firm = False
+                wait.blocks_script = False
                 wait.is_unfinished &= wait.runs_on_device
         return found
 
@@ -159,13 +159,13 @@ class WaitFinder:
         holds_up_script = self.threads.holds_up_script(call.thread, call.is_transfer)
         observed = self._wait_in(call, self._still.now, holds_up_script)
         wait = observed.wait
-        wait.firm = self._is_firm(call, wait.seconds)
+        wait.blocks_script = self._blocks_script(call, wait.seconds)
         if wait.op == DDP_CONSTRUCTOR and call.thread == self.threads.trainer:
             # The constructor also works for seconds, importing and allocating.
             wait.seconds = min(wait.seconds, self._seconds_blocked_in_torch())
         return observed
 
-    def _is_firm(self, call: OpenCall, seconds: float) -> bool:
+    def _blocks_script(self, call: OpenCall, seconds: float) -> bool:
         """Whether the script can do nothing else until the call ends."""
         if call.polled or call.limit == 0:
             return False

@@ -37,7 +37,10 @@ class HostWaits:
         seconds = self._still.age(tracked.issued_at)
         wait, call, frame = _latest_collective(tracked, file, seconds)
         if may_wait_for_collective(file) or self._waits_for_future_of(call, file):
-            wait.evidence, wait.firm = Evidence.STALLED, self._is_asleep_in_ddp(tracked, file)
+            wait.evidence, wait.blocks_script = (
+                Evidence.STALLED,
+                self._is_asleep_in_ddp(tracked, file),
+            )
         if not group.comparable:
             wait.span = Count()
         elif not wait.number and wait.span.least <= tracked.counter:

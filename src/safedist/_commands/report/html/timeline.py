@@ -23,7 +23,7 @@ _Row = Dict[_Key, Call]
 
 def draw_timelines(model: PageModel) -> Content:
     states = _representatives(model)
-    waited_on = [wait.group for state in states for wait in state.waits if wait.firm]
+    waited_on = [wait.group for state in states for wait in state.waits if wait.blocks_script]
     recent = [call.group for state in states for call in reversed(state.calls)]
     groups = list(dict.fromkeys([*waited_on, *recent]))[:_MOST_GROUPS]
     return [_timeline(model, g, [s for s in states if g in s.positions]) for g in groups]
