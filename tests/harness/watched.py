@@ -71,7 +71,7 @@ class Script:
         at = Position(f"0-{self._size - 1}", "gloo", n, 0, TIMEOUT, {COLLECTIVES: Count(n, n)})
         at.recent = history.pack(self._calls)
         state = replace(self.status, positions={WORLD: at}, waits=self.waits())
-        state.seconds_at_rest, _, state.at_work = self.read()
+        state.seconds_at_rest, state.at_work = self.read().seconds, self.at_work
         return state
 
     # In the place of the meter of rest.

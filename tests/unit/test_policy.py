@@ -75,17 +75,17 @@ def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
 
 
 @pytest.mark.parametrize(
-    ("rest", "has_agent", "spared_for"),
+    ("rest", "spared_for"),
     [
-        (Rest(may_go_on=True), False, 600),
-        (Rest(at_work="thread uploader"), False, 600),
-        (Rest(may_go_on=True), True, 0),
-        (Rest(seconds_of_sleep_left=30, may_go_on=True), True, 30 + QUIET_FOR),
-        (Rest(seconds_of_sleep_left=3600, may_go_on=True), False, 0),
+        (Rest(may_go_on=True), 600),
+        (Rest(at_work="thread uploader"), 600),
+        (Rest(), 0),
+        (Rest(seconds_of_sleep_left=30), 30 + QUIET_FOR),
+        (Rest(seconds_of_sleep_left=3600, may_go_on=True), 0),
     ],
 )
-def test_a_stuck_rank_is_spared_while_its_wait_may_end_by_itself(rest, has_agent, spared_for):
-    policy = EndingPolicy("proof", 600, has_agent)
+def test_a_stuck_rank_is_spared_while_its_wait_may_end_by_itself(rest, spared_for):
+    policy = EndingPolicy("proof", 600)
     waiter = Snapshot(1, waits=[replace(WAIT, seconds=600)]).to_dict()
     report = Report("rank-stuck", [0], "rank 0 is stuck", "", ranks=[waiter])
     for verdict in (replace(OTHERS_TIMED_OUT, report=report), THEY_HAVE_GONE):

@@ -223,8 +223,7 @@ class Session:
         """Build the parts that call the store."""
         job, member, client, machine = self.job, self.member, self.client, self._machine
         observer, neighbours, recorder = self.observer, self._neighbours, self.recorder
-        has_agent = member.agent is not None
-        self._policy = EndingPolicy(self.settings.abort, self.settings.timeout, has_agent)
+        self._policy = EndingPolicy(self.settings.abort, self.settings.timeout)
         self._exchange = exchange = Exchange(
             client, job.world_size, observer, neighbours, self._policy.may_abort
         )

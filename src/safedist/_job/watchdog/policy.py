@@ -34,10 +34,9 @@ class OwnState(NamedTuple):
 class EndingPolicy:
     """Owns what the verdicts have said of the end. The watchdog's thread changes it."""
 
-    def __init__(self, mode: str, timeout: float, has_agent: bool = False) -> None:
-        """`mode` is SAFEDIST_ABORT. An agent, as torchrun's, ends all ranks once one has failed."""
+    def __init__(self, mode: str, timeout: float) -> None:
+        """`mode` is SAFEDIST_ABORT."""
         self.may_abort, self.may_abort_early = mode != "never", mode == "proof"
-        self._has_agent = has_agent
         self._aftermath = max(timeout, SHORTEST_AFTERMATH)
         self.forget()
 
@@ -134,7 +133,7 @@ class EndingPolicy:
         if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
             # Only the first sleep counts, or a loop that polls would never be ended.
             self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-        may_go_on = (rest.may_go_on or rest.at_work) and not self._has_agent
+        may_go_on = rest.may_go_on or rest.at_work
         return max(self._wakes_at or since, since + self._waited if may_go_on else since)
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
