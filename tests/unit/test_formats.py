@@ -19,11 +19,13 @@ BOX = gzip.decompress((SAMPLES / "black-box-1.gz").read_bytes())
 #: The plain counts of a position or a wait, which are read as bounds.
 PLAIN_COUNTS = {"counter", "reached", "owes_backward", "skewed", "transfers"}
 PLAIN_COUNTS |= {"first", "last", "counted"}
+RENAMED = {"firm": "blocks_script"}
 
 
 def is_kept(stored, opened):
     """A later release may add fields."""
     if isinstance(stored, dict):
+        stored = {RENAMED.get(key, key): value for key, value in stored.items()}
         keys = stored.keys() - PLAIN_COUNTS
         return all(key in opened and is_kept(stored[key], opened[key]) for key in keys)
     if isinstance(stored, list):
@@ -43,6 +45,12 @@ def test_a_report_of_schema_1_opens_whole():
     assert after.waits[0].needs[0][:2] == ("collectives", wait["last"])
     assert (report.kind, report.culprits) == ("rank-died", [1])
     assert "==== Rank 2 (node-0" in render_full(report)
+
+
+def test_the_warnings_of_a_stored_state_become_announcements():
+    stored = json.loads((SAMPLES / "report-1.json").read_text())["ranks"][0]
+    (said,) = read_state({**stored, "warnings": {"world": "the calls differ"}}).announcements
+    assert (said.kind, said.text) == ("completed-mismatch", "the calls differ")
 
 
 def test_a_report_with_fields_of_a_later_release_opens_whole():

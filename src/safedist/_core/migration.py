@@ -20,10 +20,17 @@ def read_snapshot(data: Any, name: str = "it") -> Snapshot:
     try:
         positions = {group: _position(at) for group, at in data["positions"].items()}
         waits = [_wait(wait, data) for wait in data["waits"]]
-        data = {**data, "positions": positions, "waits": waits}
+        said = [*data.get("announcements", ()), *map(_warning, data.get("warnings", {}).items())]
+        data = {**data, "positions": positions, "waits": waits, "announcements": said}
     except (AttributeError, KeyError, TypeError):
         pass  # the state is damaged or has no counts, and `decode` says which field is wrong
     return decode(Snapshot, data, name)
+
+
+def _warning(group_and_text: tuple[str, str]) -> dict[str, str]:
+    """Such a state kept its notices of a mismatch apart from the others, by group."""
+    group, text = group_and_text
+    return {"topic": f"digests {group}", "kind": "completed-mismatch", "text": text}
 
 
 def _position(at: dict[str, Any]) -> dict[str, Any]:
