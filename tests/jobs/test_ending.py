@@ -83,6 +83,21 @@ def test_an_ended_call_raises_what_a_handler_for_torchs_timeout_expects(job, cal
     assert job.run(script).codes == [0, 0]
 
 
+def test_an_ended_backward_pass_raises_the_words_of_torchs_timeout(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        model = safedist.wrap_ddp(torch.nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+                loss.backward()
+            cues.give("saved")
+        cues.wait_for("saved")
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.gave("saved")
+
+
 def test_a_finished_rank_that_has_to_stay_writes_out_its_files(job):
     def script(rank):
         safedist.init(timeout=600)
@@ -563,6 +578,21 @@ def test_a_late_rank_that_will_soon_wake_is_ended_only_afterwards(job):
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert job.gave("saved") and job.codes == [ABORTED] * 2
+
+
+def test_a_late_rank_that_only_writes_a_line_now_and_then_may_finish(job):
+    def script(rank):
+        safedist.init(timeout=3)
+        dist.barrier()
+        if rank == 1:
+            for _ in range(16):
+                print("evaluating", flush=True)
+                time.sleep(1)
+            cues.give("saved")
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.gave("saved")
 
 
 def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):

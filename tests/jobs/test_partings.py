@@ -482,3 +482,19 @@ def test_ranks_that_wait_elsewhere_are_not_said_to_have_taken_the_branch(job):
 
     job.run(script, ranks=3).assert_verdict("rank-exited", [2])
     assert "rank 2 took this branch" in job.log
+
+
+def test_a_rank_that_is_only_late_is_not_said_to_have_caught_an_exception(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.barrier()
+        try:
+            if rank == 1:
+                cues.wait_for_log("Full report")
+            float("label" if rank == 0 else 1)
+            dist.barrier()
+        except ValueError:
+            pass
+
+    job.run(script, ranks=3).assert_verdict("rank-exited", [0])
+    assert "rank 0 caught an exception here" in job.log

@@ -90,5 +90,5 @@ def test_a_stuck_rank_is_spared_while_its_wait_may_end_by_itself(rest, spared_fo
     report = Report("rank-stuck", [0], "rank 0 is stuck", "", ranks=[waiter])
     for verdict in (replace(OTHERS_TIMED_OUT, report=report), THEY_HAVE_GONE):
         policy.note_verdict(100, verdict, Snapshot(0))
-    look = OwnState(Snapshot(0), rest=rest._replace(seconds_without_work=QUIET_FOR))
+    look = OwnState(Snapshot(0), rest=rest._replace(seconds_without_work=1e6))
     assert next(t for t in range(100, 1000) if policy.must_exit(t, look)) == 100 + spared_for

@@ -78,7 +78,7 @@ class Lifecycle:
 
     def on_call_error(self, call: OpenCall, error: BaseException) -> None:
         """A recorded call has raised. The error is let through afterwards."""
-        self._releaser.word_as_timeout(call, error)
+        self._releaser.word_as_timeout(error, call.group)
         echo = echo_of(error)
         if not echo or self._observer.status.phase != Phase.RUNNING:
             return
@@ -111,6 +111,7 @@ class Lifecycle:
         self.block_if_aborting()
         # In `finally: destroy_process_group()`, the exception is the reason for leaving.
         error, reason = sys.exc_info()[1], None
+        was_leaving = self._observer.status.phase == Phase.LEAVING
         if isinstance(error, Exception) and not attached_report(error):
             reason = stacks.describe_error(error, echo_of(error))
             if reason.echo and self._observer.status.phase == Phase.RUNNING:
@@ -120,7 +121,9 @@ class Lifecycle:
             self._exchange.client,
             self._sign_off.depart(still_waits=phase == Phase.LEAVING),
         )
-        client.clock.wait(posted, 0 if client.is_cut_off() else 1.0)
+        # A teardown that the job's end has freed races the launcher for what the script saves next.
+        is_urgent = client.is_cut_off() or (was_leaving and self._reporter.has_failed)
+        client.clock.wait(posted, 0 if is_urgent else 1.0)
         if phase != Phase.LEAVING:
             self._exchange.submit(self._compare_last_digests)
 

@@ -317,6 +317,7 @@ class Session:
         observer.rest = rest.read
         observer.on_backend_failure = self.reporter.hold_back_torchs_abort
         self.recorder.on_error = self.lifecycle.on_call_error
+        self.recorder.on_unrecorded_error = releaser.word_as_timeout
 
     def _start(self) -> None:
         job, member, settings, folder = self.job, self.member, self.settings, self._folder
@@ -387,9 +388,16 @@ class Session:
                 self.lifecycle.leave_group(Phase.LEAVING)
 
     def _free_port(self) -> None:
-        if (connection := self.connection) is not None and self.lifecycle.closes_when_unneeded:
+        # The wait would cost the script of a failed job the time before its launcher's signal.
+        may_wait = self.lifecycle.closes_when_unneeded and not self._is_ended_on_device()
+        if (connection := self.connection) is not None and may_wait:
             with log.guard("free the store's port"):
                 free_port(connection, self._sign_off, self.member.hosts_store)
+
+    def _is_ended_on_device(self) -> bool:
+        """Whether the job has failed, and torch's abort leaves no script that could begin anew."""
+        groups = self.recorder.groups.all()
+        return self.reporter.has_failed and any(g.traits.aborts_after_error for g in groups)
 
     def _finish_alerts(self) -> None:
         """Run the job's `once` hooks, even after a caught error: the other ranks count on that."""

@@ -110,6 +110,7 @@ class RestMeter:
         children: dict[int, Activity] = {}
         activity.has_worked()  # the first reading, with which the next is compared
         unblocked_at = worked_at = time.monotonic()
+        written: int | None = None
         while self._is_wanted.is_set() and not self._is_closed:
             time.sleep(_PERIOD)
             stage, script = self._stage(), self._script()
@@ -120,9 +121,11 @@ class RestMeter:
             now = time.monotonic()
             if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
                 unblocked_at = now
-            if has_worked or has_moved_data:
-                worked_at = now
             trainer = native_id_of(script.trainer)
+            # A line now and then is too little to pass for work, unless the trainer writes it.
+            before, written = written, procfs.bytes_written(pid, trainer)
+            if has_worked or has_moved_data or before not in (None, written):
+                worked_at = now
             call = syscalls.syscall_of(pid, trainer)
             sleep = call.seconds_of_sleep_left() if call else 0.0
             may_go_on = busy_children.will_thread_go_on(Child(pid, False, False), trainer, ports)

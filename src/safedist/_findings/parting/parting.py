@@ -124,10 +124,7 @@ def find_parting(
     paths = one, _rerooted(other, one)
     counted = {n for n in groups if all(s.positions[n].has_positions for s in pair)}
     visits, branches = _first_difference(paths, counted, spelling.functions)
-    members = [_alike(side, ranks, visit, spelling) for side, visit in zip(sides, visits)]
-    for n, visit in enumerate(visits):
-        if visit.mark is None and branches and branches[0].is_condition and branches[0].encloses[n]:
-            members[n] = [r for r in members[n] if _has_entered(ranks[r], branches[0], spelling)]
+    members = [_alike(side, ranks, visit, spelling, ends) for side, visit in zip(sides, visits)]
     first, second = (_side(members[n], paths[n], visits[n], visits[1 - n]) for n in (0, 1))
     return Parting((first, second), branches)
 
@@ -283,26 +280,23 @@ def _shared_depth(one: Stack, other: Stack) -> int:
 
 
 def _alike(
-    side: Collection[int], ranks: Mapping[int, Snapshot], visit: Visit, spelling: Spelling
+    side: Collection[int],
+    ranks: Mapping[int, Snapshot],
+    visit: Visit,
+    spelling: Spelling,
+    settled: Collection[int],
 ) -> list[int]:
-    """The members that have been at the same place, or of which that is not known."""
+    """The members that went the same way. Those that are not `settled` may yet go either way."""
 
     def has_been_there(snapshot: Snapshot) -> bool:
         own = snapshot.trail
+        if visit.mark is None:
+            here = spelling.of(own, own.here) if own and own.here is not None else None
+            return snapshot.rank in settled or here == visit.stack
         inner = (spelling.of(own, at)[-1:] for at in range(len(own.stacks))) if own else ()
-        return own is None or visit.mark is None or visit.stack[-1:] in inner
+        return own is None or visit.stack[-1:] in inner
 
     return [rank for rank in sorted(side) if has_been_there(ranks[rank])]
-
-
-def _has_entered(snapshot: Snapshot, branch: Branch, spelling: Spelling) -> bool:
-    """Whether the rank has been seen inside the branch's statement, or its way is not known."""
-    own, statement, where = snapshot.trail, branch.statement, branch.place
-    if own is None or statement is None:
-        return True
-    places = (place for at in range(len(own.stacks)) for place in spelling.of(own, at))
-    lines = (p.line for p in places if (p.file, p.function) == (where.file, where.function))
-    return any(statement.line <= line <= statement.end for line in lines)
 
 
 def _side(ranks: list[int], path: Path, visit: Visit, others: Visit) -> Side:

@@ -116,25 +116,20 @@ class EndingPolicy:
         """Whether the script still runs, with no error that would end it and no work to finish."""
         if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
-        rest = look.rest
-        if now < self._may_go_on_until(now, look, since):
-            return False
+        rest, idle = look.rest, min(look.rest.seconds_without_work, now - since)
         if self._is_bystander and look.status.phase == Phase.RUNNING:
             # Not every launcher would end it, and it may have a result of its own to save.
-            return min(rest.seconds_without_work, now - since) > self._aftermath
-        return rest.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
-
-    def _may_go_on_until(self, now: float, look: OwnState, since: float) -> float:
-        """Until when a script that does no work is spared, since its wait may end by itself."""
-        rest = look.rest
+            return idle > self._aftermath
         is_long_sleep = rest.seconds_of_sleep_left > max(self._waited, SHORTEST_AFTERMATH)
-        if is_long_sleep or look.status.stall_timeout:
-            return since
-        if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
-            # Only the first sleep counts, or a loop that polls would never be ended.
-            self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-        may_go_on = rest.may_go_on or rest.at_work
-        return max(self._wakes_at or since, since + self._waited if may_go_on else since)
+        if not is_long_sleep and not look.status.stall_timeout:
+            if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
+                # Only the first sleep counts, or a loop that polls would never be ended.
+                self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
+            if now < (self._wakes_at or 0):
+                return False
+            if (rest.may_go_on or rest.at_work) and idle < self._waited:
+                return now > since + self._aftermath
+        return rest.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""

@@ -11,7 +11,7 @@ from typing import Collection
 from ..._base.background import Background, native_id_of
 from ..._base.log import log
 from ..._core.snapshot import DDP_CONSTRUCTOR, Wait
-from ..._record.calls.groups import Group, OpenCall
+from ..._record.calls.groups import Group
 from ..._record.calls.recorder import Recorder
 from ..._system.boxes.blackbox import ISSUED
 from ..._system.proc import syscalls
@@ -49,9 +49,14 @@ class Releaser:
             self._timed_out[group] = wait
             self._close(group)
 
-    def word_as_timeout(self, call: OpenCall, error: BaseException) -> None:
-        """Give the error of an ended call the words of gloo's timeout, for which scripts look."""
-        if "Application timeout" in str(error) and (wait := self._timed_out.pop(call.group, None)):
+    def word_as_timeout(self, error: BaseException, group: Group | None = None) -> None:
+        """Give the error of an ended call the words of gloo's timeout, for which scripts look.
+
+        The `group` is unknown where C++ has waited, as in DDP's backward.
+        """
+        ended = [known for known in list(self._timed_out) if group in (known, None)]
+        is_closure = ended and "Application timeout" in str(error)
+        if is_closure and (wait := self._timed_out.pop(ended[0], None)):
             milliseconds = round((wait.timeout or 0) * 1000)
             op = "send" if wait.op == "send" else "recv"
             timed_out = f"Timed out waiting {milliseconds}ms for {op} operation to complete."

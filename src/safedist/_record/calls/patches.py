@@ -68,7 +68,7 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
         partial(_expecting_backward, steps),
         "noticing a skipped backward",
     )
-    patches.wrap(*methods.BACKWARD, partial(_running_backward, steps))
+    patches.wrap(*methods.BACKWARD, partial(_running_backward, recorder, steps))
 
 
 def _is_own_function(value: object) -> bool:
@@ -311,7 +311,7 @@ def _expecting_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
     return prepare_for_backward
 
 
-def _running_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
+def _running_backward(recorder: Recorder, steps: Steps, original: AnyFunction) -> AnyFunction:
     def backward(*args: Any, **kwargs: Any) -> Any:
         is_outermost = methods.accumulates(kwargs) and steps.begin_backward(_getframe(1))
         try:
@@ -319,6 +319,7 @@ def _running_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
         except BaseException as error:
             # An error in backward is hardly ever safedist's business, so this frame is left out.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            recorder.on_unrecorded_error(error)
             raise
         finally:
             if is_outermost:

@@ -65,6 +65,8 @@ class Recorder:
         #: Destroyed groups, kept so that a thread of the script's is the one to drop them.
         self.destroyed: list[Any] = []
         self.on_error: Callable[[OpenCall, BaseException], None] = lambda call, error: None
+        #: Gets the errors of waits that no call shows, as in DDP's backward or for a future.
+        self.on_unrecorded_error: Callable[[BaseException], None] = lambda error: None
         self.rank, self.world_size = rank, world_size
         self._indices = itertools.count(1)
         #: The threads that wait for a future, a key of the store or a call that is not recorded.
@@ -123,8 +125,9 @@ class Recorder:
         try:
             waits[thread] = activity
             yield
-        except RuntimeError:
+        except RuntimeError as error:
             self.gave_up_at[thread] = monotonic()
+            self.on_unrecorded_error(error)
             raise
         finally:
             waits.pop(thread, None)
