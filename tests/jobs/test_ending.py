@@ -565,18 +565,19 @@ def test_a_late_rank_that_computes_is_ended_only_afterwards(job):
     assert job.wait().gave("saved 1") and 0 not in job.codes
 
 
-def test_a_late_rank_that_will_soon_wake_is_ended_only_afterwards(job):
+@pytest.mark.parametrize("sleeper", ["rank", "child"])
+def test_a_late_rank_that_will_soon_wake_is_ended_only_afterwards(job, sleeper):
     def script(rank):
         safedist.init(timeout=3)
         dist.barrier()
         if rank == 1:
-            time.sleep(16)
+            time.sleep(16) if sleeper == "rank" else subprocess.run(["sleep", "16"], check=True)
             cues.give("saved")
             while True:
                 time.sleep(1)
         dist.barrier()
 
-    job.run(script).assert_verdict("rank-stuck", [1])
+    job.run(script, sleeper=sleeper).assert_verdict("rank-stuck", [1])
     assert job.gave("saved") and job.codes == [ABORTED] * 2
 
 

@@ -8,7 +8,7 @@ from safedist._base.timing import QUIET_FOR
 from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Snapshot, Wait
 from safedist._findings.report import Report
 from safedist._findings.verdict import Verdict
-from safedist._job.watchdog.policy import SHORTEST_AFTERMATH, EndingPolicy, OwnState
+from safedist._job.watchdog.policy import EndingPolicy, OwnState
 from safedist._record.rest import Rest
 
 WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, blocks_script=True)
@@ -54,11 +54,10 @@ def test_a_rank_that_does_not_wait_is_ended_last(verdicts, status, ends):
     assert after(*verdicts).must_exit(101, look) == ends
 
 
-@pytest.mark.parametrize(("timeout", "allowed"), [(5, SHORTEST_AFTERMATH), (600, 600)])
-def test_a_rank_that_writes_gets_one_more_timeout(timeout, allowed):
-    policy = after(OTHERS_TIMED_OUT, THEY_HAVE_GONE, timeout=timeout)
-    ends = [policy.must_exit(100 + allowed + later, OwnState(Snapshot(0))) for later in (0, 1)]
-    assert ends == [False, True]
+def test_a_rank_that_works_is_left_to_its_launcher():
+    policy = after(OTHERS_TIMED_OUT, THEY_HAVE_GONE)
+    looks = [OwnState(Snapshot(0), rest=Rest(0, idle)) for idle in (0, QUIET_FOR)]
+    assert [policy.must_exit(1e6, look) for look in looks] == [False, True]
 
 
 @pytest.mark.parametrize(("without_work", "ends"), [(599, False), (601, True)])

@@ -205,8 +205,7 @@ class Observer:
             left = (seen.wait.timeout - seen.wait.seconds for seen in found if seen.wait.timeout)
             if self._signals.seconds_until_alarm() < max(left, default=0.0):
                 name = name or "the timer of its SIGALRM handler"
-            awaits_gpu = is_blocked and any(seen.wait.runs_on_device for seen in found)
-            if script.may_trainer_have_spun() and awaits_gpu:
+            if script.may_trainer_have_spun() and is_blocked and cuda.is_in_use():
                 waiting.add(trainer)
             # Behind any other line, native threads may compute what the trainer has asked for.
             is_only_waiting = trainer in waiting or not self.status.can_wait

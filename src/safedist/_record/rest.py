@@ -28,7 +28,7 @@ class Rest(NamedTuple):
     seconds_without_work: float = 0.0
     #: What was seen at work at the latest look, such as "thread saver".
     at_work: str = ""
-    #: Until the trainer wakes from `time.sleep`, or 0.
+    #: Until the trainer, or a child that it may be waiting for, wakes from a sleep. Otherwise 0.
     seconds_of_sleep_left: float = 0.0
     #: Whether the trainer's wait may end by itself, as one with a limit or for a server does.
     may_go_on: bool = False
@@ -126,9 +126,11 @@ class RestMeter:
             before, written = written, procfs.bytes_written(pid, trainer)
             if has_worked or has_moved_data or before not in (None, written):
                 worked_at = now
-            call = syscalls.syscall_of(pid, trainer)
-            sleep = call.seconds_of_sleep_left() if call else 0.0
             may_go_on = busy_children.will_thread_go_on(Child(pid, False, False), trainer, ports)
+            # A trainer that cannot go on by itself may be waiting for a child.
+            threads = [(pid, trainer)] if may_go_on else [(other, other) for other in children]
+            calls = filter(None, (syscalls.syscall_of(*thread) for thread in threads))
+            sleep = max((call.seconds_of_sleep_left() for call in calls), default=0.0)
             rest = Rest(now - unblocked_at, now - worked_at, at_work, sleep, may_go_on)
             self._latest = now, stage, rest
         self._latest = 0.0, None, Rest()

@@ -142,8 +142,8 @@ class UnderCondition(Mistake):
         if self.tests_rank:
             return f"{start} Move the call out of the `if`, so that every rank makes it."
         return (
-            f"{start} Make the condition the same on every rank, for example with "
-            "safedist.on_any_rank(condition), or move the call out of the `if`."
+            f"{start} Move the call out of the `if`. Or, if all ranks should run that whole block, "
+            "make the condition the same on every rank with safedist.on_any_rank(condition)."
         )
 
 

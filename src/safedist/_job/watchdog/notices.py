@@ -86,7 +86,7 @@ class Notices:
         self.tell(Announcement(f"raising {occasion}", "ending", ending.RAISING))
 
     def announce_exit(self, rank: int) -> None:
-        text = f"ending rank {rank}: the job has failed, and no error would end its script"
+        text = f"ending rank {rank}: the job has failed, and this rank does no more work"
         self.tell(Announcement(f"exit of rank {rank}", "ending", text))
 
     def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:

@@ -15,7 +15,7 @@ from ..._findings import kinds
 from ..._findings.verdict import Verdict
 from ..._record.rest import Rest
 
-#: A rank that is ended last may go on working for the timeout, and for at least this long.
+#: A rank that is ended last may finish a sleep of this length, however short the timeout is.
 SHORTEST_AFTERMATH = 60.0
 #: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
 _LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
@@ -125,11 +125,10 @@ class EndingPolicy:
             if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
                 # Only the first sleep counts, or a loop that polls would never be ended.
                 self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-            if now < (self._wakes_at or 0):
+            may_go_on = (rest.may_go_on or rest.at_work) and idle < self._waited
+            if may_go_on or now < (self._wakes_at or 0):
                 return False
-            if (rest.may_go_on or rest.at_work) and idle < self._waited:
-                return now > since + self._aftermath
-        return rest.seconds_without_work >= QUIET_FOR or now > since + self._aftermath
+        return rest.seconds_without_work >= QUIET_FOR
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""

@@ -70,7 +70,7 @@ class Syscall(NamedTuple):
         return self.name == "sleep" or (self.name == "select" and self.integer(0) == 0)
 
     def seconds_of_sleep_left(self) -> float:
-        """At most how long Python's `time.sleep` goes on, if that is the call. Otherwise 0."""
+        """At most how long the call goes on, if it is a sleep. Otherwise 0."""
         data = self._memory(2 if self.name == "sleep" else 4, 8) if self.is_sleep else b""
         if len(data) < 8:
             return 0.0
