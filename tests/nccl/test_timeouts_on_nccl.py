@@ -135,6 +135,7 @@ def test_a_collective_that_all_have_entered_blames_nobody(gpu_job):
     gpu_job.run(script).assert_verdict("transport-stall", [])
     assert_ended_first(gpu_job)
     assert "or one GPU hangs in a kernel" in gpu_job.report["advice"]
+    assert "runs far ahead of its GPU" in gpu_job.report["advice"]
 
 
 @classic_nccl_only

@@ -38,7 +38,9 @@ class TransportStall(Finding):
         if not any(wait.runs_on_device and wait.has_begun is None for wait in waits.values()):
             return Words(summary, CHECK_TRANSPORT)
         advice = (
-            "Either the transport has failed, or one GPU hangs in a kernel that comes before it. "
+            "The timeout runs from a call's issue, so if the script runs far ahead of its GPU, "
+            "raise it or synchronise once a step. Otherwise the transport has failed, or one GPU "
+            "hangs in a kernel that comes before the call. "
         )
         if any(wait.may_be_stale for wait in waits.values()):
             advice += (
@@ -46,7 +48,7 @@ class TransportStall(Finding):
             )
         else:
             advice += "With CUDA_LAUNCH_BLOCKING=1 the report names a rank whose kernel hangs. "
-        return Words(summary, f"{advice}For the transport: {CHECK_TRANSPORT}")
+        return Words(summary, f"{advice}{CHECK_TRANSPORT}")
 
 
 @dataclass(frozen=True)
