@@ -23,7 +23,7 @@ from safedist._commands.report.html.page import render_page
 
 #: A phrase of each piece of advice. A test names those that it expects, and no other may appear.
 PHRASES = {
-    "move": "Move the call out of the `if`",
+    "move": "Move the call out of the `if`, so that",
     "agree": "make the condition the same",
     "group": "pass that one as group=",
     "arms": "The branches make different collectives",
