@@ -207,9 +207,7 @@ class Observer:
                 name = name or "the timer of its SIGALRM handler"
             if script.may_trainer_have_spun() and is_blocked and cuda.is_in_use():
                 waiting.add(trainer)
-            # Behind any other line, native threads may compute what the trainer has asked for.
-            is_only_waiting = trainer in waiting or not self.status.can_wait
-            return ScriptAtRest(trainer, is_blocked, name, waiting if is_only_waiting else None)
+            return ScriptAtRest(trainer, is_blocked, name, waiting)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing.process
 import os
 import threading
@@ -32,6 +33,8 @@ class Rest(NamedTuple):
     seconds_of_sleep_left: float = 0.0
     #: Whether the trainer's wait may end by itself, as one with a limit or for a server does.
     may_go_on: bool = False
+    #: Since the trainer last wrote anything, however little.
+    seconds_without_output: float = math.inf
 
 
 class ScriptAtRest(NamedTuple):
@@ -41,8 +44,8 @@ class ScriptAtRest(NamedTuple):
     is_trainer_blocked: bool
     #: A thread beside the trainer, or a timer, that may yet save or upload something.
     at_work: str
-    #: The threads that wait for the backend, where CUDA may spin. None unless the trainer does.
-    waiting: Collection[int] | None
+    #: The threads that wait for the backend, where CUDA may spin.
+    waiting: Collection[int]
 
 
 class RestMeter:
@@ -111,6 +114,7 @@ class RestMeter:
         activity.has_worked()  # the first reading, with which the next is compared
         unblocked_at = worked_at = time.monotonic()
         written: int | None = None
+        wrote_at = -math.inf
         while self._is_wanted.is_set() and not self._is_closed:
             time.sleep(_PERIOD)
             stage, script = self._stage(), self._script()
@@ -122,16 +126,19 @@ class RestMeter:
             if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
                 unblocked_at = now
             trainer = native_id_of(script.trainer)
-            # A line now and then is too little to pass for work, unless the trainer writes it.
-            before, written = written, procfs.bytes_written(pid, trainer)
-            if has_worked or has_moved_data or before not in (None, written):
+            if has_worked or has_moved_data:
                 worked_at = now
+            before, written = written, procfs.bytes_written(pid, trainer)
+            if before not in (None, written):
+                wrote_at = now
             may_go_on = busy_children.will_thread_go_on(Child(pid, False, False), trainer, ports)
             # A trainer that cannot go on by itself may be waiting for a child.
             threads = [(pid, trainer)] if may_go_on else [(other, other) for other in children]
             calls = filter(None, (syscalls.syscall_of(*thread) for thread in threads))
             sleep = max((call.seconds_of_sleep_left() for call in calls), default=0.0)
-            rest = Rest(now - unblocked_at, now - worked_at, at_work, sleep, may_go_on)
+            rest = Rest(
+                now - unblocked_at, now - worked_at, at_work, sleep, may_go_on, now - wrote_at
+            )
             self._latest = now, stage, rest
         self._latest = 0.0, None, Rest()
 
@@ -180,9 +187,7 @@ def _only_serves(child: Any) -> bool:
     return bool(child.daemon) or _is_manager(child)
 
 
-def _may_spin(waiting: Collection[int] | None) -> set[int]:
+def _may_spin(waiting: Collection[int]) -> set[int]:
     """The kernel's ids of the backend's threads, and of the script's that wait for it."""
-    if waiting is None:
-        return set()
     free = (t.ident or 0 for t in threads_of_script() if not t.name.startswith("Dummy-"))
     return set(procfs.threads_of(os.getpid())) - {native_id_of(t) for t in free if t not in waiting}

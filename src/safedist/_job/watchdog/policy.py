@@ -116,16 +116,18 @@ class EndingPolicy:
         """Whether the script still runs, with no error that would end it and no work to finish."""
         if self._ended or look.status.error or not look.status.can_wait or now < since:
             return False
-        rest, idle = look.rest, min(look.rest.seconds_without_work, now - since)
+        rest = look.rest
         if self._is_bystander and look.status.phase == Phase.RUNNING:
             # Not every launcher would end it, and it may have a result of its own to save.
-            return idle > self._aftermath
+            return min(rest.seconds_without_work, now - since) > self._aftermath
         is_long_sleep = rest.seconds_of_sleep_left > max(self._waited, SHORTEST_AFTERMATH)
         if not is_long_sleep and not look.status.stall_timeout:
             if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
                 # Only the first sleep counts, or a loop that polls would never be ended.
                 self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-            may_go_on = (rest.may_go_on or rest.at_work) and idle < self._waited
+            # Only output renews this time: on a busy host, a poll now and then passes for work.
+            silence = min(rest.seconds_without_output, now - since)
+            may_go_on = (rest.may_go_on or rest.at_work) and silence < self._waited
             if may_go_on or now < (self._wakes_at or 0):
                 return False
         return rest.seconds_without_work >= QUIET_FOR
