@@ -205,7 +205,7 @@ class Observer:
             left = (seen.wait.timeout - seen.wait.seconds for seen in found if seen.wait.timeout)
             if self._signals.seconds_until_alarm() < max(left, default=0.0):
                 name = name or "the timer of its SIGALRM handler"
-            if script.may_trainer_have_spun() and is_blocked and cuda.is_in_use():
+            if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
                 waiting.add(trainer)
             return ScriptAtRest(trainer, is_blocked, name, waiting)
 

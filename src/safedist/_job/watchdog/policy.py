@@ -15,7 +15,8 @@ from ..._findings import kinds
 from ..._findings.verdict import Verdict
 from ..._record.rest import Rest
 
-#: A rank that is ended last may finish a sleep of this length, however short the timeout is.
+#: However short the timeout is, a stuck rank may finish a sleep of this length, and a rank that
+#: nobody blames may be idle for this long.
 SHORTEST_AFTERMATH = 60.0
 #: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
 _LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
@@ -120,17 +121,22 @@ class EndingPolicy:
         if self._is_bystander and look.status.phase == Phase.RUNNING:
             # Not every launcher would end it, and it may have a result of its own to save.
             return min(rest.seconds_without_work, now - since) > self._aftermath
-        is_long_sleep = rest.seconds_of_sleep_left > max(self._waited, SHORTEST_AFTERMATH)
-        if not is_long_sleep and not look.status.stall_timeout:
-            if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
-                # Only the first sleep counts, or a loop that polls would never be ended.
-                self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-            # Only output renews this time: on a busy host, a poll now and then passes for work.
-            silence = min(rest.seconds_without_output, now - since)
-            may_go_on = (rest.may_go_on or rest.at_work) and silence < self._waited
-            if may_go_on or now < (self._wakes_at or 0):
-                return False
+        if not look.status.stall_timeout and self._may_go_on(now, rest, since):
+            return False
         return rest.seconds_without_work >= QUIET_FOR
+
+    def _may_go_on(self, now: float, rest: Rest, since: float) -> bool:
+        """Whether a stuck rank still has time for its sleep or its wait to end by itself."""
+        if rest.seconds_of_sleep_left > max(self._waited, SHORTEST_AFTERMATH):
+            return False
+        if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
+            # Only the first sleep counts, or a loop that polls would never be ended.
+            self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
+        if now < (self._wakes_at or 0):
+            return True
+        # Only output renews this time: on a busy host, a poll now and then passes for work.
+        silence = min(rest.seconds_without_output, now - since)
+        return bool(rest.may_go_on or rest.at_work) and silence < self._waited
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""

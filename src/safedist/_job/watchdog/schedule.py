@@ -110,7 +110,7 @@ class RoundSchedule:
         if has_looks and _looks_deserved(wait) > (last.looks if last else 0):
             return True
         seen = last.seconds if last else 0.0
-        may_await_idle_rank = self._has_idle_rank and (wait.is_more_than_issued)
+        may_await_idle_rank = self._has_idle_rank and wait.is_more_than_issued
         if has_looks and may_await_idle_rank and seen < OUTLASTS_A_LOOK <= wait.seconds:
             return True
         return _has_passed_a_mark(wait, seen, is_firmer)
