@@ -1,5 +1,6 @@
 """A rank's real watchdog, exchange and sign-off in a simulation, around a script that is data."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -90,10 +91,12 @@ class Script:
         if self.at_work:
             self._at_rest_since = self._at_rest_since and now
         seconds = now - (self._at_rest_since or now)
-        return Rest(seconds if self._wait else 0.0, seconds, self.at_work)
+        return Rest(seconds if self._wait else 0.0, seconds, self.at_work, math.inf)
 
     def seconds_idle(self):
         return 0.0
+
+    seconds_quiet = seconds_idle
 
     def with_clues(self, snapshot):
         return snapshot
@@ -112,7 +115,7 @@ class Rank:
         self.agent_files = SimpleNamespace(retract_report=lambda: None)
         #: For how long its script works on after the error, before it fails.
         self.handler_takes, self.released_at = 0.0, None
-        policy = EndingPolicy(mode, TIMEOUT)
+        policy = EndingPolicy(mode)
         self.exchange = exchange = Exchange(
             self.client, size, script, _NO_NEIGHBOURS, policy.may_abort
         )

@@ -18,6 +18,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
+from itertools import repeat, starmap, takewhile
 from pathlib import Path
 
 import pytest
@@ -565,35 +566,40 @@ def test_a_late_rank_that_computes_is_ended_only_afterwards(job):
     assert job.wait().gave("saved 1") and 0 not in job.codes
 
 
-@pytest.mark.parametrize("sleeper", ["rank", "child"])
-def test_a_late_rank_that_will_soon_wake_is_ended_only_afterwards(job, sleeper):
+@pytest.mark.parametrize(
+    "how", ["sleep", "child", "poll", "server", "thread", "frozen", "frozen child"]
+)
+def test_a_late_rank_that_may_go_on_by_itself_is_not_ended(job, how):
     def script(rank):
+        def compute_with_gil():
+            started = time.monotonic()
+            sum(takewhile((started + 18).__gt__, starmap(time.monotonic, repeat(()))))
+
         safedist.init(timeout=3)
         dist.barrier()
         if rank == 1:
-            time.sleep(16) if sleeper == "rank" else subprocess.run(["sleep", "16"], check=True)
+            ways = {
+                "sleep": lambda: time.sleep(18),
+                "child": lambda: subprocess.run(["sleep", "18"], check=True),
+                "poll": lambda: cues.wait_for_log("may still save"),
+                "server": lambda: socket.create_connection(("127.0.0.1", port)).recv(1),
+                "thread": lambda: ThreadPoolExecutor().submit(time.sleep, 18).result(),
+                "frozen": compute_with_gil,
+                "frozen child": lambda: ctypes.PyDLL(None).system(b"sleep 18"),
+            }
+            ways[how]()
             cues.give("saved")
-            while True:
-                time.sleep(1)
+            threading.Event().wait()
         dist.barrier()
 
-    job.run(script, sleeper=sleeper).assert_verdict("rank-stuck", [1])
-    assert job.gave("saved") and job.codes == [ABORTED] * 2
-
-
-def test_a_late_rank_that_only_writes_a_line_now_and_then_may_finish(job):
-    def script(rank):
-        safedist.init(timeout=3)
-        dist.barrier()
-        if rank == 1:
-            for _ in range(16):
-                print("evaluating", flush=True)
-                time.sleep(1)
-            cues.give("saved")
-        dist.barrier()
-
-    job.run(script).assert_verdict("rank-stuck", [1])
-    assert job.gave("saved")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        job.start(script, port=server.getsockname()[1])
+        if how == "server":
+            job.wait_for_log(f"rank 1 (process {job.processes[1].pid}) is not ended")
+            server.accept()[0].close()
+    job.wait_for("saved")
+    assert job.codes[0] == ABORTED and job.report["culprits"] == [1]
+    assert "frozen" in how or job.wait().codes == [ABORTED] * 2
 
 
 def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):
@@ -608,18 +614,3 @@ def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert job.gave("raised")
-
-
-def test_a_late_rank_that_awaits_a_server_gets_one_more_timeout(job):
-    def script(rank):
-        safedist.init(timeout=12)
-        dist.barrier()
-        if rank == 1:
-            server = socket.create_server(("127.0.0.1", 0))
-            with contextlib.suppress(socket.timeout):
-                socket.create_connection(server.getsockname(), timeout=21).recv(1)
-            cues.give("saved")
-        dist.barrier()
-
-    job.run(script).assert_verdict("rank-stuck", [1])
-    assert job.gave("saved")

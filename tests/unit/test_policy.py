@@ -1,5 +1,6 @@
 """What a rank does about a verdict. The protocol tests have the usual cases, and these the rest."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -14,10 +15,11 @@ from safedist._record.rest import Rest
 WAIT = Wait("key", WORLD, "all_reduce", Evidence.BLOCKED, 5, 600, blocks_script=True)
 OTHERS_TIMED_OUT = Verdict(overdue=True, ending={"key": "1"})
 THEY_HAVE_GONE = Verdict(has_failed_rank=True, have_waiters_gone=True)
+PARKED = Rest(seconds_without_work=QUIET_FOR, seconds_until_going_on=math.inf)
 
 
-def after(*verdicts, waits=(), mode="proof", timeout=600):
-    policy = EndingPolicy(mode, timeout)
+def after(*verdicts, waits=(), mode="proof"):
+    policy = EndingPolicy(mode)
     for verdict in verdicts:
         policy.note_verdict(100, verdict, Snapshot(0, waits=list(waits)))
     return policy
@@ -50,21 +52,27 @@ def test_a_wait_that_outlasts_torchs_own_timeout_ends_the_process():
     ids=["last", "they coped", "one still saves", "no hang", "works alone", "in its handler"],
 )
 def test_a_rank_that_does_not_wait_is_ended_last(verdicts, status, ends):
-    look = OwnState(Snapshot(0, **status), rest=Rest(seconds_without_work=QUIET_FOR))
+    look = OwnState(Snapshot(0, **status), rest=PARKED)
     assert after(*verdicts).must_exit(101, look) == ends
 
 
 def test_a_rank_that_works_is_left_to_its_launcher():
     policy = after(OTHERS_TIMED_OUT, THEY_HAVE_GONE)
-    looks = [OwnState(Snapshot(0), rest=Rest(0, idle)) for idle in (0, QUIET_FOR)]
+    looks = [OwnState(Snapshot(0), rest=Rest(0, idle, "", math.inf)) for idle in (0, QUIET_FOR)]
     assert [policy.must_exit(1e6, look) for look in looks] == [False, True]
 
 
-@pytest.mark.parametrize(("without_work", "ends"), [(599, False), (601, True)])
-def test_a_rank_that_is_not_blamed_is_ended_only_after_a_timeout_of_idleness(without_work, ends):
+def test_a_rank_that_is_not_blamed_is_left_to_its_launcher():
     blames_other = replace(OTHERS_TIMED_OUT, report=Report("rank-stuck", [2], "", ""))
-    look = OwnState(Snapshot(0), rest=Rest(seconds_without_work=without_work))
-    assert after(blames_other, THEY_HAVE_GONE).must_exit(1e6, look) == ends
+    policy, look = after(blames_other, THEY_HAVE_GONE), OwnState(Snapshot(0), rest=PARKED)
+    assert not policy.must_exit(1e6, look) and policy.is_spared(1e6, look)
+
+
+@pytest.mark.parametrize(("idle", "ends"), [(59, False), (60, True)])
+def test_a_rank_that_polls_is_ended_by_its_stall_timeout(idle, ends):
+    polls = Rest(seconds_without_work=QUIET_FOR)
+    look = OwnState(Snapshot(0, stall_timeout=60), rest=polls, seconds_idle=idle)
+    assert after(OTHERS_TIMED_OUT, THEY_HAVE_GONE).must_exit(101, look) == ends
 
 
 def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
@@ -74,20 +82,12 @@ def test_a_failed_script_is_ended_only_if_what_keeps_it_alive_does_nothing():
 
 
 @pytest.mark.parametrize(
-    ("rest", "spared_for"),
-    [
-        (Rest(may_go_on=True), 600),
-        (Rest(at_work="thread uploader"), 600),
-        (Rest(), 0),
-        (Rest(seconds_of_sleep_left=30), 30 + QUIET_FOR),
-        (Rest(seconds_of_sleep_left=3600, may_go_on=True), 0),
-    ],
+    ("waited", "goes_on_in", "ends"),
+    [(10, 0, False), (10, 299, False), (10, 301, True), (600, 599, False), (600, 601, True)],
 )
-def test_a_stuck_rank_is_spared_while_its_wait_may_end_by_itself(rest, spared_for):
-    policy = EndingPolicy("proof", 600)
-    waiter = Snapshot(1, waits=[replace(WAIT, seconds=600)]).to_dict()
+def test_a_stuck_rank_is_spared_if_it_may_go_on_by_itself(waited, goes_on_in, ends):
+    waiter = Snapshot(1, waits=[replace(WAIT, seconds=waited)]).to_dict()
     report = Report("rank-stuck", [0], "rank 0 is stuck", "", ranks=[waiter])
-    for verdict in (replace(OTHERS_TIMED_OUT, report=report), THEY_HAVE_GONE):
-        policy.note_verdict(100, verdict, Snapshot(0))
-    look = OwnState(Snapshot(0), rest=rest._replace(seconds_without_work=1e6))
-    assert next(t for t in range(100, 1000) if policy.must_exit(t, look)) == 100 + spared_for
+    policy = after(replace(OTHERS_TIMED_OUT, report=report), THEY_HAVE_GONE)
+    look = OwnState(Snapshot(0), rest=Rest(0, 1e6, "", goes_on_in))
+    assert (policy.must_exit(1e6, look), policy.is_spared(1e6, look)) == (ends, not ends)

@@ -159,7 +159,8 @@ class Session:
         self.observer = Observer(identity, recorder, steps, signals, obstacles, is_regrouping)
         follow_cpp = functools.partial(native.follow, recorder, steps)
         recorder.groups.on_new_group += [follow_cpp, self.observer.add_group]
-        self._neighbours = Neighbours(folder, set(member.ranks_on_host) - {job.rank})
+        others = set(member.ranks_on_host) - {job.rank}
+        self._neighbours = Neighbours(folder, others, self._store_ports, member.agent is not None)
         self.gpu_for_barrier = functools.partial(
             gpu_for_barrier, recorder, job.local_rank, self._gpu
         )
@@ -223,7 +224,7 @@ class Session:
         """Build the parts that call the store."""
         job, member, client, machine = self.job, self.member, self.client, self._machine
         observer, neighbours, recorder = self.observer, self._neighbours, self.recorder
-        self._policy = EndingPolicy(self.settings.abort, self.settings.timeout)
+        self._policy = EndingPolicy(self.settings.abort)
         self._exchange = exchange = Exchange(
             client, job.world_size, observer, neighbours, self._policy.may_abort
         )
@@ -263,7 +264,6 @@ class Session:
             wait_for_alerts=self._alerts.wait,
             remove_black_box=self._remove_box,
             tell_of_end=self.reporter.tell_of_end,
-            store_ports=self._store_ports,
         )
         rest = RestMeter(
             observer.script_at_rest,

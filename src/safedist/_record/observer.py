@@ -203,11 +203,11 @@ class Observer:
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
             name = f"thread {script.name_of(working[0])}" if working else ""
             left = (seen.wait.timeout - seen.wait.seconds for seen in found if seen.wait.timeout)
-            if self._signals.seconds_until_alarm() < max(left, default=0.0):
+            if (alarm := self._signals.seconds_until_alarm()) < max(left, default=0.0):
                 name = name or "the timer of its SIGALRM handler"
             if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
                 waiting.add(trainer)
-            return ScriptAtRest(trainer, is_blocked, name, waiting)
+            return ScriptAtRest(is_blocked, name, waiting, [trainer, *working], alarm)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""

@@ -7,12 +7,13 @@ import multiprocessing.process
 import os
 import threading
 import time
+from collections import deque
 from typing import Any, Callable, Collection, NamedTuple
 
 from .._base.background import native_id_of, own_native_ids, start_thread, threads_of_script
 from .._base.log import log
 from .._base.timing import QUIET_FOR
-from .._system.proc import busy_children, procfs, syscalls
+from .._system.proc import busy_children, procfs
 from .._system.proc.activity import Activity
 from .._system.proc.busy_children import Child
 
@@ -29,23 +30,21 @@ class Rest(NamedTuple):
     seconds_without_work: float = 0.0
     #: What was seen at work at the latest look, such as "thread saver".
     at_work: str = ""
-    #: Until the trainer, or a child that it may be waiting for, wakes from a sleep. Otherwise 0.
-    seconds_of_sleep_left: float = 0.0
-    #: Whether the trainer's wait may end by itself, as one with a limit or for a server does.
-    may_go_on: bool = False
-    #: Since the trainer last wrote anything, however little.
-    seconds_without_output: float = math.inf
+    #: How soon a thread, a timer or a child may go on by itself. Infinite if none can.
+    seconds_until_going_on: float = 0.0
 
 
 class ScriptAtRest(NamedTuple):
     """What the stacks show of the script's threads."""
 
-    trainer: int
     is_trainer_blocked: bool
     #: A thread beside the trainer, or a timer, that may yet save or upload something.
     at_work: str
     #: The threads that wait for the backend, where CUDA may spin.
     waiting: Collection[int]
+    #: The trainer, and the other threads that may yet save or upload something.
+    active: Collection[int]
+    seconds_until_alarm: float
 
 
 class RestMeter:
@@ -113,32 +112,22 @@ class RestMeter:
         children: dict[int, Activity] = {}
         activity.has_worked()  # the first reading, with which the next is compared
         unblocked_at = worked_at = time.monotonic()
-        written: int | None = None
-        wrote_at = -math.inf
+        # One reading can find every thread waiting for another, as work is handed over.
+        wakeups = deque([0.0], maxlen=round(QUIET_FOR / _PERIOD))
         while self._is_wanted.is_set() and not self._is_closed:
             time.sleep(_PERIOD)
             stage, script = self._stage(), self._script()
             has_worked, has_moved_data = activity.work_and_data()
-            child = self._busy_child(children)
+            child, childs_wakeup = self._busy_child(children)
             at_work = script.at_work or child
             at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
             now = time.monotonic()
             if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
                 unblocked_at = now
-            trainer = native_id_of(script.trainer)
             if has_worked or has_moved_data:
                 worked_at = now
-            before, written = written, procfs.bytes_written(pid, trainer)
-            if before not in (None, written):
-                wrote_at = now
-            may_go_on = busy_children.will_thread_go_on(Child(pid, False, False), trainer, ports)
-            # A trainer that cannot go on by itself may be waiting for a child.
-            threads = [(pid, trainer)] if may_go_on else [(other, other) for other in children]
-            calls = filter(None, (syscalls.syscall_of(*thread) for thread in threads))
-            sleep = max((call.seconds_of_sleep_left() for call in calls), default=0.0)
-            rest = Rest(
-                now - unblocked_at, now - worked_at, at_work, sleep, may_go_on, now - wrote_at
-            )
+            wakeups.append(min(childs_wakeup, _seconds_until_going_on(script)))
+            rest = Rest(now - unblocked_at, now - worked_at, at_work, min(wakeups))
             self._latest = now, stage, rest
         self._latest = 0.0, None, Rest()
 
@@ -148,26 +137,36 @@ class RestMeter:
         It looks twice, since one look can miss a shell's next command.
         """
         followed: dict[int, Activity] = {}
-        return self._busy_child(followed) or self._busy_child(followed)
+        return self._busy_child(followed)[0] or self._busy_child(followed)[0]
 
-    def _busy_child(self, followed: dict[int, Activity]) -> str:
-        """The name of a child that is at work. `followed` keeps the readings between calls."""
-        busy = []
+    def _busy_child(self, followed: dict[int, Activity]) -> tuple[str, float]:
+        """The name of a child that is at work, and how soon any child may go on by itself.
+
+        `followed` keeps the readings between calls.
+        """
+        busy: dict[str, float] = {}
         for pid, name in busy_children.started_by_rank(self._other_ranks()).items():
             is_new = pid not in followed
             activity = followed.setdefault(pid, Activity(pid, ignored_ports=self._store_ports))
             has_worked = activity.has_worked() and not is_new
-            if has_worked or self._may_work_later(pid):
-                busy.append(f"child process {pid} ({name})")
-        return next(iter(busy), "")
+            seconds = 0.0 if has_worked else self._seconds_until_child_goes_on(pid)
+            if seconds < math.inf:
+                busy[f"child process {pid} ({name})"] = seconds
+        return next(iter(busy), ""), min(busy.values(), default=math.inf)
 
-    def _may_work_later(self, pid: int) -> bool:
+    def _seconds_until_child_goes_on(self, pid: int) -> float:
         # An idle worker of a loader polls with a time limit, and keeps its connections open.
         if pid in self._loader_workers() and busy_children.awaits_next_batch(pid):
-            return False
+            return math.inf
         own = next((child for child in _own_children() if child.pid == pid), None)
         child = Child(pid, own is not None, own is not None and _is_manager(own))
-        return busy_children.will_go_on(child, self._store_ports)
+        return busy_children.seconds_until_child_goes_on(child, self._store_ports)
+
+
+def _seconds_until_going_on(script: ScriptAtRest) -> float:
+    threads = map(native_id_of, script.active)
+    seconds = (busy_children.seconds_until_script_goes_on(os.getpid(), t) for t in threads)
+    return min(script.seconds_until_alarm, *seconds)
 
 
 def _own_children() -> list[Any]:

@@ -44,9 +44,7 @@ class Aborter:
         wait_for_alerts: Callable[[], None],
         remove_black_box: Callable[[], None],
         tell_of_end: Callable[[], None],
-        store_ports: Collection[int],
     ) -> None:
-        self._store_ports = store_ports
         self._signals, self._observer, self._neighbours = signals, observer, neighbours
         self._sign_off, self._hooks, self._dumps = sign_off, hooks, dumps
         self._publisher, self._remove_black_box = publisher, remove_black_box
@@ -83,7 +81,7 @@ class Aborter:
 
     def end_frozen_culprits(self, report: Report) -> None:
         with log.guard("end frozen neighbours"):
-            self._neighbours.kill_frozen(report.culprits, self._store_ports)
+            self._neighbours.kill_frozen(report.culprits)
 
     def terminate(self, report: Report | None) -> NoReturn:
         """End by the signal that has come."""
@@ -100,7 +98,7 @@ class Aborter:
         with log.guard("end frozen neighbours"):
             others = self._neighbours.all().items()
             doomed = [rank for rank, other in others if is_abort or other.got_sigterm()]
-            self._neighbours.kill_frozen(doomed, self._store_ports)
+            self._neighbours.kill_frozen(doomed)
         with log.guard("tell the other ranks that this one has left"):
             self._observer.leave(Phase.FAILED, [])
             self._observer.mark_ending()

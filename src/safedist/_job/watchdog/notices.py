@@ -89,6 +89,13 @@ class Notices:
         text = f"ending rank {rank}: the job has failed, and this rank does no more work"
         self.tell(Announcement(f"exit of rank {rank}", "ending", text))
 
+    def announce_spared(self, own: Snapshot) -> None:
+        text = (
+            f"the job has failed, but rank {own.rank} (process {own.pid}) is not ended, since it "
+            "may still save something. Stop it if you do not need that"
+        )
+        self.tell(Announcement(f"sparing rank {own.rank}", "no-abort", text))
+
     def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:
         """Tell of a slow destroy. It may wait for its host's `running` ranks, with no timeout."""
         now = self._clock.now()

@@ -9,15 +9,12 @@ import math
 from typing import NamedTuple, Sequence
 
 from ..._base.ranks import unpack_ranks
-from ..._base.timing import QUIET_FOR, margin_for
+from ..._base.timing import LONGEST_PAUSE, QUIET_FOR, margin_for
 from ..._core.snapshot import UNRECORDED_WAITS, Phase, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.verdict import Verdict
 from ..._record.rest import Rest
 
-#: However short the timeout is, a stuck rank may finish a sleep of this length, and a rank that
-#: nobody blames may be idle for this long.
-SHORTEST_AFTERMATH = 60.0
 #: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.
 _LAUNCHERS_TURN, _HANDLERS_TURN = 8.0, 30.0
 _TEARDOWNS_TURN = 8.0
@@ -30,15 +27,16 @@ class OwnState(NamedTuple):
     waits: Sequence[Wait] = ()
     rest: Rest = Rest()
     handles_sigterm: bool = False
+    #: What counts towards a stall timeout.
+    seconds_idle: float = 0.0
 
 
 class EndingPolicy:
     """Owns what the verdicts have said of the end. The watchdog's thread changes it."""
 
-    def __init__(self, mode: str, timeout: float) -> None:
+    def __init__(self, mode: str) -> None:
         """`mode` is SAFEDIST_ABORT."""
         self.may_abort, self.may_abort_early = mode != "never", mode == "proof"
-        self._aftermath = max(timeout, SHORTEST_AFTERMATH)
         self.forget()
 
     def forget(self) -> None:
@@ -54,7 +52,6 @@ class EndingPolicy:
         self._last_at = self._signalled_at = math.inf
         #: For how long the others had waited when the ending began.
         self._waited = 0.0
-        self._wakes_at: float | None = None
 
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
         self.has_failed_rank |= verdict.has_failed_rank
@@ -113,30 +110,30 @@ class EndingPolicy:
             return True
         return False
 
-    def _is_left_over(self, now: float, look: OwnState, since: float) -> bool:
-        """Whether the script still runs, with no error that would end it and no work to finish."""
-        if self._ended or look.status.error or not look.status.can_wait or now < since:
-            return False
-        rest = look.rest
-        if self._is_bystander and look.status.phase == Phase.RUNNING:
-            # Not every launcher would end it, and it may have a result of its own to save.
-            return min(rest.seconds_without_work, now - since) > self._aftermath
-        if not look.status.stall_timeout and self._may_go_on(now, rest, since):
-            return False
-        return rest.seconds_without_work >= QUIET_FOR
+    def is_spared(self, now: float, look: OwnState) -> bool:
+        """Whether this rank runs on after the job has failed, and no launcher has ended it."""
+        is_left = self._is_still_running(now, look, self._last_at + _LAUNCHERS_TURN)
+        return is_left and self._signalled_at == math.inf and not self._has_nothing_to_lose(look)
 
-    def _may_go_on(self, now: float, rest: Rest, since: float) -> bool:
-        """Whether a stuck rank still has time for its sleep or its wait to end by itself."""
-        if rest.seconds_of_sleep_left > max(self._waited, SHORTEST_AFTERMATH):
+    def _is_left_over(self, now: float, look: OwnState, since: float) -> bool:
+        return self._is_still_running(now, look, since) and self._has_nothing_to_lose(look)
+
+    def _is_still_running(self, now: float, look: OwnState, since: float) -> bool:
+        """Whether the script still runs at the time `since`, with no error that would end it."""
+        return now >= since and look.status.can_wait and not (self._ended or look.status.error)
+
+    def _has_nothing_to_lose(self, look: OwnState) -> bool:
+        """Whether the script cannot go on, or has outlasted its stall timeout.
+
+        Not every launcher ends the rest of a failed job, so whatever can go on may still save.
+        """
+        rest, limit = look.rest, look.status.stall_timeout or math.inf
+        if rest.seconds_without_work < QUIET_FOR:
             return False
-        if self._wakes_at is None and rest.seconds_of_sleep_left > 0:
-            # Only the first sleep counts, or a loop that polls would never be ended.
-            self._wakes_at = now + rest.seconds_of_sleep_left + QUIET_FOR
-        if now < (self._wakes_at or 0):
+        if max(look.seconds_idle, rest.seconds_without_work) >= limit:
             return True
-        # Only output renews this time: on a busy host, a poll now and then passes for work.
-        silence = min(rest.seconds_without_output, now - since)
-        return bool(rest.may_go_on or rest.at_work) and silence < self._waited
+        is_bystander = self._is_bystander and look.status.phase == Phase.RUNNING
+        return not is_bystander and rest.seconds_until_going_on > max(self._waited, LONGEST_PAUSE)
 
     def is_overdue(self, waits: Sequence[Wait]) -> bool:
         """Whether one of this rank's own waits is long enough to end the job."""

@@ -200,7 +200,10 @@ class Watchdog:
         observer, rest = self._observer, self._rest.read()
         ending = self._policy.waits_to_end(waits)
         handles = self._signals.is_sigterm_the_scripts()
-        look = OwnState(observer.status, waits, rest, handles)
+        idle = max(observer.seconds_idle(), observer.seconds_quiet())
+        look = OwnState(observer.status, waits, rest, handles, idle)
+        if self._policy.is_spared(self._clock.now(), look):
+            self._notices.announce_spared(observer.status)
         if handles:
             self._sigterm.watch()
         if self._policy.must_send_sigterm(self._clock.now(), look):

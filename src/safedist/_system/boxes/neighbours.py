@@ -9,10 +9,11 @@ import threading
 import time
 from typing import Collection, Iterable
 
-from ..._base.timing import SILENT_AFTER
+from ..._base.timing import LONGEST_PAUSE, SILENT_AFTER
 from ..._core.snapshot import Phase, Presence, Snapshot
-from ..proc import procfs
+from ..proc import procfs, syscalls
 from ..proc.activity import Activity
+from ..proc.busy_children import seconds_until_script_goes_on
 from ..python import stacks
 from . import blackbox
 from .folder import ENDINGS, STACK_SIGNAL, NodeFolder, try_lock
@@ -126,6 +127,12 @@ class Neighbour:
     def got_sigterm(self) -> bool:
         return any(map(self._dump, ENDINGS.values()))
 
+    def may_go_on(self) -> bool:
+        """Whether the main thread of a frozen rank, or a child that it awaits, may go on."""
+        call = syscalls.syscall_of(self._pid, self._pid)
+        awaits_child = call is not None and call.name == "wait4"
+        return awaits_child or seconds_until_script_goes_on(self._pid, self._pid) <= LONGEST_PAUSE
+
     def send(self, number: int) -> None:
         if self._same_pids and self.presence() != Presence.DEAD:
             with contextlib.suppress(OSError):
@@ -169,8 +176,16 @@ class Neighbour:
 class Neighbours:
     """Owns the black boxes of the job's other ranks on this host. Any thread may call it."""
 
-    def __init__(self, folder: NodeFolder, ranks: Iterable[int]) -> None:
-        self._folder = folder
+    def __init__(
+        self,
+        folder: NodeFolder,
+        ranks: Iterable[int],
+        store_ports: Collection[int],
+        launcher_stops_all: bool,
+    ) -> None:
+        """`launcher_stops_all` is true if the first rank to fail brings SIGTERM on the others."""
+        self._folder, self._store_ports = folder, store_ports
+        self._launcher_stops_all = launcher_stops_all
         self._unseen = set(ranks)
         self._known: dict[int, Neighbour] = {}
         self._lock = threading.Lock()
@@ -218,24 +233,26 @@ class Neighbours:
             for rank, neighbour in self.with_presence(Presence.SILENT).items()
         }
 
-    def kill_frozen(self, ranks: Collection[int], store_ports: Collection[int]) -> None:
+    def kill_frozen(self, ranks: Collection[int]) -> None:
         """End those of `ranks` that cannot end themselves and have nothing to lose.
 
         A rank is silent too during Python's own exit, and during a save that holds the GIL.
         """
-        silent = {
-            r: n for r, n in self.with_presence(Presence.SILENT).items() if not n.left_in_order()
-        }
         frozen = {
-            n: Activity(n.pid, ignored_ports=store_ports)
-            for r, n in silent.items()
-            if n.pid and r in ranks
+            neighbour: Activity(neighbour.pid, ignored_ports=self._store_ports)
+            for rank, neighbour in self.with_presence(Presence.SILENT).items()
+            if neighbour.pid and rank in ranks and not neighbour.left_in_order()
         }
         for activity in frozen.values():
-            activity.has_moved_data()
+            activity.work_and_data()
         time.sleep(_WRITING_LOOK if frozen else 0)
         for neighbour, activity in frozen.items():
-            if not activity.has_moved_data() and neighbour.presence() == Presence.SILENT:
+            has_worked, has_moved_data = activity.work_and_data()
+            is_doomed = neighbour.got_sigterm() or (
+                self._launcher_stops_all and neighbour.snapshot().notes_sigterm
+            )
+            may_save = has_moved_data or (not is_doomed and (has_worked or neighbour.may_go_on()))
+            if not may_save and neighbour.presence() == Presence.SILENT:
                 neighbour.send(signal.SIGKILL)
 
     def close(self) -> None:

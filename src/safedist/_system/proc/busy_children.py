@@ -1,7 +1,8 @@
-"""The processes that a rank has started, which may be at work although they use nothing now."""
+"""A rank's threads and children, which may be at work although they use nothing now."""
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Collection, NamedTuple
 
@@ -55,13 +56,31 @@ class Child(NamedTuple):
     is_manager: bool
 
 
-def will_go_on(child: Child, ignored_ports: Collection[int]) -> bool:
-    """Whether a thread of it runs, or waits for something that does not need the rank."""
+def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) -> float:
+    """How soon a thread of it may go on without the rank. Infinite if none can."""
     threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.is_manager else set())
-    return any(will_thread_go_on(child, thread, ignored_ports) for thread in threads)
+    free = (thread for thread in threads if _will_go_on(child, thread, ignored_ports))
+    calls = (syscalls.syscall_of(child.pid, thread) for thread in free)
+    return min((call.seconds_of_sleep_left() if call else 0.0 for call in calls), default=math.inf)
 
 
-def will_thread_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bool:
+def seconds_until_script_goes_on(pid: int, thread: int) -> float:
+    """How soon a thread of a script may go on by itself. In doubt, that is at any moment.
+
+    Infinite if it waits with no limit for another thread, for a child or for a person.
+    """
+    call = syscalls.syscall_of(pid, thread)
+    if call is None:
+        return math.inf if procfs.is_stopped(pid) or not procfs.stat_of(pid, thread) else 0.0
+    if call.has_timer:
+        return call.seconds_of_sleep_left()
+    descriptor = call.awaited_descriptor()
+    source = "" if descriptor is None else descriptors.target_of(pid, descriptor)
+    return math.inf if call.name in ("futex", "wait4") or source.startswith(_PASSIVE) else 0.0
+
+
+def _will_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bool:
+    """Whether the thread runs, or waits for something that does not need the rank."""
     pid = child.pid
     call, stat = syscalls.syscall_of(pid, thread), procfs.stat_of(pid, thread)
     if stat is None or is_housekeeping_thread(stat.name):

@@ -68,10 +68,6 @@ def read_table(path: str) -> dict[str, int]:
     return {name: int(n) for name, n in re.findall(r"^(\w+):?\s+(\d+)", read(path), re.MULTILINE)}
 
 
-def bytes_written(pid: int, thread: int) -> int:
-    return read_table(f"/proc/{pid}/task/{thread}/io").get("wchar", 0)
-
-
 def numbers_in(folder: str) -> list[int]:
     try:
         return sorted(map(int, filter(str.isdigit, os.listdir(folder))))
