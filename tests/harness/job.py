@@ -180,6 +180,10 @@ class Job:
             wait_until(lambda: not running_in(self.folder), "the job's children to end", 15)
         return self
 
+    def wait_except(self, spared):
+        """Wait for all ranks but one, which may go on by itself and so is not ended."""
+        return self.wait(*(p for rank, p in enumerate(self.processes) if rank != spared))
+
     def wait_for(self, *cues):
         wait_until(lambda: all(map(self.gave, cues)), cues)
 

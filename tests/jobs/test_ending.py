@@ -275,7 +275,7 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
     def script(rank):
         safedist.init(timeout=4)
         if rank == 1:
-            cues.wait_for("handled")
+            cues.wait_for("handled") if handles_it else time.sleep(600)
             sys.exit()
         work = dist.all_reduce(torch.ones(1), async_op=True)
         while not work.is_completed():
@@ -570,7 +570,7 @@ def test_a_late_rank_that_computes_is_ended_only_afterwards(job):
     "how", ["sleep", "child", "poll", "server", "thread", "frozen", "frozen child"]
 )
 def test_a_late_rank_that_may_go_on_by_itself_is_not_ended(job, how):
-    def script(rank):
+    def script(rank, port):
         def compute_with_gil():
             started = time.monotonic()
             sum(takewhile((started + 18).__gt__, starmap(time.monotonic, repeat(()))))

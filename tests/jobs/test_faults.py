@@ -99,14 +99,29 @@ def test_a_frozen_rank_is_named_and_ended(job, how, culprit):
         safedist.init(timeout=4)
         dist.barrier()
         if rank == culprit and how == "gil":
-            sum(itertools.repeat(0))
+            mutex = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.PyDLL(None).pthread_mutex_lock(mutex)
         elif rank == culprit:
             os.kill(os.getpid(), signal.SIGSTOP)
         dist.barrier()  # shown
 
     job.run(script).assert_verdict("rank-frozen", [culprit])
     assert (job.codes[culprit], job.codes[1 - culprit]) == (-signal.SIGKILL, ABORTED)
-    assert ("itertools.repeat" in job.log) == (how == "gil")
+    assert ("pthread_mutex_lock" in job.log) == (how == "gil")
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_that_computes_is_killed_where_its_launcher_would_stop_it(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        dist.barrier()
+        sum(itertools.repeat(0)) if rank else dist.barrier()  # shown
+
+    job.write(script)
+    job.torchrun()
+    job.wait().assert_verdict("rank-frozen", [1])
+    assert "SIGKILL" in job.log
 
 
 def test_a_frozen_rank_on_a_busy_host_has_time_to_give_its_line(job):
@@ -123,7 +138,7 @@ def test_a_frozen_rank_on_a_busy_host_has_time_to_give_its_line(job):
             sum(itertools.repeat(0))
         dist.barrier()
 
-    job.run(script).assert_verdict("rank-frozen", [1])
+    job.start(script).wait_except(1).assert_verdict("rank-frozen", [1])
 
 
 @pytest.mark.parametrize("culprit", [0, 1])

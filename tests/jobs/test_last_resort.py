@@ -54,7 +54,7 @@ def test_a_timeout_may_be_caught_and_if_that_fails_the_stuck_rank_is_ended(job, 
         safedist.init(timeout=3)
         try:
             if rank == 1:
-                cues.wait_for("caught")  # shown
+                time.sleep(600) if gives_up else cues.wait_for("caught")  # shown
             dist.all_reduce(torch.ones(1))
         except RuntimeError:
             if gives_up:
@@ -201,7 +201,7 @@ def test_a_monitored_barrier_that_runs_out(job, survives):
     def script(rank):
         safedist.init(timeout=600)
         if rank == 2:
-            cues.wait_for("survived 0", "survived 1")  # shown
+            cues.wait_for("survived 0", "survived 1") if survives else time.sleep(600)  # shown
             sys.exit()
         try:
             dist.monitored_barrier(timeout=timedelta(seconds=2))

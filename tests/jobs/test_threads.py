@@ -35,8 +35,8 @@ def test_a_trainer_on_a_thread_is_shown_at_its_own_line(job, is_daemon):
             time.sleep(0.1)
         sys.exit(3)
 
-    job.run(script, ranks=3).assert_verdict("rank-stuck", [1])
-    assert job.codes == [3, ABORTED, 3]
+    job.start(script, ranks=3).wait_except(1).assert_verdict("rank-stuck", [1])
+    assert job.codes == [3, None, 3]
 
 
 def test_a_stage_that_waits_on_a_thread_is_not_blamed(job):
@@ -132,7 +132,7 @@ def test_a_wait_that_is_not_recorded_is_no_culprit_beside_a_stuck_rank(job, wait
             time.sleep(0.2)
         dist.barrier()
 
-    job.run(script, ranks=3).assert_verdict("rank-stuck", [0])
+    job.start(script, ranks=3).wait_except(1).assert_verdict("rank-stuck", [0])
 
 
 def test_a_rank_that_waits_on_the_store_for_one_outside_the_group_is_not_blamed(job):

@@ -61,7 +61,7 @@ def test_a_rank_that_waits_in_another_world_is_not_blamed(job, inside):
             side.allreduce([torch.ones(1)]).wait()
         dist.barrier()
 
-    job.run(script, ranks=3).assert_verdict("rank-stuck", [2])
+    job.start(script, ranks=3).wait_except(1).assert_verdict("rank-stuck", [2])
 
 
 def test_a_wait_in_another_world_may_outlast_the_jobs_timeout(job):

@@ -30,7 +30,7 @@ from .._system.boxes.replay import add_calls
 from .._system.proc import procfs
 from .._system.python import stacks
 from .._system.torch import cuda
-from .._system.torch_text.frames import may_wait_for_collective
+from .._system.torch_text.frames import awaits_only_workers, may_wait_for_collective
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
@@ -207,7 +207,10 @@ class Observer:
                 name = name or "the timer of its SIGALRM handler"
             if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
                 waiting.add(trainer)
-            return ScriptAtRest(is_blocked, name, waiting, [trainer, *working], alarm)
+            active = (
+                working if awaits_only_workers(stacks.frame_of(trainer)) else [trainer, *working]
+            )
+            return ScriptAtRest(is_blocked, name, waiting, active, alarm)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""

@@ -42,7 +42,7 @@ class ScriptAtRest(NamedTuple):
     at_work: str
     #: The threads that wait for the backend, where CUDA may spin.
     waiting: Collection[int]
-    #: The trainer, and the other threads that may yet save or upload something.
+    #: The threads that are not known to wait only for another thread or for a child.
     active: Collection[int]
     seconds_until_alarm: float
 
@@ -166,7 +166,7 @@ class RestMeter:
 def _seconds_until_going_on(script: ScriptAtRest) -> float:
     threads = map(native_id_of, script.active)
     seconds = (busy_children.seconds_until_script_goes_on(os.getpid(), t) for t in threads)
-    return min(script.seconds_until_alarm, *seconds)
+    return min([script.seconds_until_alarm, *seconds])
 
 
 def _own_children() -> list[Any]:

@@ -39,7 +39,7 @@ class Crashed(Fault):
             f"Fix the exception on rank {first.rank}; the full report has its traceback."
         )
         if len(culprits) < self.world_size:
-            advice += " Connection errors on other ranks are only a result of this crash."
+            advice += " Any connection errors on other ranks are only a result of this crash."
         summary = f"{name_ranks(culprits)} crashed with {headline}"
         return Words(summary, advice)
 

@@ -111,7 +111,10 @@ class Frozen(Fault):
 
 def advice_on_frozen(rank: Snapshot) -> str:
     if rank.positions:
-        return f"Rank {rank.rank}'s process exists, but it is stopped or C code holds its GIL."
+        return (
+            f"Rank {rank.rank}'s process exists, but it is stopped or C code holds its GIL. Find "
+            "out what it does at or after the line shown."
+        )
     return (
         f"Rank {rank.rank} is dead, stopped, cut off, or in C code that holds the GIL. "
         f"Look at {rank.host} and its log."

@@ -63,7 +63,7 @@ def waited_for(ranks: Sequence[Snapshot], waiters: Collection[int]) -> str:
 def whole_job(stall: Stall, graph: Graph) -> Announcement:
     """The notice on a job in which every rank is idle."""
     limit = stall.ranks[0].stall_timeout
-    outlook = "without a stall timeout, nothing ends that"
+    outlook = "safedist lets that go on, since no stall timeout is set"
     if limit is not None:
         outlook = (
             f"that is a failure in {format_duration(limit - stall.seconds)} {_limit(stall.ranks)}"

@@ -109,8 +109,7 @@ class SkippedBackward(Mistake):
     def advice(self) -> str:
         return (
             f"{ranks_as_subject(self.ranks)} skipped a backward pass that the others ran. Skip on "
-            "all ranks with `if safedist.on_any_rank(skip): continue`, or call backward on a "
-            "loss times zero."
+            "all ranks with `if safedist.on_any_rank(skip): continue`."
         )
 
 

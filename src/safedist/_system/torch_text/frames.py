@@ -255,12 +255,21 @@ def is_starting_loader_worker(frame: FrameType | None) -> bool:
 
 def loader_workers(frame: FrameType | None) -> list[int]:
     """The pids of the workers for which a DataLoader waits in this stack."""
+    return [worker.pid for worker in getattr(_waiting_loader(frame), "_workers", ())]
+
+
+def awaits_only_workers(frame: FrameType | None) -> bool:
+    """Whether a DataLoader waits in this stack with no limit. It polls only to see them alive."""
+    return getattr(_waiting_loader(frame), "_timeout", None) == 0
+
+
+def _waiting_loader(frame: FrameType | None) -> object:
     while frame is not None:
         code = frame.f_code
         if code.co_name == "_try_get_data" and code.co_filename.endswith("/dataloader.py"):
-            return [worker.pid for worker in getattr(frame.f_locals.get("self"), "_workers", ())]
+            return frame.f_locals.get("self")
         frame = frame.f_back
-    return []
+    return None
 
 
 def batches_yielded(frame: FrameType) -> int | None:
