@@ -93,11 +93,6 @@ class Script:
         seconds = now - (self._at_rest_since or now)
         return Rest(seconds if self._wait else 0.0, seconds, self.at_work, math.inf)
 
-    def seconds_idle(self):
-        return 0.0
-
-    seconds_quiet = seconds_idle
-
     def with_clues(self, snapshot):
         return snapshot
 
@@ -140,6 +135,7 @@ class Rank:
             sign_off=self.sign_off,
             aborter=self,
             rest=script,
+            idleness=SimpleNamespace(seconds=float, seconds_quiet=float),
             releaser=self,
             on_unneeded=lambda: None,
             **shared,

@@ -9,14 +9,13 @@ from harness.made_up_states import judge_twice, position_after, wait_at
 from safedist._base.timing import QUIET_FOR
 from safedist._core import channels
 from safedist._core.history import signature_of
-from safedist._core.snapshot import WORLD, Evidence, Presence, Snapshot
+from safedist._core.snapshot import WORLD, Clues, Evidence, Presence, Snapshot
 from safedist._core.state import Count, Need
 from safedist._findings.case import LostStore
 from safedist._findings.departures.died import Died
 from safedist._findings.diagnose import diagnose
-from safedist._findings.finding import Finding
+from safedist._findings.finding import Finding, Mistake
 from safedist._findings.judge import judge
-from safedist._findings.mistake import Mistake
 
 TIMEOUT = 600.0
 
@@ -87,7 +86,10 @@ def test_without_the_store_silence_blames_nobody():
 )
 def test_a_death_is_explained_by_the_cgroups_count(clues, says):
     assert (
-        says in judge([waiter(0), Snapshot(1, presence=Presence.DEAD, clues=clues)]).report.advice
+        says
+        in judge(
+            [waiter(0), Snapshot(1, presence=Presence.DEAD, clues=Clues(**clues))]
+        ).report.advice
     )
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from safedist._base.timing import QUIET_FOR
 from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Snapshot, Wait
+from safedist._findings.judge import Verdict
 from safedist._findings.report import Report
-from safedist._findings.verdict import Verdict
 from safedist._job.watchdog.policy import EndingPolicy, OwnState
 from safedist._record.rest import Rest
 

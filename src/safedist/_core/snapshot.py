@@ -309,6 +309,21 @@ class Error:
     echo: str = ""
 
 
+@dataclass(frozen=True)
+class Clues:
+    """What advice is drawn from. It is looked for only once the job has failed."""
+
+    #: The names of the parameters that DDP's latest backward pass left out.
+    unused_parameters: List[str] = field(default_factory=list)
+    #: Where each worker of a stalled loader is, and whether that names a line of the script.
+    loader_workers: List[str] = field(default_factory=list)
+    loader_line: bool = False
+    #: For a dead rank: its cgroup's out-of-memory kills since the job began, if they are counted.
+    oom_kills: Optional[int] = None
+    #: Its GPU, in words.
+    gpu: str = ""
+
+
 @dataclass
 class Snapshot:
     """One rank at one moment, as it told it or as its black box shows it."""
@@ -340,8 +355,7 @@ class Snapshot:
     helpers: List[str] = field(default_factory=list)
     #: Its latest calls of new_group, as "name=members", with "|" between them.
     made: str = ""
-    #: What advice is drawn from, such as unused_parameters, loader_workers and oom_kills.
-    clues: Dict[str, Any] = field(default_factory=dict)
+    clues: Clues = field(default_factory=Clues)
     threads: Dict[str, List[Frame]] = field(default_factory=dict)
     calls: List[Call] = field(default_factory=list)
     #: For people only: device, memory, versions, timeouts and variables.

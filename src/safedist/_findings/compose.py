@@ -11,7 +11,7 @@ from .._core.snapshot import Presence, Snapshot
 from .._core.waits.graph import Graph
 from .finding import Finding, Words
 from .machine.cause import find_cause, with_cause
-from .parting.disputes import Divergence
+from .parting.explain import Divergence
 from .parting.lines import parting_as_data, parting_lines
 from .rank_groups import MOST_GROUPS, RankGroup, describe, group_ranks, heading, states_for_report
 from .report import Report

@@ -1,4 +1,4 @@
-"""What every finding has, and the phrases that several share."""
+"""What every finding and every mistake has, and the phrases that several share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Collection, Iterable, Mapping, Sequence
 
 from .._base.durations import format_duration
 from .._base.ranks import name_ranks
+from .._base.text import capitalized
 from .._core.snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER, Snapshot, Wait
 from . import causes, kinds
 
@@ -102,3 +103,39 @@ def more_time(waits: Mapping[int, Wait]) -> str:
     if ops <= {"barrier", TIMED_BARRIER}:
         return "use safedist.barrier(timeout=...) on every rank, or raise SAFEDIST_TIMEOUT."
     return "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
+
+
+_MOST_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Mistake(ABC):
+    """Why a job has failed. One is made only where the evidence shows it."""
+
+    @abstractmethod
+    def advice(self) -> str:
+        """What to change in the script."""
+
+
+@dataclass(frozen=True)
+class PlainMistake(Mistake):
+    """A mistake whose advice is always the same."""
+
+    text: str
+
+    def advice(self) -> str:
+        return self.text
+
+
+def advice_on(mistake: Mistake | None) -> str:
+    """The advice on a mistake, or "" if none is known."""
+    return mistake.advice() if mistake else ""
+
+
+def ranks_as_subject(ranks: Sequence[int], singular: str = "", plural: str = "") -> str:
+    return capitalized(name_ranks(ranks, singular, plural))
+
+
+def first_few(items: Sequence[str], separator: str = ", ") -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return separator.join(items[:_MOST_NAMED]) + more

@@ -188,7 +188,7 @@ class Session:
         return box
 
     def _build_probes(self) -> None:
-        """Build the probes of the host, of pace and of idleness, and let the observer read them."""
+        """Build the probes of the host, of pace, of idleness and of rest."""
         recorder, steps, observer = self.recorder, self.steps, self.observer
         job, settings = self.job, self.settings
         self._machine = MachineEvidence(
@@ -202,22 +202,25 @@ class Session:
             report_root=settings.report_root,
         )
         window = max(notice_after(settings.timeout), SHORTEST_WINDOW)
-        self._sampler = Sampler(recorder, steps, window, observer.trainer)
-        self._idleness = Idleness(
+        self.sampler = Sampler(recorder, steps, window, observer.trainer)
+        self.idleness = Idleness(
             recorder,
             steps,
-            trainer=observer.trainer,
-            is_waiting=observer.is_waiting,
-            seconds_standing_still=lambda: observer.seconds_standing_still,
+            observer=observer,
+            usual_step=self.sampler.timeline.usual_step,
             is_gpu_busy=self._machine.is_gpu_busy,
             store_ports=self._store_ports,
             window=window,
             stall_timeout=settings.stall_timeout,
         )
-        observer.usual_step = lambda: round(self._sampler.timeline.usual_step(), 3)
-        observer.step_time = self._sampler.timeline.step_time
-        observer.seconds_idle = self._idleness.seconds
-        observer.seconds_quiet = self._idleness.seconds_quiet
+        self._rest = RestMeter(
+            observer.script_at_rest,
+            observer.stage,
+            self._neighbours.pids,
+            self._signals.loader_workers,
+            self._store_ports,
+        )
+        observer.probes += [self.sampler.add_to, self.idleness.add_to, self._rest.add_to]
         self._machine.on_shortage = lambda sign: self._tell_node(shortage(settings.host, sign))
 
     def _build_exchange(self) -> None:
@@ -231,7 +234,7 @@ class Session:
         self._sign_off = SignOff(
             exchange, machine.final_state, member.hosts_store, member.several_agents
         )
-        own_pace = OwnPace(self._sampler, recorder, observer.status)
+        own_pace = OwnPace(self.sampler, recorder, observer.status)
         self._pace = PaceCheck(client, job.rank, job.world_size, own_pace, self._tell_job)
         self._digests = DigestCheck(client, job.rank, recorder, self._warn_of_mismatch)
         self._status = StatusServer(
@@ -265,13 +268,6 @@ class Session:
             remove_black_box=self._remove_box,
             tell_of_end=self.reporter.tell_of_end,
         )
-        rest = RestMeter(
-            observer.script_at_rest,
-            observer.stage,
-            self._neighbours.pids,
-            self._signals.loader_workers,
-            self._store_ports,
-        )
         releaser = Releaser(self.recorder, self._background, self._store_ports)
         local_judge = LocalJudge(
             exchange=exchange,
@@ -291,7 +287,8 @@ class Session:
             local_judge=local_judge,
             schedule=RoundSchedule(self.job.world_size, client.is_append_only, timeout),
             policy=policy,
-            rest=rest,
+            rest=self._rest,
+            idleness=self.idleness,
             releaser=releaser,
             notices=notices,
             reporter=self.reporter,
@@ -310,11 +307,10 @@ class Session:
             timeout=self.job.timeouts.exit_barrier.total_seconds(),
             compare_last_digests=self._digests.finish,
             run_hooks=self._run_hooks,
-            busy_child=rest.busy_child,
+            busy_child=self._rest.busy_child,
         )
         exchange.on_result = self._watchdog.deliver
         exchange.has_report = lambda: self.reporter.has_failed
-        observer.rest = rest.read
         observer.on_backend_failure = self.reporter.hold_back_torchs_abort
         self.recorder.on_error = self.lifecycle.on_call_error
         self.recorder.on_unrecorded_error = releaser.word_as_timeout
@@ -341,8 +337,8 @@ class Session:
         self._exchange.start()
         self._watchdog.start()
         self._machine.start()
-        self._sampler.start()
-        self._idleness.start()
+        self.sampler.start()
+        self.idleness.start()
         self._background.submit(folder.sweep)
         if job.rank in member.ranks_on_host[:2]:  # two, since one may be frozen
             self._status.open(folder.path, settings.report_root)
@@ -427,8 +423,8 @@ class Session:
             return
         self.recorder.active = False
         self._exchange.stop()
-        self._sampler.stop()
-        self._idleness.stop()
+        self.sampler.stop()
+        self.idleness.stop()
         self._machine.stop()
         self._status.close()
         self._watchdog.stop()

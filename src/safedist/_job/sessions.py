@@ -70,11 +70,11 @@ def stats() -> dict[str, float]:
     running = watching()
     if running is None:
         return {}
-    timing = running.observer.step_time()
+    timing = running.sampler.timeline.step_time()
     split = timing.split if timing else {}
     return {
         "safedist_step": running.steps.number,
         "safedist_step_seconds": timing.seconds if timing else 0.0,
         **{f"safedist_{phase}_seconds": split.get(phase, 0.0) for phase in PHASES},
-        "safedist_idle_seconds": running.observer.seconds_idle(),
+        "safedist_idle_seconds": running.idleness.seconds(),
     }

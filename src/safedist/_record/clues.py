@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Any
+from dataclasses import replace
 
 from .._base.frames import name_place
 from .._base.log import log
-from .._core.snapshot import LOADING, Evidence, Snapshot
+from .._core.snapshot import LOADING, Clues, Evidence, Snapshot
 from .._system.proc import procfs
 from .._system.python import dumps, stacks
 from .._system.torch import ddp
@@ -21,26 +21,24 @@ from .signals.handlers import Signals
 _WORKERS_PATIENCE = 0.5
 
 
-def find_clues(snapshot: Snapshot, steps: Steps, signals: Signals, trainer: int) -> dict[str, Any]:
-    clues: dict[str, Any] = {}
+def find_clues(snapshot: Snapshot, steps: Steps, signals: Signals, trainer: int) -> Clues:
+    """The snapshot's own clues, and those that the live process adds."""
+    clues = snapshot.clues
     with log.guard("look for the cause"):
         if snapshot.activity == LOADING:
             workers = torch_frames.loader_workers(stacks.frame_of(trainer))
-            clues.update(_clues_on_workers(workers, signals))
+            places, has_line = _places_of_workers(workers, signals)
+            clues = replace(clues, loader_workers=places, loader_line=has_line)
         wrapper, error = steps.wrapper, snapshot.error
-        if wrapper is not None and error and UNFINISHED_DDP_STEP in error.headline:
-            clues["unused_parameters"] = ddp.unused_parameters(wrapper, error.headline)
-        elif (
-            wrapper is not None
-            and steps.thread == threading.main_thread().ident
-            and _waits_after_backward(snapshot)
-        ):
-            clues["unused_parameters"] = ddp.unused_parameters(wrapper)
+        complaint = error.headline if error and UNFINISHED_DDP_STEP in error.headline else ""
+        may_ask = steps.thread == threading.main_thread().ident and _waits_after_backward(snapshot)
+        if wrapper is not None and (complaint or may_ask):
+            clues = replace(clues, unused_parameters=ddp.unused_parameters(wrapper, complaint))
     return clues
 
 
-def _clues_on_workers(pids: list[int], signals: Signals) -> dict[str, Any]:
-    """Where each of the loader's workers is. Those in the script's code come first."""
+def _places_of_workers(pids: list[int], signals: Signals) -> tuple[list[str], bool]:
+    """Where each of the loader's workers is, and whether the first is in the script's code."""
     deadline, fetching, others = time.monotonic() + _WORKERS_PATIENCE, [], []
     for pid in pids:
         state = procfs.state(pid)
@@ -51,7 +49,7 @@ def _clues_on_workers(pids: list[int], signals: Signals) -> dict[str, Any]:
             fetching.append(f"pid {pid} asleep at {name_place(own[0])} in {own[0].function}")
         else:
             others.append(f"pid {pid} {'idle' if stack else state}")
-    return {"loader_workers": fetching + others, "loader_line": bool(fetching)}
+    return fetching + others, bool(fetching)
 
 
 def _waits_after_backward(snapshot: Snapshot) -> bool:

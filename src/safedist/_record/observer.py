@@ -13,13 +13,13 @@ from .._base.frames import Frame
 from .._base.log import log
 from .._base.platform import PACKAGE_FOLDER
 from .._core.evidence.obstacle import Obstacle
-from .._core.evidence.pace import StepTime
 from .._core.evidence.signs import Sign
 from .._core.evidence.trail import Trail
 from .._core.snapshot import (
     IN_UNRECORDED,
     REGROUPING,
     UNRECORDED_WAITS,
+    Clues,
     Error,
     Evidence,
     Phase,
@@ -37,7 +37,7 @@ from .calls.recorder import Recorder
 from .calls.steps import Steps
 from .clues import find_clues
 from .past_calls import add_nearby_calls, current_trail, final_trail
-from .rest import Rest, ScriptAtRest
+from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
 from .waits.of_calls import ObservedWait
@@ -77,12 +77,8 @@ class Observer:
         self.status = dataclasses.replace(identity)
         #: Called at each look while torch's watchdog has found an error on a group.
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
-        #: The session replaces these five with the readings of its probes.
-        self.seconds_idle: Callable[[], float] = lambda: 0.0
-        self.seconds_quiet: Callable[[], float] = lambda: 0.0
-        self.rest: Callable[[], Rest] = Rest
-        self.usual_step: Callable[[], float] = lambda: 0.0
-        self.step_time: Callable[[], StepTime | None] = lambda: None
+        #: Each adds its topic's evidence to a snapshot. It must return at once.
+        self.probes: list[Callable[[Snapshot], None]] = []
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error = 0
@@ -217,9 +213,9 @@ class Observer:
         if snapshot.phase == Phase.RUNNING and _waits_for_no_rank(snapshot):
             obstacle = self._obstacles.search(snapshot.obstacle)
             snapshot = dataclasses.replace(snapshot, obstacle=obstacle)
-        clues = {**snapshot.clues, **self._clues(snapshot)}
+        clues = self._clues(snapshot)
         if (gpu := self._recorder.groups.gpu_in_use()) is not None:
-            clues["gpu"] = cuda.name_gpu(gpu, os.environ)
+            clues = dataclasses.replace(clues, gpu=cuda.name_gpu(gpu, os.environ))
         return dataclasses.replace(
             snapshot, clues=clues, trail=snapshot.trail or self._trail(snapshot)
         )
@@ -306,11 +302,8 @@ class Observer:
             snapshot.side_frames = script.side_frames(threads)
             if _waits_for_no_rank(snapshot):
                 snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
-        snapshot.idle, snapshot.usual_step = self.seconds_idle(), self.usual_step()
-        snapshot.quiet = self.seconds_quiet()
-        rest = self.rest()
-        snapshot.seconds_at_rest, snapshot.at_work = rest.seconds, rest.at_work or snapshot.at_work
-        snapshot.step_time = self.step_time()
+        for add_evidence in self.probes:
+            add_evidence(snapshot)
         snapshot.threads = stacks.name_threads(threads)
         snapshot.facts = {**snapshot.facts, "memory": procfs.memory_use(os.getpid())}
         if troubles := log.troubles():
@@ -341,7 +334,7 @@ class Observer:
             return current_trail(self._recorder, snapshot, self._finder.threads.trainer)
         return None
 
-    def _clues(self, snapshot: Snapshot) -> dict[str, Any]:
+    def _clues(self, snapshot: Snapshot) -> Clues:
         trainer = self._finder.threads.trainer
         return find_clues(snapshot, self._steps, self._signals, trainer)
 

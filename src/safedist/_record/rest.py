@@ -13,6 +13,7 @@ from typing import Any, Callable, Collection, NamedTuple
 from .._base.background import native_id_of, own_native_ids, start_thread, threads_of_script
 from .._base.log import log
 from .._base.timing import QUIET_FOR
+from .._core.snapshot import Snapshot
 from .._system.proc import busy_children, procfs
 from .._system.proc.activity import Activity
 from .._system.proc.busy_children import Child
@@ -88,6 +89,10 @@ class RestMeter:
 
     def read(self) -> Rest:
         return self._rest_in(self._stage()) or Rest()
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        rest = self.read()
+        snapshot.seconds_at_rest, snapshot.at_work = rest.seconds, rest.at_work or snapshot.at_work
 
     def _rest_in(self, stage: object) -> Rest | None:
         """The latest reading, if it is fresh and was taken in this stage of the script."""

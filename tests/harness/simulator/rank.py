@@ -11,7 +11,6 @@ from safedist._record.calls import native, uncounted
 from safedist._record.calls.recorder import Recorder
 from safedist._record.calls.steps import Steps
 from safedist._record.observer import Observer
-from safedist._record.rest import Rest
 from safedist._system.boxes import blackbox
 from safedist._system.boxes.replay import replay
 from safedist._system.torch import methods
@@ -51,7 +50,7 @@ class Rank:
         self._observer = Observer(
             identity, recorder, self._steps, stand_ins.NO_SIGNALS, obstacles, bool
         )
-        self._observer.rest = self._rest
+        self._observer.probes.append(self._add_rest)
         #: By the programs' names: torch's objects, the recorder's, and the DDP models.
         self._torchs, self.groups, self._models = {}, {}, {}
         for name, members in groups.items():
@@ -115,10 +114,10 @@ class Rank:
         self._observer.add_group(group, process_group)
         self._models[name] = _Ddp(process_group)
 
-    def _rest(self):
+    def _add_rest(self, snapshot):
         is_at_rest = (self._process.is_asleep or self.is_finished) and not self.at_work
         seconds = self._process.now - self._moved_at if is_at_rest else 0.0
-        return Rest(seconds, seconds, self.at_work)
+        snapshot.seconds_at_rest, snapshot.at_work = seconds, self.at_work or snapshot.at_work
 
     def _run(self, program):
         for step in program:

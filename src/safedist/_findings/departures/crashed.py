@@ -9,8 +9,7 @@ from ..._base.text import shorten
 from ..._core.snapshot import Phase, Snapshot
 from .. import kinds
 from ..case import Case
-from ..finding import Fault, Finding, Words
-from ..mistake import advice_on
+from ..finding import Fault, Finding, Words, advice_on
 from ..parting.mistakes import UnusedParameters, unused_parameters
 from .exited import left_while_awaited
 

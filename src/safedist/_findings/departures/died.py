@@ -41,7 +41,7 @@ class Died(Fault):
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
         how = f"died of {first.signal}" if first.signal else "died without an exception"
-        kills = first.clues.get("oom_kills")
+        kills = first.clues.oom_kills
         if first.signal in _NATIVE_FAILURES:
             advice = (
                 f"Native code failed on rank {first.rank}. Look at the line shown, and at what "
@@ -90,7 +90,7 @@ class DeviceFailed(Fault):
         summary += while_waited(self.waiters, culprits)
         advice = (
             f"NCCL has reported no fault of the network. Look for a CUDA error on "
-            f"{first.clues.get('gpu', 'the GPU')} in what rank {first.rank} printed last. "
+            f"{first.clues.gpu or 'the GPU'} in what rank {first.rank} printed last. "
             "CUDA_LAUNCH_BLOCKING=1 shows the line that launched the kernel."
         )
         return Words(summary, advice)

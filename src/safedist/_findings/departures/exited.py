@@ -9,11 +9,9 @@ from ..._base.ranks import name_ranks
 from ..._core.snapshot import Phase, Snapshot, Wait
 from .. import causes, kinds
 from ..case import Case
-from ..finding import Finding, Words, numbers, while_waited
+from ..finding import Finding, Words, advice_on, numbers, while_waited
 from ..hangs.hang import Hang
-from ..mistake import advice_on
-from ..parting.disputes import Divergence, in_handler
-from ..parting.explain import WhyParted, explain_absence
+from ..parting.explain import Divergence, WhyParted, explain_absence, in_handler
 from ..parting.mistakes import SAME_ORDER
 from .stopped import advice_on_signal
 

@@ -27,7 +27,7 @@ class StuckGpu(Fault):
 
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
-        gpu = first.clues.get("gpu", "its GPU")
+        gpu = first.clues.gpu or "its GPU"
         summary = (
             f"the GPU of rank {first.rank} never began {self.call.op}, "
             f"and {have_waited(self.waits, culprits)}"

@@ -9,8 +9,7 @@ from ..._base.ranks import name_ranks
 from ..._core.evidence import obstacle
 from ..._core.snapshot import Snapshot, Wait
 from .. import causes, kinds
-from ..finding import Fault, Finding, Words, have_waited, more_time
-from ..mistake import advice_on
+from ..finding import Fault, Finding, Words, advice_on, have_waited, more_time
 from ..obstacles.holdups import (
     Holdup,
     LockCycle,

@@ -18,8 +18,10 @@ from ..._base.background import (
 from ..._base.log import log
 from ..._base.timing import IDLE_PERIOD
 from ..._core.evidence.obstacle import DEBUGGER
+from ..._core.snapshot import Snapshot
 from ..._record.calls.recorder import Recorder
 from ..._record.calls.steps import Steps
+from ..._record.observer import Observer
 from ..._record.waits.stack_reading import read_stack
 from ..._record.waits.threads import may_wait_for_gpu
 from ..._system.proc import procfs
@@ -54,17 +56,15 @@ class Idleness:
         recorder: Recorder,
         steps: Steps,
         *,
-        trainer: Callable[[], int],
-        is_waiting: Callable[[], bool],
-        seconds_standing_still: Callable[[], float],
+        observer: Observer,
+        usual_step: Callable[[], float],
         is_gpu_busy: Callable[[], bool],
         store_ports: Collection[int],
         window: float,
         stall_timeout: float | None,
     ) -> None:
-        self._recorder, self._steps, self._trainer = recorder, steps, trainer
-        self._is_waiting, self._is_gpu_busy = is_waiting, is_gpu_busy
-        self._seconds_standing_still = seconds_standing_still
+        self._recorder, self._steps, self._observer = recorder, steps, observer
+        self._usual_step, self._is_gpu_busy = usual_step, is_gpu_busy
         self._store_ports, self._may_end_job = store_ports, stall_timeout is not None
         shortest = min(window, stall_timeout or window)
         self._period = min(max(shortest / 8, _PERIOD), IDLE_PERIOD)
@@ -80,12 +80,22 @@ class Idleness:
     def seconds(self) -> float:
         """For how long the rank has done no work. 0 while it waits for other ranks."""
         look = self._current()
-        return round(look.at - look.worked_at, 1) if look and not self._is_waiting() else 0.0
+        if look is None or self._observer.is_waiting():
+            return 0.0
+        return round(look.at - look.worked_at, 1)
 
     def seconds_quiet(self) -> float:
         """For how long the rank has done no more than a wait can explain."""
         look = self._current()
         return round(look.at - look.others_worked_at, 1) if look else 0.0
+
+    def usual_step(self) -> float:
+        """The median seconds of a step, against which idleness is weighed."""
+        return round(self._usual_step(), 3)
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        snapshot.idle, snapshot.quiet = self.seconds(), self.seconds_quiet()
+        snapshot.usual_step = self.usual_step()
 
     def _current(self) -> _IdleLook | None:
         """The latest look, unless it is old or the rank has made a call since."""
@@ -117,7 +127,7 @@ class Idleness:
             # A polling loop is now and then caught at another of its lines, but has only a few.
             lines = {reading.line for reading in map(read_stack, threads) if reading}
             has_moved = not lines <= seen or (self._latest is not None and _is_old(self._latest))
-            if self._is_waiting() or whole.has_worked() or has_moved or self._has_excuse():
+            if self._observer.is_waiting() or whole.has_worked() or has_moved or self._has_excuse():
                 worked_at = now
             if not self._may_end_job or beside.has_worked() or has_moved:
                 others_worked_at = now
@@ -135,12 +145,13 @@ class Idleness:
         if all(group.backend == "gloo" for group in self._recorder.groups.all()):
             return set()
         # A trainer that moves has gone on from its collective.
-        spinner = self._trainer() if self._seconds_standing_still() >= self._period else 0
+        stands_still = self._observer.seconds_standing_still >= self._period
+        spinner = self._observer.trainer() if stands_still else 0
         others = (t for t in all_threads() if t.ident != spinner and is_started_by_script(t))
         return set(procfs.threads_of(os.getpid())) - {native_id_of(t.ident or 0) for t in others}
 
     def _communicating_threads(self) -> set[int]:
-        return {self._trainer(), *list(self._recorder.current)}
+        return {self._observer.trainer(), *list(self._recorder.current)}
 
     def _has_excuse(self) -> bool:
         """Whether the rank is stopped in a debugger, or its GPU may be at work."""

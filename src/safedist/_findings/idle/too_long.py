@@ -12,9 +12,8 @@ from ..._base.timing import SETTLED
 from ..._core.snapshot import Announcement, Snapshot
 from ..._core.waits.graph import Graph
 from .. import kinds
-from ..finding import Finding, Words, it_or_them, numbers
+from ..finding import Finding, Words, advice_on, it_or_them, numbers
 from ..hangs.stuck import Stuck, advice_on_stuck
-from ..mistake import advice_on
 from ..obstacles.holdups import Holdup, advice_on_holdup
 from ..parting.mistakes import StalledLoader
 from ..rank_groups import describe, group_ranks

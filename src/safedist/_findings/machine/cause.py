@@ -17,7 +17,7 @@ from .. import causes, kinds
 from ..departures.stopped import Killed
 from ..finding import Finding
 from ..hangs.stuck import Stuck
-from ..parting.disputes import BlockedInHandler
+from ..parting.explain import BlockedInHandler
 from ..report import Report
 from . import known_errors
 from .describe_signs import RELIEF, describe_sign
@@ -191,7 +191,7 @@ def _faults(
 
 def _was_killed_for_memory(error: KnownError | None, culprits: Sequence[Snapshot]) -> bool:
     is_loader = error is not None and error.name == "loader-killed"
-    return is_loader or any(snapshot.clues.get("oom_kills") for snapshot in culprits)
+    return is_loader or any(snapshot.clues.oom_kills for snapshot in culprits)
 
 
 def with_cause(report: Report, cause: Cause) -> Report:

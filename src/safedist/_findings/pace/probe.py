@@ -73,6 +73,9 @@ class Sampler:
             # A thread that returns from torch's C++ while Python shuts down aborts the process.
             thread.join(1.0)
 
+    def add_to(self, snapshot: Snapshot) -> None:
+        snapshot.step_time = self.timeline.step_time()
+
     @log.guard("sample where the time goes")
     def _run(self) -> None:
         recorder, timeline, previous = self._recorder, self.timeline, None

@@ -19,12 +19,10 @@ from ..._core.waits.deadlock import Deadlock, likely_deadlock, possible_deadlock
 from ..._core.waits.graph import Graph
 from .. import kinds
 from ..case import Case
-from ..finding import Finding, Words
+from ..finding import Finding, Mistake, PlainMistake, Words, advice_on
 from ..hangs.hang import Hang
-from ..mistake import Mistake, PlainMistake, advice_on
 from ..rank_groups import name_wait
-from .disputes import Divergence, in_handler
-from .explain import WhyParted, explain_absence
+from .explain import Divergence, WhyParted, explain_absence, in_handler
 from .mistakes import UNEVEN_NEW_GROUP
 from .path_mistakes import Parted
 

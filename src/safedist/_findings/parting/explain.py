@@ -1,15 +1,19 @@
-"""Why ranks took different paths, and which of them that sets apart."""
+"""Why ranks took different paths, and what all findings on such ranks share."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Collection, Mapping, NamedTuple, Sequence
 
-from ..._base.ranks import minority
-from ..._core.snapshot import DDP_CONSTRUCTOR, Snapshot, Wait
+from ..._base.frames import frame_line
+from ..._base.ranks import minority, name_ranks
+from ..._base.text import shorten
+from ..._core.snapshot import DDP_CONSTRUCTOR, Error, Snapshot, Wait
 from ..._core.waits.graph import Graph, WaitSet
 from ..._core.waits.mismatch import Mismatch
-from ..mistake import Mistake
+from .. import kinds
+from ..case import Case
+from ..finding import Fault, Finding, Mistake, Words
 from .mistakes import UNEVEN_NEW_GROUP, UnusedParameters, find_mistake
 from .parting import Parting, find_parting
 from .path_mistakes import (
@@ -119,3 +123,45 @@ def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:
         side = parting.sides.index(parting.enclosed)
         return list(sides[side]) if all(branch.taker == side for branch in others) else []
     return list(sides[first.taker]) if first.is_jump and not others else []
+
+
+@dataclass(frozen=True)
+class Divergence(Finding):
+    """The ranks took different paths. Unless a branch sets some apart, the minority is blamed."""
+
+    culprits_wait = True
+    #: The ranks on each path.
+    sides: Sequence[Collection[int]]
+    why: WhyParted
+
+    @property
+    def culprits(self) -> list[int]:
+        return sorted(self.why.set_apart) or minority(self.sides)
+
+
+@dataclass(frozen=True)
+class BlockedInHandler(Fault):
+    """The ranks have raised an exception whose handler waits in a call that others do not make."""
+
+    kind = kinds.RANK_CRASHED
+    culprits_wait = True
+
+    def words(self) -> Words:
+        first = self.ranks[0]
+        error = first.handling or Error("an error", "", [])
+        headline = shorten(error.headline.partition("\n")[0], 160)
+        lines = [f"rank {first.rank} raised it at", *(f"    {frame_line(f)}" for f in error.frames)]
+        return Words(
+            f"{name_ranks(self.culprits)} raised {headline}, and then blocked while handling it",
+            f"Fix the exception on rank {first.rank}; the full report has its traceback. It stayed "
+            "hidden because an `except` or `finally` block makes a collective that the other ranks "
+            "do not make. Take that call out of the block.",
+            lines,
+        )
+
+
+def in_handler(case: Case, sides: Sequence[Collection[int]]) -> Finding | None:
+    """The exception that led some of the ranks astray. None if all of them are handling one."""
+    involved = [case.ranks[rank] for side in sides for rank in side]
+    handling = [snapshot for snapshot in involved if snapshot.handling and not snapshot.gone]
+    return BlockedInHandler(handling) if 0 < len(handling) < len(involved) else None

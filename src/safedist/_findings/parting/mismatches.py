@@ -14,11 +14,9 @@ from ..._core.snapshot import DDP_CONSTRUCTOR, Snapshot
 from ..._core.waits.mismatch import Mismatch
 from .. import kinds
 from ..case import Case
-from ..finding import Finding, Words
+from ..finding import Finding, Words, advice_on
 from ..hangs.hang import Hang
-from ..mistake import advice_on
-from .disputes import Divergence, in_handler
-from .explain import explain_mismatch
+from .explain import Divergence, explain_mismatch, in_handler
 from .mistakes import SAME_ORDER
 
 _MOST_VARIANTS = 3

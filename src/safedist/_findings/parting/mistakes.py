@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ..._core.snapshot import EVALUATION, SYNC_BATCH_NORM, Snapshot
-from ..mistake import Mistake, PlainMistake, first_few, ranks_as_subject
+from ..finding import Mistake, PlainMistake, first_few, ranks_as_subject
 
 #: The advice where no mistake is known.
 SAME_ORDER = "Every rank must make the same collectives in the same order. Compare the lines above."
@@ -49,7 +49,7 @@ class UnusedParameters(Mistake):
 
 def unused_parameters(ranks: Sequence[Snapshot]) -> UnusedParameters | None:
     for snapshot in ranks:
-        if names := snapshot.clues.get("unused_parameters"):
+        if names := snapshot.clues.unused_parameters:
             return UnusedParameters(snapshot.rank, names)
     return None
 
@@ -71,8 +71,8 @@ class StalledLoader(Mistake):
 
 
 def stalled_loader(snapshot: Snapshot) -> StalledLoader | None:
-    workers, line = snapshot.clues.get("loader_workers"), snapshot.clues.get("loader_line")
-    return StalledLoader(snapshot.rank, workers, bool(line)) if workers else None
+    workers = snapshot.clues.loader_workers
+    return StalledLoader(snapshot.rank, workers, snapshot.clues.loader_line) if workers else None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..._core.evidence.trail import THREAD, Stack
 from ..._core.history import differences, parse_signature
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, Snapshot
 from ..._system.torch_text import libraries
-from ..mistake import Mistake, PlainMistake, advice_on, ranks_as_subject
+from ..finding import Mistake, PlainMistake, advice_on, ranks_as_subject
 from .lines import counts_of, name_call
 from .mistakes import EVEN_BATCHES, SkippedBackward
 from .parting import Branch, Parting, Side

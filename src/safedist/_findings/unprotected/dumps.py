@@ -11,11 +11,10 @@ from ..._core.waits.graph import Graph
 from .. import kinds
 from ..case import Case, waits_in
 from ..diagnose import diagnose_case
-from ..finding import CHECK_TRANSPORT, Fault, Finding, Words, numbers
+from ..finding import CHECK_TRANSPORT, Fault, Finding, Mistake, Words, numbers, ranks_as_subject
 from ..hangs.stuck import Frozen, Stuck
 from ..hangs.transport import TransportStall
-from ..mistake import Mistake, ranks_as_subject
-from ..parting.disputes import Divergence
+from ..parting.explain import Divergence
 from ..parting.mismatches import Mismatched, mismatched
 from ..parting.mistakes import EVEN_BATCHES
 from ..parting.path_mistakes import Parted, UnevenLoop

@@ -27,7 +27,7 @@ from ..._base.timing import ANSWER_PATIENCE, EVENT_PERIOD, pause_after
 from ..._core.proof import Claim
 from ..._core.snapshot import Presence, Snapshot
 from ..._findings import kinds
-from ..._findings.verdict import Verdict
+from ..._findings.judge import Verdict
 from ..._record.observer import Observer
 from ..._system.boxes.neighbours import Neighbours
 from .rounds import DECIDED, Round, post_state

@@ -15,9 +15,8 @@ from ..._core.proof import Claim
 from ..._core.snapshot import Phase, Presence, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.case import LostStore
-from ..._findings.judge import judge
+from ..._findings.judge import Verdict, judge
 from ..._findings.notice import LOST_STORE
-from ..._findings.verdict import Verdict
 from ..._record.observer import Observer
 from ..._system.boxes.neighbours import Neighbours
 from .exchange import Exchange, RoundResult

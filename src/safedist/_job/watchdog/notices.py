@@ -11,8 +11,8 @@ from ..._base.ranks import unpack_ranks
 from ..._base.timing import SETTLED, Clock, notice_after
 from ..._core.snapshot import Announcement, Snapshot, Wait
 from ..._findings import ending, notice
+from ..._findings.judge import Verdict
 from ..._findings.notice import WaitNotice
-from ..._findings.verdict import Verdict
 from ..sinks.publisher import Publisher
 
 #: A wait at a line that has been announced before is news again when it is this much longer.

@@ -12,7 +12,7 @@ from ..._base.ranks import unpack_ranks
 from ..._base.timing import LONGEST_PAUSE, QUIET_FOR, margin_for
 from ..._core.snapshot import UNRECORDED_WAITS, Phase, Snapshot, Wait
 from ..._findings import kinds
-from ..._findings.verdict import Verdict
+from ..._findings.judge import Verdict
 from ..._record.rest import Rest
 
 #: If its script handles SIGTERM: the time for a launcher to send that, and for the handler.

@@ -14,8 +14,7 @@ from ..._base.store import MOST_POLLS, StoreClient
 from ..._base.timing import ANSWER_PATIENCE, EVENT_PERIOD
 from ..._core.proof import Claim
 from ..._core.snapshot import Presence, Snapshot, Wait
-from ..._findings.judge import judge
-from ..._findings.verdict import Verdict
+from ..._findings.judge import Verdict, judge
 
 #: How long the judge waits for a rank that missed the last round too.
 _PATIENCE_AGAIN = EVENT_PERIOD + 0.1

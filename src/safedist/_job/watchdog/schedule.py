@@ -10,7 +10,7 @@ from ..._base.ranks import unpack_ranks
 from ..._base.timing import LIKELY_AFTER, notice_after
 from ..._core.snapshot import Evidence, Snapshot, Wait
 from ..._findings.idle.stalls import OUTLASTS_A_LOOK, all_idle_notice_after, idle_notice_after
-from ..._findings.verdict import Verdict
+from ..._findings.judge import Verdict
 
 #: Most waits are over at this age, so a departure matters only to older ones.
 _WORTH_ASKING = 0.5

@@ -10,6 +10,7 @@ from ..._base.log import log
 from ..._base.ranks import unpack_ranks
 from ..._base.timing import QUICK_TICK, QUIET_FOR, TICK, pause_after
 from ..._core.snapshot import Evidence, Phase, Presence, Wait
+from ..._findings.idle.probe import Idleness
 from ..._findings.report import Report
 from ..._record.observer import Observer
 from ..._record.rest import RestMeter
@@ -44,6 +45,7 @@ class Watchdog:
         schedule: RoundSchedule,
         policy: EndingPolicy,
         rest: RestMeter,
+        idleness: Idleness,
         releaser: Releaser,
         notices: Notices,
         reporter: Reporter,
@@ -55,7 +57,7 @@ class Watchdog:
         self._observer, self._neighbours, self._signals = observer, neighbours, signals
         self._exchange, self._local_judge = exchange, local_judge
         self._schedule, self._policy = schedule, policy
-        self._rest, self._releaser = rest, releaser
+        self._rest, self._idleness, self._releaser = rest, idleness, releaser
         self._notices, self._reporter = notices, reporter
         self._sign_off, self._aborter, self._on_unneeded = sign_off, aborter, on_unneeded
         self._clock = exchange.client.clock
@@ -185,9 +187,9 @@ class Watchdog:
             exchange.request_round()
 
     def _is_idleness_news(self) -> bool:
-        observer, idle = self._observer, self._observer.seconds_idle()
-        usual_step = observer.usual_step() if idle else 0.0
-        return self._schedule.is_idleness_news(idle, usual_step, observer.status.stall_timeout)
+        idle, limit = self._idleness.seconds(), self._observer.status.stall_timeout
+        usual_step = self._idleness.usual_step() if idle else 0.0
+        return self._schedule.is_idleness_news(idle, usual_step, limit)
 
     def _awaits_end_of_others(self) -> bool:
         """Whether to ask again: a rank that is killed, or has lost the store, tells of no end."""
@@ -200,7 +202,7 @@ class Watchdog:
         observer, rest = self._observer, self._rest.read()
         ending = self._policy.waits_to_end(waits)
         handles = self._signals.is_sigterm_the_scripts()
-        idle = max(observer.seconds_idle(), observer.seconds_quiet())
+        idle = max(self._idleness.seconds(), self._idleness.seconds_quiet())
         look = OwnState(observer.status, waits, rest, handles, idle)
         if self._policy.is_spared(self._clock.now(), look):
             self._notices.announce_spared(observer.status)

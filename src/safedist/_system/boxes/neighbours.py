@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 from typing import Collection, Iterable
 
 from ..._base.timing import LONGEST_PAUSE, SILENT_AFTER
@@ -151,7 +152,7 @@ class Neighbour:
         if snapshot.presence == Presence.DEAD and self._identity["oom"]:
             file, before = self._identity["oom"]
             if (count := procfs.oom_kills(file)) is not None:
-                snapshot.clues = {**snapshot.clues, "oom_kills": count - before}
+                snapshot.clues = replace(snapshot.clues, oom_kills=count - before)
         if endings:
             snapshot.phase, snapshot.signal = Phase.TERMINATED, endings[0]
 

@@ -80,7 +80,7 @@ def add_calls(snapshot: Snapshot, entries: Sequence[Entry], now: float) -> list[
     """Give a snapshot its recent calls, and each of its groups a history. Returns all the calls."""
     calls = _calls(entries, now)
     if calls and (unused := _unused_parameters(calls)):
-        snapshot.clues = {**snapshot.clues, "unused_parameters": unused}
+        snapshot.clues = dataclasses.replace(snapshot.clues, unused_parameters=unused)
     calls = [call for call in calls if call.op not in (BACKWARD, UNFINISHED_BACKWARD)]
     snapshot.calls, snapshot.positions = calls[-_CALLS_SHOWN:], dict(snapshot.positions)
     last_used = {call.group: order for order, call in enumerate(calls, 1) if call.signature}
