@@ -552,6 +552,26 @@ def test_a_rank_that_nobody_waits_for_is_left_to_finish(job):
     assert job.wait().codes == [ABORTED, ABORTED, 0]
 
 
+@pytest.mark.parametrize("group", ["subgroup", "another world"])
+def test_ranks_that_outlive_the_failure_may_still_wait_for_each_other(job, group):
+    def script(rank):
+        safedist.init(timeout=3)
+        limit = timedelta(seconds=600)
+        pair = dist.new_group([1, 2], limit)
+        if rank > 0 and group == "another world":
+            pair = dist.ProcessGroupGloo(dist.FileStore("side", 2), rank - 1, 2, limit)
+        if rank == 0:
+            dist.barrier()
+        if rank == 2:
+            cues.wait_for("go")
+        pair.allreduce([torch.ones(1)]).wait()
+
+    job.start(script, ranks=3).wait(job.processes[0])
+    job.wait_for_log("may still save")
+    job.give("go")
+    assert job.wait().codes == [ABORTED, 0, 0]
+
+
 def test_a_late_rank_that_computes_is_ended_only_afterwards(job):
     def script(rank):
         safedist.init(timeout=3)
@@ -589,7 +609,9 @@ def test_a_late_rank_that_may_go_on_by_itself_is_not_ended(job, how):
             }
             ways[how]()
             cues.give("saved")
-            threading.Event().wait()
+            lock = threading.Lock()
+            with lock:
+                lock.acquire()
         dist.barrier()
 
     with socket.create_server(("127.0.0.1", 0)) as server:

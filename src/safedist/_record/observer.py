@@ -203,10 +203,10 @@ class Observer:
                 name = name or "the timer of its SIGALRM handler"
             if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
                 waiting.add(trainer)
-            active = (
-                working if awaits_only_workers(stacks.frame_of(trainer)) else [trainer, *working]
-            )
-            return ScriptAtRest(is_blocked, name, waiting, active, alarm)
+            is_loading = awaits_only_workers(stacks.frame_of(trainer))
+            active = working if is_loading else [trainer, *working]
+            awaits_backend = trainer in waiting or self._may_await_backend(trainer, stack)
+            return ScriptAtRest(is_blocked, name, waiting, active, 0.0 if awaits_backend else alarm)
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""
@@ -328,6 +328,16 @@ class Observer:
         in_calls = {call.thread for call in self._recorder.open_calls()}
         in_calls |= {seen.thread for seen in found if seen.wait.evidence == Evidence.BLOCKED}
         return {thread for thread in in_calls if not _has_left_call(threads.get(thread, []))}
+
+    def _may_await_backend(self, trainer: int, stack: list[Frame]) -> bool:
+        """Whether a thread of torch's, or the GPU, may end a wait that shows no time limit."""
+        if self.status.phase != Phase.RUNNING or not stack:
+            return False
+        return (
+            may_wait_for_collective(stack[-1].file)
+            or self._activity(trainer, stack) in UNRECORDED_WAITS
+            or (cuda.is_in_use() and may_wait_for_gpu(trainer))
+        )
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):

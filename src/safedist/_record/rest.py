@@ -45,7 +45,8 @@ class ScriptAtRest(NamedTuple):
     waiting: Collection[int]
     #: The threads that are not known to wait only for another thread or for a child.
     active: Collection[int]
-    seconds_until_alarm: float
+    #: How soon the script may be woken by what no thread's wait shows: a timer, or the backend.
+    seconds_until_woken: float
 
 
 class RestMeter:
@@ -171,7 +172,7 @@ class RestMeter:
 def _seconds_until_going_on(script: ScriptAtRest) -> float:
     threads = map(native_id_of, script.active)
     seconds = (busy_children.seconds_until_script_goes_on(os.getpid(), t) for t in threads)
-    return min([script.seconds_until_alarm, *seconds])
+    return min([script.seconds_until_woken, *seconds])
 
 
 def _own_children() -> list[Any]:

@@ -72,13 +72,11 @@ class EndingPolicy:
             self._last_at = min(self._last_at, now)
 
     def waits_to_end(self, waits: Sequence[Wait]) -> list[Wait]:
-        """Return each wait once: when its time has come, or when this rank's launcher would act."""
-        is_last = self._last_at < math.inf
+        """Return each wait once, when its time has come."""
         found = [
             wait
             for wait in waits
-            if wait.key not in self._ended
-            if wait.seconds >= self._due.get(wait.key, math.inf) or (is_last and _holds(wait))
+            if wait.key not in self._ended and wait.seconds >= self._due.get(wait.key, math.inf)
         ]
         self._ended.update(wait.key for wait in found)
         return found
@@ -152,10 +150,6 @@ def _is_bystander(verdict: Verdict, own: Snapshot) -> bool:
 def _longest_wait(verdict: Verdict) -> float:
     states = verdict.report.ranks if verdict.report else ()
     return max((wait["seconds"] for state in states for wait in state["waits"]), default=0.0)
-
-
-def _holds(wait: Wait) -> bool:
-    return wait.cannot_be_dropped and not wait.runs_on_device and not wait.trainer_continues
 
 
 def _is_torch_late(wait: Wait) -> bool:
