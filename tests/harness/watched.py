@@ -175,6 +175,8 @@ class Rank:
     def raises(self, wait):
         return True
 
+    can_release = raises
+
     def release(self, wait):
         def fail():
             self.script.status.error = Error("closed", "", [], "timeout")

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import ctypes
+import faulthandler
 import fcntl
 import gzip
 import logging.handlers
@@ -370,6 +371,35 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
 
     job.run(script)
     assert job.codes == [ABORTED] * 2 and "AssertionError" not in job.log
+
+
+def test_the_scripts_own_dump_of_its_stacks_puts_off_the_end(job):
+    def script(rank):
+        stacks = os.open(f"stacks-{rank}", os.O_WRONLY | os.O_CREAT)
+        faulthandler.dump_traceback_later(14 if rank else 6000, file=stacks)
+        safedist.init(timeout=600)
+        dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+
+    assert job.run(script).codes == [ABORTED] * 2
+    assert " in barrier" in (job.folder / "stacks-1").read_text()
+
+
+def test_a_backward_pass_whose_error_was_handled_is_no_wait_afterwards(job):
+    def script(rank):
+        safedist.init(timeout=4)
+        survivors, model = dist.new_group([0, 1]), safedist.wrap_ddp(torch.nn.Linear(2, 2))
+        if rank == 2:
+            time.sleep(1)
+            os._exit(0)
+        with pytest.raises(RuntimeError):
+            model(torch.ones(2)).sum().backward()
+        time.sleep(5)
+        for _ in range(6):
+            time.sleep(1)
+            dist.barrier(survivors)
+
+    assert job.run(script, ranks=3).codes == [0, 0, 0]
+    assert not [said for said in job.messages if "have waited" in said or "ending" in said]
 
 
 def test_a_rank_that_is_another_ranks_child_is_not_its_work(job):

@@ -123,6 +123,48 @@ def test_each_kind_of_statement_has_its_own_advice(job, way, branch, advice):
     assert_advice(job, advice)
 
 
+@pytest.mark.parametrize("head", ["if is_odd:", "if bool(is_odd):", "while is_odd:"])
+def test_a_statement_with_its_body_on_the_same_line_is_a_branch(job, head):
+    def script(rank):
+        safedist.init(timeout=600)
+        x, is_odd = torch.ones(3), rank == 1
+        dist.barrier()
+        if x.numel():
+            print("all ranks come here", is_odd)
+            dist.all_reduce(x)
+        dist.barrier()
+
+    job.write(script)
+    call = "dist.all_reduce(x)"
+    job.script.write_text(job.script.read_text().replace(call, f"{head} {call}"))
+    with job.together():
+        for rank in range(3):
+            job.start_rank(rank, 3)
+    assert f"{head} {call}" in branches(job.wait().report)
+
+
+def test_a_condition_is_not_certain_where_a_packages_decorator_may_have_decided(job):
+    def script(rank):
+        package = {"rank": rank}
+        code = "def on_one_rank(f): return lambda: f() if rank == 1 else None"
+        exec(compile(code, "/site-packages/decorators.py", "exec"), package)
+        on_one_rank = package["on_one_rank"]
+
+        @on_one_rank
+        def log():
+            dist.all_reduce(x)
+
+        safedist.init(timeout=600)
+        x = torch.ones(3)
+        dist.barrier()
+        if x.numel():
+            log()
+        dist.barrier()
+
+    job.run(script, ranks=3).assert_verdict("collective-mismatch", [1])
+    assert branches(job.report) == ["if x.numel():", "log()"]
+
+
 @pytest.mark.parametrize("part", ["pad", "dtype", "order", "root"])
 def test_only_the_same_call_gets_advice_on_its_arguments(job, part):
     def script(rank):

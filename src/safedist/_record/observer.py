@@ -28,6 +28,7 @@ from .._core.snapshot import (
 )
 from .._system.boxes.replay import add_calls
 from .._system.proc import procfs
+from .._system.proc.busy_children import seconds_until_stack_dump
 from .._system.python import stacks
 from .._system.torch import cuda
 from .._system.torch_text.frames import awaits_only_workers, may_wait_for_collective
@@ -198,9 +199,8 @@ class Observer:
                 stands_still = self._finder.seconds_standing_still() > 0
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
             name = f"thread {script.name_of(working[0])}" if working else ""
-            left = (seen.wait.timeout - seen.wait.seconds for seen in found if seen.wait.timeout)
-            if (alarm := self._signals.seconds_until_alarm()) < max(left, default=0.0):
-                name = name or "the timer of its SIGALRM handler"
+            alarm = self._signals.seconds_until_alarm()
+            name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
             if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
                 waiting.add(trainer)
             is_loading = awaits_only_workers(stacks.frame_of(trainer))
@@ -399,6 +399,13 @@ def _waits_for_no_rank(snapshot: Snapshot) -> bool:
     """Whether the trainer is in no call of torch's, whose socket would be no obstacle."""
     in_call = any(w.evidence != Evidence.ISSUED and not w.in_background for w in snapshot.waits)
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
+
+
+def _timer_before_timeout(alarm: float, waits: list[Wait]) -> str:
+    """The name of a timer of the script's that fires while plain torch would still wait, or ""."""
+    left = max((wait.timeout - wait.seconds for wait in waits if wait.timeout), default=0.0)
+    timers = {"its SIGALRM handler": alarm, "faulthandler": seconds_until_stack_dump()}
+    return next((f"the timer of {name}" for name, due in timers.items() if due < left), "")
 
 
 def _has_nothing_to_do(thread: int, stack: list[Frame]) -> bool:

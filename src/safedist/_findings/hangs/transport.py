@@ -14,6 +14,10 @@ from ..case import Case, waits_in
 from ..finding import CHECK_TRANSPORT, Finding, Words, have_waited, longest_wait, numbers
 from .hang import Hang
 
+_AT_DIFFERENT_LINES = (
+    "The ranks are at different lines: check first that those call the same function. "
+)
+
 
 @dataclass(frozen=True)
 class TransportStall(Finding):
@@ -35,9 +39,11 @@ class TransportStall(Finding):
         waits = self.waits
         op = next(iter(waits.values())).op
         summary = f"every member entered {op} and it does not complete: {have_waited(waits, ())}"
+        lines = {(frame.function, frame.line) for w in waits.values() for frame in w.frames[:1]}
+        advice = _AT_DIFFERENT_LINES if len(lines) > 1 else ""
         if not any(wait.runs_on_device and wait.has_begun is None for wait in waits.values()):
-            return Words(summary, CHECK_TRANSPORT)
-        advice = (
+            return Words(summary, f"{advice}{CHECK_TRANSPORT}")
+        advice += (
             "The timeout runs from a call's issue, so if the script runs far ahead of its GPU, "
             "raise it or synchronise once a step. Otherwise the transport has failed, or one GPU "
             "hangs in a kernel that comes before the call. "

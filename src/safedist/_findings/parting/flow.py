@@ -14,7 +14,8 @@ from ..._core.evidence import trail
 from ..._core.evidence.trail import Function, Place, Stack, Statement
 
 _MOST_NODES = 4000
-_JUMPS = (trail.BREAK, trail.CONTINUE, trail.RETURN, trail.RAISE, trail.EXIT)
+_BARE_JUMPS = (trail.BREAK, trail.CONTINUE)
+_JUMPS = (*_BARE_JUMPS, trail.RETURN, trail.RAISE, trail.EXIT)
 #: The end of the script, in place of a stack.
 END: Stack = ()
 
@@ -29,6 +30,8 @@ class _Node:
     statement: Statement | None = None
     #: The script's lines that lead to it, and for a statement its own.
     within: Stack = ()
+    #: Whether code with no outline, such as a package's decorator, lies between two of the script.
+    is_unread: bool = False
 
 
 class Choice(NamedTuple):
@@ -38,6 +41,7 @@ class Choice(NamedTuple):
     within: Stack
     #: For each rank, which of the ways it would have taken.
     ways: tuple[int, int]
+    is_unread: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Flow:
                 node.statement and node.statement.is_fixed
             )
             if may_differ and (ways := _ways_to(ends, node, blocking)):
-                found.append(Choice(node.statement, node.within, ways))
+                found.append(Choice(node.statement, node.within, ways, node.is_unread))
         return found
 
     def _node(self, *following: _Node | None, **facts: object) -> _Node:
@@ -117,7 +121,10 @@ class Flow:
         is_opaque = any(p.owner != trail.TORCH for between, _ in callees for p in between)
         within = stacks[0][:depth]
         repeats = len(callees) > 1 or is_opaque or (inline and inline.kind == trail.INLINE_LOOP)
-        again = self._node(statement=inline, within=within) if repeats else after
+        is_unread = is_opaque and any(p.owner == trail.SCRIPT for s in stacks for p in s[depth:])
+        again = (
+            self._node(statement=inline, within=within, is_unread=is_unread) if repeats else after
+        )
         starts = [
             self._callee(members, depth + len(between), again, exits)
             for (between, _), members in callees.items()
@@ -169,6 +176,7 @@ class _Body:
         is_sure = bool(called) and called.issubset(statement.always_calls)
         is_inline = statement.kind in (trail.INLINE_IF, trail.INLINE_LOOP) and not is_sure
         inline = statement if is_inline else None
+        optional = optional or _has_body_on_its_line(statement)
         return self._flow._line(stacks, self._depth + 1, inline, after, exits, optional)
 
     def _statement(self, statement: Statement, after: _Node, exits: _Exits) -> _Node:
@@ -214,6 +222,12 @@ def _targets(exits: _Exits) -> Mapping[str, _Node | None]:
     # An exit that a rank has taken is on its stack, and is a call like any other.
     targets = exits.on_break, exits.on_continue, exits.on_return, exits.on_error, None
     return dict(zip(_JUMPS, targets))
+
+
+def _has_body_on_its_line(statement: Statement) -> bool:
+    """Whether a call on the head's line may be the body's, as in `if ready: barrier()`."""
+    calling = (s for arm in statement.arms for s in arm if s.kind not in _BARE_JUMPS)
+    return any(inner.line <= statement.head_end for inner in calling)
 
 
 def _can_jump(statement: Statement) -> bool:

@@ -93,7 +93,7 @@ def _who_went_where(branch: Branch, parting: Parting) -> str:
     taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
     one, others = name_ranks(taker.ranks), name_ranks(other.ranks)
     if branch.statement is None:
-        return "inside the library that this line calls"
+        return "inside the code that this line calls"
     if branch.is_try:
         return f"{one} caught an exception here, and {others} did not"
     if branch.is_condition:

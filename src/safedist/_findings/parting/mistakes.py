@@ -11,8 +11,8 @@ from ..finding import Mistake, PlainMistake, first_few, ranks_as_subject
 #: The advice where no mistake is known.
 SAME_ORDER = "Every rank must make the same collectives in the same order. Compare the lines above."
 EVEN_BATCHES = (
-    "Give every rank the same number (DistributedSampler does), or train inside "
-    "`with model.join():`."
+    "Give every rank the same epochs, of the same length (DistributedSampler does). If the "
+    "lengths are meant to differ, train inside `with model.join():`."
 )
 #: The ranks do not call new_group alike.
 UNEVEN_NEW_GROUP = PlainMistake(

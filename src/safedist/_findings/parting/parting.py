@@ -244,14 +244,16 @@ def _branches(
 def _as_branches(
     choices: Sequence[Choice], start: Stack, ends: tuple[Stack, Stack]
 ) -> Iterator[Branch]:
-    for statement, within, ways in choices:
+    # Code that cannot be read shows nothing itself, but it puts a statement in doubt.
+    has_statement = any(choice.statement for choice in choices)
+    for statement, within, ways, is_unread in choices:
         depth, taker = len(within), int(ways[1] < ways[0])
+        was_under_way = start[:depth] == within and _has_package(start[depth:])
         if statement is not None:
             inside = [_is_inside(end, within, statement) for end in ends]
             place = Place(within[-1].file, statement.line, within[-1].function, statement.code)
             yield Branch(place, statement, taker, (inside[0], inside[1]))
-        elif within and start[:depth] == within and _has_package(start[depth:]):
-            # The library was under way when the ranks last agreed.
+        elif within and (was_under_way or (is_unread and has_statement)):
             yield Branch(
                 within[-1], None, taker, (ends[0][:depth] == within, ends[1][:depth] == within)
             )

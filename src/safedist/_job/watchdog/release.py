@@ -38,14 +38,20 @@ class Releaser:
         is_split = wait.meeting.startswith("splits of")
         return bool(is_on_store and not is_split) or bool(group and group.traits.raises_errors)
 
+    def can_release(self, wait: Wait) -> bool:
+        """Whether the error can be brought forward. A call of NCCL's is never cancelled."""
+        group = self._recorder.groups.by_name.get(wait.group)
+        is_on_store = bool(wait.meeting) and wait.op != DDP_CONSTRUCTOR
+        is_on_gloo = group is not None and group.backend == "gloo" and not wait.is_from_anyone
+        return self.raises(wait) and (is_on_store or is_on_gloo)
+
     def release(self, wait: Wait) -> None:
-        """End a wait that `raises`. One of NCCL's is left to torch, and never cancelled."""
         group = self._recorder.groups.by_name.get(wait.group)
         if wait.op in _MAKING_A_GROUP:
             self._cancel_wait_on_store(wait)
         elif wait.meeting and wait.op != DDP_CONSTRUCTOR:
             self._meetings.add((wait.meeting, wait.number))
-        elif group is not None and group.backend == "gloo":
+        elif group is not None:
             self._timed_out[group] = wait
             self._close(group)
 

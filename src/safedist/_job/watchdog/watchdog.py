@@ -226,10 +226,9 @@ class Watchdog:
         if must_exit:
             self._notices.announce_exit(observer.status.rank)
             self._aborter.abort(report)
-        for wait in filter(self._releaser.raises, ending):
-            if not wait.is_from_anyone:
-                self._notices.announce_raising(self._reporter.occasion)
-                self._releaser.release(wait)
+        for wait in filter(self._releaser.can_release, ending):
+            self._notices.announce_raising(self._reporter.occasion)
+            self._releaser.release(wait)
         if rest.seconds >= 2 * QUIET_FOR:
             self._run_hooks_before_torchs_abort(report)
 

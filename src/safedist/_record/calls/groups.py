@@ -81,6 +81,8 @@ class Group:
         self.is_aborted = False
         #: Whether safedist has closed its connections, so that every call on it fails.
         self.is_closed = False
+        #: The latest DDP step whose backward pass the backend has failed, and the progress then.
+        self.failed_step, self.progress_at_failure = -1, 0
         #: The GPU on which the script has used it.
         self.gpu: int | None = None
         #: The collectives that Python has issued, and the DDP steps that have begun.

@@ -320,6 +320,7 @@ def _running_backward(recorder: Recorder, steps: Steps, original: AnyFunction) -
             # An error in backward is hardly ever safedist's business, so this frame is left out.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             recorder.on_unrecorded_error(error)
+            steps.fail_backward(error)
             raise
         finally:
             if is_outermost:

@@ -24,6 +24,7 @@ from ..._system.boxes.blackbox import ISSUED, RETURNED, SLOTS
 from ..._system.python.stacks import caller
 from ..._system.torch import ddp, methods
 from ..._system.torch.methods import Method
+from ..._system.torch_text.errors import echo_of
 from .groups import Group, OpenCall
 from .recorder import Recorder
 from .sites import CallSite, is_on_device, signature_for
@@ -137,6 +138,12 @@ class Steps:
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True
+
+    def fail_backward(self, error: BaseException) -> None:
+        """Record that the backend has raised in a backward pass. The script may catch that."""
+        with log.guard("record a backward pass"):
+            if (group := self._model.group) is not None and echo_of(error):
+                group.failed_step, group.progress_at_failure = group.steps, self._recorder.progress
 
     def end_backward(self) -> None:
         model, group, stacks = self._model, self._model.group, self._recorder.stacks

@@ -190,8 +190,7 @@ class WaitFinder:
             self._on_host.infer(tracked, records)
             for tracked in live
             if tracked.group.waits_on_host and tracked.group.name not in blocked
-            # On a closed group every call has failed, and the script may have gone on from that.
-            if any(tracked.counts) and not tracked.group.is_closed
+            if self._on_host.is_in_use(tracked)
         ]
         on_device = [tracked for tracked in live if not tracked.group.waits_on_host]
         return on_host + self._on_device.infer(on_device, inside, records, in_teardown)

@@ -30,13 +30,22 @@ class HostWaits:
         self._recorder, self._steps, self._still, self._threads = recorder, steps, still, threads
         self._checks_before_issuing = groups.checks_before_issuing()
 
+    def is_in_use(self, tracked: TrackedGroup) -> bool:
+        """Whether a call on the group may be open. The script can go on from a failed group."""
+        group = tracked.group
+        has_gone_on = self._recorder.progress > group.progress_at_failure
+        has_failed = group.is_closed or (group.failed_step == group.steps and has_gone_on)
+        return any(tracked.counts) and not has_failed
+
     def infer(self, tracked: TrackedGroup, records: Records) -> ObservedWait:
         """The group's latest collective, with what shows that the trainer waits for it."""
         group, trainer = tracked.group, self._threads.trainer
         file, still_since = self._still.spot_outside_calls(trainer)
         seconds = self._still.age(tracked.issued_at)
         wait, call, frame = _latest_collective(tracked, file, seconds)
-        if may_wait_for_collective(file) or self._waits_for_future_of(call, file):
+        if wait.op in (DDP_BACKWARD, DDP_FORWARD) and group.failed_step == group.steps:
+            wait.evidence = Evidence.BROKEN
+        elif may_wait_for_collective(file) or self._waits_for_future_of(call, file):
             wait.evidence, wait.blocks_script = (
                 Evidence.STALLED,
                 self._is_asleep_in_ddp(tracked, file),

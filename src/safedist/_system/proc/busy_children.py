@@ -14,6 +14,10 @@ _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect
 _LOCK_CALLS = ("flock", "fcntl")
 #: A process that reads from one of these waits for the rank, for another child or for a person.
 _PASSIVE = ("pipe:", "/dev/", "anon_inode:")
+_BLOCKS_ALL_SIGNALS = "SigBlk:\tfffffffe7ffbfeff"
+#: A driver's threads block all signals too, and wake within this many seconds. A timer that is
+#: overlooked for its last moments still fires before the rank counts as quiet.
+_LONGEST_POLL = 1.0
 
 
 def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
@@ -77,6 +81,23 @@ def seconds_until_script_goes_on(pid: int, thread: int) -> float:
     descriptor = call.awaited_descriptor()
     source = "" if descriptor is None else descriptors.target_of(pid, descriptor)
     return math.inf if call.name in ("futex", "wait4") or source.startswith(_PASSIVE) else 0.0
+
+
+def seconds_until_stack_dump() -> float:
+    """Until the timer of `faulthandler.dump_traceback_later` writes its file. Infinite if unset.
+
+    Python does not tell of that timer. Its thread blocks every signal, and has no name of its own.
+    """
+    pid = os.getpid()
+    unnamed = procfs.read(f"/proc/{pid}/comm").strip()
+    statuses = {t: procfs.read(f"/proc/{pid}/task/{t}/status") for t in procfs.threads_of(pid)}
+    calls = (
+        syscalls.syscall_of(pid, thread)
+        for thread, status in statuses.items()
+        if status.startswith(f"Name:\t{unnamed}\n") and _BLOCKS_ALL_SIGNALS in status
+    )
+    left = (call.seconds_until_deadline() for call in calls if call)
+    return min((seconds for seconds in left if seconds > _LONGEST_POLL), default=math.inf)
 
 
 def _will_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import re
 import struct
@@ -35,6 +36,7 @@ _NUMBERS = {
 _MACHINES = ("x86_64", "aarch64")
 _TRANSFERS = ("read", "write", "transfer", "open", "openat", "stat", "statat")
 _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAITS = 128, 127, (0, 9)
+_FUTEX_WAIT_UNTIL, _FUTEX_REALTIME = 9, 256
 #: Which argument is the time limit.
 _LIMIT_AT = {"futex": 3, "poll": 2, "select": 4, "epoll": 3}
 _LONGEST_PATH = 4096
@@ -77,6 +79,16 @@ class Syscall(NamedTuple):
         is_deadline = self.name == "sleep" and self.arguments[1] == _TIMER_ABSTIME
         whole_seconds: int = struct.unpack("q", data)[0]
         return whole_seconds + 1 - (time.monotonic() if is_deadline else 0)
+
+    def seconds_until_deadline(self) -> float:
+        """Until a wait for a lock gives up, if it has a deadline. Otherwise infinite."""
+        operation = self.arguments[1] if self.name == "futex" else 0
+        data = self._memory(3, 16) if operation & _FUTEX_COMMAND == _FUTEX_WAIT_UNTIL else b""
+        if len(data) < 16:
+            return math.inf
+        seconds, nanoseconds = struct.unpack("qq", data)
+        now = time.time() if operation & _FUTEX_REALTIME else time.monotonic()
+        return float(seconds + nanoseconds / 1e9 - now)
 
     @property
     def has_timer(self) -> bool:

@@ -65,7 +65,8 @@ def _statement(node: Any, file: str) -> Statement | None:
         optional = {_name_of_call(part) for inner in _own(node) for part in _optional(inner)}
         found.always_calls = sorted(set(map(_name_of_call, _own(node))) - optional)
     if kind in (trail.IF, trail.INLINE_IF):
-        text = "".join(sources.lines_of(file)[node.lineno - 1 : head_end])
+        *lines, last = sources.lines_of(file)[node.lineno - 1 : head_end] or [""]
+        text = "".join([*lines, last[: head[-1].end_col_offset]])
         found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
     found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
     return found
