@@ -268,7 +268,7 @@ def test_a_rank_that_freezes_after_a_step_is_shown_wherever_the_others_wait(gpu_
 
     # A black box does not have all of DDP's collectives, so it cannot rule out one from C++.
     verdict = ("unknown", []) if then == "from C++" else ("rank-frozen", [0])
-    gpu_job.run(script).assert_verdict(*verdict)
+    gpu_job.start(script).wait_except(0).assert_verdict(*verdict)
 
 
 def test_a_silent_rank_waits_for_one_that_is_stuck_between_two_buckets(gpu_job):
