@@ -142,6 +142,9 @@ def test_two_groups_in_opposite_order_are_a_deadlock(gpu_job, has_connected):
     gpu_job.run(script).assert_verdict("deadlock", [0, 1])
     assert gpu_job.codes == [ABORTED] * 2
     assert ("likely deadlock" in gpu_job.log) == has_connected
+    # Once all calls are issued, a kernel that hangs before them would look the same.
+    assert gpu_job.report["cause"] == ("unknown" if has_connected else "code")
+    assert ("never reaches" in gpu_job.report["advice"]) != has_connected
 
 
 @from_torch(2, 6)

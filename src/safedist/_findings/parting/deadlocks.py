@@ -16,8 +16,8 @@ from ..._core.snapshot import (
     Wait,
 )
 from ..._core.waits.deadlock import Deadlock, likely_deadlock, possible_deadlock
-from ..._core.waits.graph import Graph
-from .. import kinds
+from ..._core.waits.graph import Graph, WaitSet
+from .. import causes, kinds
 from ..case import Case
 from ..finding import Finding, Mistake, PlainMistake, Words, advice_on
 from ..hangs.hang import Hang
@@ -37,6 +37,12 @@ _UNEVEN_MAIN_FIRST = PlainMistake(
 _MIXED_BARRIERS = PlainMistake(
     "A barrier with timeout= does not match a barrier without it. Pass a timeout on every rank."
 )
+#: Every member has issued the calls of two groups, in different orders. That need not block.
+_CROSSED_GROUPS = PlainMistake(
+    "Every rank has issued these calls, but in different orders, and on NCCL even asynchronous "
+    "calls can block each other. Use one order on every rank. If it hangs even so, an earlier "
+    "kernel never ends: CUDA_LAUNCH_BLOCKING=1 shows the line that launched it."
+)
 #: Sends and receives wait for each other.
 _CROSSED_TRANSFERS = PlainMistake(
     "Each rank waits in a send or recv, so none reaches the call that would answer "
@@ -55,6 +61,10 @@ class Deadlocked(Divergence):
     #: Where it is only likely: a rank, and the thread of it that could still break the cycle.
     helper: tuple[int, str] | None = None
 
+    @property
+    def cause(self) -> str:
+        return causes.UNKNOWN if self.why.mistake is _CROSSED_GROUPS else super().cause
+
     @classmethod
     def find(cls, case: Case) -> Finding | None:
         return _deadlocked(case, case.deadlock) if case.deadlock else None
@@ -64,8 +74,11 @@ class Deadlocked(Divergence):
         likely = likely_deadlock(case.graph)
         if likely is None or case.has_tied_deadlock:
             return None
-        involved = (case.ranks[rank] for step in likely.cycle for rank in step)
-        helper = next(((s.rank, s.helpers[0]) for s in involved if s.helpers), None)
+        # A host that runs ahead of its GPU is listed as its own helper.
+        on_host = (
+            case.ranks[r] for s in likely.cycle for r, w in s.items() if not w.runs_on_device
+        )
+        helper = next(((s.rank, s.helpers[0]) for s in on_host if s.helpers), None)
         return _deadlocked(case, likely, helper)
 
     @classmethod
@@ -106,9 +119,18 @@ def _deadlocked(case: Case, deadlock: Deadlock, helper: tuple[int, str] | None =
     is_hidden = isinstance(why.mistake, Parted) and why.mistake.hidden is not None
     if not is_hidden and (mistake := _mistake_in_cycle({wait.op for wait in waits.values()})):
         why = why._replace(mistake=mistake)
+    if _rests_on_order_alone(wait_sets):
+        why = why._replace(mistake=_CROSSED_GROUPS)
     if why.parting is None or why.parting.enclosed is None:
         why = why._replace(set_apart=())  # the cycle knows better who is only a bystander
     return in_handler(case, sides) or Deadlocked(sides, why, deadlock.cycle, case.ranks, helper)
+
+
+def _rests_on_order_alone(wait_sets: Sequence[WaitSet]) -> bool:
+    """Whether no call of a cycle over several groups is missing, nor known to have begun."""
+    waits = [wait for wait_set in wait_sets for wait in wait_set.waits.values()]
+    is_whole = not any(wait_set.absent for wait_set in wait_sets)
+    return is_whole and len({w.group for w in waits}) > 1 and not all(w.has_begun for w in waits)
 
 
 def _mistake_in_cycle(ops: set[str]) -> Mistake | None:
@@ -130,6 +152,10 @@ class CrossedGroups(Divergence):
 
     kind = kinds.DEADLOCK
 
+    @property
+    def cause(self) -> str:
+        return causes.UNKNOWN
+
     @classmethod
     def find(cls, hang: Hang) -> Finding | None:
         sides = _opposite_orders(hang.graph, hang.waits)
@@ -140,7 +166,7 @@ class CrossedGroups(Divergence):
         return Words(
             f"{one} and {other} issued collectives on two groups in opposite order, and neither "
             "completes",
-            "On NCCL even asynchronous calls can block each other. Use one order on every rank.",
+            _CROSSED_GROUPS.advice(),
         )
 
 
