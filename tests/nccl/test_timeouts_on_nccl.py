@@ -78,7 +78,7 @@ def test_a_rank_that_works_on_its_own_gpu_is_no_waiter(gpu_job):
         dist.all_reduce(x)  # shown
         x.item()
 
-    gpu_job.run(script).assert_verdict("rank-stuck", [0])
+    gpu_job.start(script).wait_except(0).assert_verdict("rank-stuck", [0])
     assert_ended_first(gpu_job)
 
 
@@ -285,7 +285,7 @@ def test_a_silent_rank_waits_for_one_that_is_stuck_between_two_buckets(gpu_job):
         for _ in range(2):
             ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
-    gpu_job.run(script).assert_verdict("rank-stuck", [1])
+    gpu_job.start(script).wait_except(1).assert_verdict("rank-stuck", [1])
 
 
 def test_ranks_with_calls_queued_behind_an_unawaited_one_are_not_late(gpu_job):

@@ -109,4 +109,5 @@ def test_the_caller_of_an_rpc_only_waits(job, wait):
             rpc.shutdown()
         dist.barrier()
 
-    job.run(script, ranks=3, env={"TP_SOCKET_IFNAME": "lo"}).assert_verdict("rank-stuck", [2])
+    job.start(script, ranks=3, env={"TP_SOCKET_IFNAME": "lo"})
+    job.wait_except(1).assert_verdict("rank-stuck", [2])
