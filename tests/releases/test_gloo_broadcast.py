@@ -12,15 +12,17 @@ from safedist._system.torch_text.gloo_broadcast import needed_by
 def test_no_member_gets_through_without_those_that_it_is_said_to_need(job):
     def script(rank):
         dist.init_process_group("gloo")
-        members = list(range(5))
+        # gloo aborts a process whose last reference to a tensor it drops during the exit.
+        members, x = list(range(5)), torch.ones(1)
         for late in members:
             dist.barrier()
             if rank == late:
                 time.sleep(0.5)
                 cues.give(late)
-            dist.broadcast(torch.ones(1), 3)
+            dist.broadcast(x, 3)
             if late in needed_by(rank, 3, members):
                 assert cues.was_given(late), f"rank {rank} has not needed rank {late}"
+        dist.barrier()
 
     assert [needed_by(rank, 3, range(5)) for rank in range(5)] == [
         [3],

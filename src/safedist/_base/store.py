@@ -99,6 +99,13 @@ class StoreClient:
         if not self.is_append_only:
             self._call("delete_key", self._prefix + key, optional=True)
 
+    def await_server(self) -> None:
+        """Return once the server is through with every earlier call.
+
+        That of torch 1.9 answers an `add` before it has finished, and crashes if it is freed then.
+        """
+        self._call("num_keys", optional=True)
+
     def publish(self, key: str, value: object) -> None:
         """`set`, for a reader who cannot know whether the key exists."""
         self.set(key, value)

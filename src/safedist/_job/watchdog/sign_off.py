@@ -178,6 +178,8 @@ class SignOff:
         if self._has_departed and (self._is_unneeded() or self._others_are_lost(now)):
             self._pass("ended", exchange.rank)
             self._pass("detached", exchange.rank)
+            if self._hosts_store:
+                self._client.await_server()
             self.may_exit.set()
             exchange.stop()
 
