@@ -127,6 +127,9 @@ class Link:
         self._arrive().counters[key] += amount
         return self.simulation.counters[key]
 
+    def num_keys(self):
+        return len(self._arrive().values) + len(self.simulation.counters)
+
     def delete_key(self, key):
         self._arrive().values.pop(key, None)
         self.simulation.counters.pop(key, None)
@@ -152,5 +155,5 @@ class SimulatedClient(StoreClient):
     def _call(self, method, *args, optional=False):
         chance = self.clock.random
         usual = chance.uniform(0, 0.05) if chance.random() < 0.1 else chance.uniform(0, 0.001)
-        self.clock.sleep(self.link.pause(method, args[0]) or usual)
+        self.clock.sleep(self.link.pause(method, args[0] if args else "") or usual)
         return super()._call(method, *args, optional=optional)

@@ -76,3 +76,10 @@ def test_the_store_stays_for_a_rank_that_has_not_destroyed_the_group(simulation)
     ranks, began = start_job(simulation, 3), simulation.now()
     results = simulation.run([destroy_group(simulation, rank) for rank in ranks[:2]])
     assert all(not has_detached and at - began < 1.5 for has_detached, at in results)
+
+
+def test_the_hosts_last_call_is_one_that_the_server_finishes_before_it_answers(simulation):
+    ranks, methods = start_job(simulation, 2), []
+    ranks[0].client.link.pause = lambda method, key: methods.append(method)
+    simulation.run([rank.finish() for rank in ranks])
+    assert methods[-2:] == ["add", "num_keys"]
