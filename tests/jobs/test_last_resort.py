@@ -36,6 +36,37 @@ def test_a_handler_gets_its_error_from_a_peer_that_is_slow_to_exit(job):
     assert job.codes == [3, 1]
 
 
+def test_a_script_that_exits_in_its_handler_keeps_its_own_code(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        try:
+            dist.recv(torch.ones(1), 1 - rank)
+        except RuntimeError:
+            sys.exit(75)
+
+    job.run(script).assert_verdict("deadlock", [0, 1])
+    assert job.codes == [75, 75]
+
+
+def test_a_daemon_threads_collective_times_out_as_under_plain_torch_and_fails_nothing(job):
+    def script(rank):
+        def share():
+            with pytest.raises(RuntimeError, match="Timed out waiting 3000ms"):
+                dist.all_reduce(torch.ones(1), group=side)
+            cues.give("gave up")
+
+        safedist.init(timeout=600)
+        side, done = dist.new_group(timeout=timedelta(seconds=3)), torch.zeros(1)
+        if rank == 0:
+            threading.Thread(target=share, daemon=True).start()
+        while not done:
+            time.sleep(0.1)
+            done += cues.was_given("gave up")
+            dist.all_reduce(done)
+
+    job.run(script).assert_healthy(quiet=False)
+
+
 def test_a_worker_may_serve_until_the_connection_closes(job):
     def script(rank):
         safedist.init(timeout=600)

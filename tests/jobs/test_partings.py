@@ -165,6 +165,19 @@ def test_a_condition_is_not_certain_where_a_packages_decorator_may_have_decided(
     assert branches(job.report) == ["if x.numel():", "log()"]
 
 
+def test_a_backward_pass_that_raises_has_no_unused_parameters(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        layers = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model = safedist.wrap_ddp(layers)
+        if rank == 1:
+            layers[1].weight.register_hook(lambda gradient: 1 / 0)
+        model(torch.ones(2)).sum().backward()
+
+    job.run(script).assert_verdict("rank-crashed", [1])
+    assert_advice(job)
+
+
 @pytest.mark.parametrize("part", ["pad", "dtype", "order", "root"])
 def test_only_the_same_call_gets_advice_on_its_arguments(job, part):
     def script(rank):

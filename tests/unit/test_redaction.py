@@ -26,6 +26,8 @@ SECRET = "s3cr3t0123456789"
         'headers={{"Authorization": "Token {}"}}',
         'headers["Authorization"] = "Basic {}"',
         'requests.get(url, auth=("me", "{}"))',
+        "401 for {{'auth': ('me', '{}')}}",
+        '{{"credentials": ["me", "{}"]}}',
         "Command '['wandb', 'login', '{}0123456789']' returned 1",
         "POST https://hooks.slack.com/services/T0/B0/{} failed",
         "X-Api-Key: {}",

@@ -105,9 +105,9 @@ class ExitHooks:
 
         return excepthook
 
-    def _crash(self, error: BaseException) -> None:
+    def _crash(self, error: BaseException, is_uncaught: bool = True) -> None:
         with log.guard("report an exception"):
-            self._lifecycle.crash(error)
+            self._lifecycle.crash(error, is_uncaught)
 
     def _sys_exit(self, original: AnyFunction) -> AnyFunction:
         def exit(*args: Any) -> Any:
@@ -145,7 +145,7 @@ class ExitHooks:
             return
         self._ended = self._how_it_ended()
         if self._ended.error is not None and not self._lifecycle.has_raised:
-            self._crash(self._ended.error)
+            self._crash(self._ended.error, self._ended.is_uncaught)
         self._patches.wrap(os, "_exit", self._childs_exit)
 
     def _childs_exit(self, original: AnyFunction) -> AnyFunction:

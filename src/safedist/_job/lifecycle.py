@@ -42,6 +42,11 @@ class Exit(NamedTuple):
     #: Whether the script's handler of SIGTERM has exited. SIGKILL follows, so the rank cannot stay.
     is_on_sigterm: bool = False
 
+    @property
+    def is_uncaught(self) -> bool:
+        """Whether no line of the script has chosen the exit code. mp.spawn exits by itself."""
+        return not self.frames
+
 
 class Lifecycle:
     """Owns whether the script has failed. It runs on the script's threads, and may hold them."""
@@ -82,9 +87,9 @@ class Lifecycle:
         echo = echo_of(error)
         if not echo or self._observer.status.phase != Phase.RUNNING:
             return
-        # A listener or a heartbeat loses its connection whenever a peer finishes first.
+        # The script goes on without a listener or a heartbeat, whose peer may have finished first.
         if threading.current_thread().daemon and (
-            not call.number or (echo == "closed" and self._observer.is_aside(call.thread))
+            not call.number or self._observer.is_aside(call.thread)
         ):
             return
         # It expects a timeout that it asked for. When a monitored barrier runs out on its first
@@ -175,7 +180,7 @@ class Lifecycle:
         self.block_if_aborting()
         self.closes_when_unneeded = False
         if error is not None and not self.has_raised:
-            self.crash(error, is_uncaught=how.stack == 0 and sys.exc_info()[1] is None)
+            self.crash(error, how.is_uncaught)
         elif not code and not self.has_raised and (unhandled := self._unhandled_error()):
             self.crash(unhandled)
         # A launcher kills a rank's children along with it, and spares those of one that has exited.

@@ -32,7 +32,7 @@ def find_clues(snapshot: Snapshot, steps: Steps, signals: Signals, trainer: int)
         wrapper, error = steps.wrapper, snapshot.error
         complaint = error.headline if error and UNFINISHED_DDP_STEP in error.headline else ""
         may_ask = steps.thread == threading.main_thread().ident and _waits_after_backward(snapshot)
-        if wrapper is not None and (complaint or may_ask):
+        if wrapper is not None and (complaint or may_ask) and not steps.has_backward_failed:
             clues = replace(clues, unused_parameters=ddp.unused_parameters(wrapper, complaint))
     return clues
 

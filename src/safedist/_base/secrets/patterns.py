@@ -25,8 +25,9 @@ _PATTERNS = [
         rf"(\bbearer\s)(?=\S{{0,40}}[\d._-]\w){_BARE}{_LONG}",
         r"""(\b(?:authorization|cookie): ?)[^\s"'\\{][^\n"'\\]*""",
         rf"""(\bauthorization{_QUOTE}(?: ?:|\] ?=) ?{_QUOTE})[^\n"'\\]+""",
-        # auth=("user", "...") and HTTPBasicAuth("user", "...")
-        rf"""(auth ?=? ?\({_QUOTE}[^\n"'\\]*{_QUOTE}, ?{_QUOTE})[^\n"'\\]+""",
+        # auth=("user", "...") and HTTPBasicAuth("user", "..."), also in a dict or in JSON
+        rf"""((?:auth|credentials)(?:{_QUOTE}\]?)? ?[=:]? ?[(\[]{_QUOTE}[^\n"'\\]*{_QUOTE}, ?"""
+        rf"""{_QUOTE})[^\n"'\\]+""",
         # wandb login ..., also as a list of arguments
         rf"(\blogin(?: |{_QUOTE}, ?{_QUOTE}))(?=[a-z-]*\d)[\w-]{{20,}}",
         # The address of a chat's webhook is its password.

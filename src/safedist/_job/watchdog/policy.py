@@ -81,6 +81,12 @@ class EndingPolicy:
         self._ended.update(wait.key for wait in found)
         return found
 
+    def background_waits_to_end(self, waits: Sequence[Wait]) -> list[Wait]:
+        """The waits of daemon threads that time out now. They end no job, and need no verdict."""
+        return [
+            wait for wait in waits if self.may_abort and wait.has_expired and not wait.is_awaited
+        ]
+
     def must_exit(self, now: float, look: OwnState) -> bool:
         """Whether this rank is ended from outside its script, since no error will end it."""
         if self.ending_since is None:

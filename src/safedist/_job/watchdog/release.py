@@ -51,7 +51,7 @@ class Releaser:
             self._cancel_wait_on_store(wait)
         elif wait.meeting and wait.op != DDP_CONSTRUCTOR:
             self._meetings.add((wait.meeting, wait.number))
-        elif group is not None:
+        elif group is not None and not group.is_closed:
             self._timed_out[group] = wait
             self._close(group)
 

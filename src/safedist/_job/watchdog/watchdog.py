@@ -121,6 +121,9 @@ class Watchdog:
             self._reporter.retract_if_recovered(waits)
             self._update_notices(waits)
             self._request_round_if_due(waits, silence)
+            expired = self._policy.background_waits_to_end(waits)
+            for wait in filter(self._releaser.can_release, expired):
+                self._releaser.release(wait)
         if (report := self._reporter.report) is not None:
             self._end_if_due(report, waits if self._observer.status.can_wait else [])
 

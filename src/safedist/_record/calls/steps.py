@@ -59,6 +59,7 @@ class Steps:
         self.counter_before_backward: int | None = None
         self._index_of_step = self._index_of_backward = self.backward_passes = self._searches = 0
         self._is_in_backward = self._expects_backward = False
+        self._failed_pass = -1
 
     @property
     def number(self) -> int:
@@ -73,6 +74,11 @@ class Steps:
     def wrapper(self) -> Any:
         """The DDP model that ran last, if it still exists."""
         return self._model.wrapper()
+
+    @property
+    def has_backward_failed(self) -> bool:
+        """Whether the latest backward pass has raised, so that missing gradients say nothing."""
+        return self._failed_pass == self.backward_passes
 
     def number_of(self, wrapper: Any) -> int:
         return max((m.steps for m in self._models.values() if m.wrapper() is wrapper), default=0)
@@ -140,7 +146,8 @@ class Steps:
         return True
 
     def fail_backward(self, error: BaseException) -> None:
-        """Record that the backend has raised in a backward pass. The script may catch that."""
+        """Record that a backward pass has raised. The script may catch that."""
+        self._failed_pass = self.backward_passes
         with log.guard("record a backward pass"):
             if (group := self._model.group) is not None and echo_of(error):
                 group.failed_step, group.progress_at_failure = group.steps, self._recorder.progress
@@ -157,7 +164,7 @@ class Steps:
             issued = counter - (self.counter_before_backward or 0)
             if issued >= model.buckets:
                 model.buckets = issued
-            elif self._searches < _MOST_SEARCHES:
+            elif self._searches < _MOST_SEARCHES and not self.has_backward_failed:
                 self._searches += 1
                 with log.guard("look for unused parameters"):
                     self._note_unused(group, stacks.backward)

@@ -7,6 +7,7 @@ import gc
 import io
 import logging
 import sys
+from itertools import chain, compress, starmap
 from typing import Any
 
 #: By module and class, the files that are whole only once they are closed.
@@ -31,4 +32,13 @@ def finish_all() -> None:
 
 
 def _objects_of(*kinds: type) -> list[Any]:
-    return [item for item in gc.get_objects() if type(item) in kinds]
+    """Every object of these types. The search runs no bytecode, so no other thread runs meanwhile.
+
+    A thread that is filling a tuple gets a SystemError if anything else refers to that tuple.
+    """
+    objects: list[Any] = []
+    is_wanted = {id(kind) for kind in kinds}.__contains__
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    found = compress(objects, map(is_wanted, map(id, map(type, objects))))
+    let_go = starmap(objects.clear, [()])
+    return list(chain(fill, found, let_go))[1:-1]
