@@ -292,7 +292,7 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
 
 IN_RANK = ["timer", "idle queue", "asyncio", "alarm", "log handler"]
 IN_CHILD = ["asyncio child", "command &", "child's idle queue", "child's thread"]
-IN_CHILD += ["class named Manager", "manager", "loader's worker"]
+IN_CHILD += ["class named Manager", "manager", "loader's worker", "child's alarm"]
 
 
 @pytest.mark.parametrize("saver", IN_RANK + IN_CHILD)
@@ -315,6 +315,11 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
                 fork.Queue().get(timeout=9)
             save()
 
+        def await_alarm():
+            signal.signal(signal.SIGALRM, lambda *_: save())
+            signal.alarm(9)
+            signal.pause()
+
         def back_off_on_thread():
             ThreadPoolExecutor(1).submit(back_off).result()
 
@@ -335,6 +340,7 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
             "asyncio child": back_off,
             "child's idle queue": flush_childs_queue,
             "child's thread": back_off_on_thread,
+            "child's alarm": await_alarm,
         }
         if rank == 1 and saver == "command &":
             os.system("(sleep 9; touch cue-saved) &")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 from typing import Collection, NamedTuple
 
 from ..torch_text.frames import COMPILER_POOL, is_housekeeping_thread, is_logging_service
@@ -62,6 +63,8 @@ class Child(NamedTuple):
 
 def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) -> float:
     """How soon a thread of it may go on without the rank. Infinite if none can."""
+    if procfs.catches(child.pid, signal.SIGALRM):
+        return 0.0  # another process's timer cannot be read
     threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.is_manager else set())
     free = (thread for thread in threads if _will_go_on(child, thread, ignored_ports))
     calls = (syscalls.syscall_of(child.pid, thread) for thread in free)
