@@ -2,6 +2,7 @@
 
 import time
 
+import fakegpu
 import pytest
 import torch
 import torch.distributed as dist
@@ -179,3 +180,24 @@ def test_a_receive_and_a_collective_in_opposite_order_are_a_deadlock(gpu_job):
         x.sum().item()
 
     gpu_job.run(script).assert_verdict("deadlock", [0, 1])
+
+
+@pytest.mark.rig_only
+@pytest.mark.parametrize("wait", ["read", "synchronize"])
+def test_a_wait_for_a_side_stream_puts_off_the_end(gpu_job, wait):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        side, labels = torch.cuda.Stream(), x.clone()
+        dist.all_reduce(x)
+        x.item()
+        with torch.cuda.stream(side):
+            fakegpu.busy(14 * rank)
+        dist.all_reduce(x) if rank else dist.broadcast(x, 1)
+        if wait == "synchronize":
+            side.synchronize()
+        with torch.cuda.stream(side):
+            labels.cpu()
+        cues.give(f"saved {rank}")
+        x.item()
+
+    assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved 1")

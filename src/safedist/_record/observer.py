@@ -198,6 +198,7 @@ class Observer:
                 is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
                 stands_still = self._finder.seconds_standing_still() > 0
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
+                is_blocked = is_blocked and not cuda.may_await_side_stream(stack)
             name = f"thread {script.name_of(working[0])}" if working else ""
             alarm = self._signals.seconds_until_alarm()
             name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
+from ..._base.frames import Frame
 from ..proc import procfs
+from ..python.objects import objects_of
+from ..torch_text.frames import is_torchs
 from ..torch_text.variables import find_nccl_variable
 from .groups import c10d, release
 from .patching import AnyFunction, Patches
@@ -33,6 +36,19 @@ def has_nccl() -> bool:
 def chosen_gpu() -> int | None:
     """The current device, or None if the script has not touched CUDA. Opens no context."""
     return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def may_await_side_stream(stack: Sequence[Frame]) -> bool:
+    """Whether the script waits for a stream or an event of its own, which no collective need hold.
+
+    Asking for a thread's current stream would be a CUDA call, but its `with` block is an object.
+    """
+    files = [frame.file for frame in stack[-2:]]
+    if not is_in_use() or not files or all(map(is_torchs, files)):
+        return False
+    return files[-1].endswith("/torch/cuda/streams.py") or bool(
+        objects_of(torch.cuda.StreamContext)
+    )
 
 
 def is_in_use() -> bool:
