@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import structlog
@@ -371,3 +372,13 @@ def test_minus_one_and_port_zero_stand_for_a_job_that_is_not_distributed(job):
     job.write(script)
     job.start_script(env=dict.fromkeys(["RANK", "LOCAL_RANK", "WORLD_SIZE"], -1))
     job.wait().assert_healthy()
+
+
+def test_a_script_may_mock_the_clock(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        with mock.patch("time.monotonic", return_value=time.monotonic() + 3600):
+            time.sleep(4 * rank)
+            dist.barrier()
+
+    job.run(script).assert_healthy()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
+from time import monotonic
 from typing import Callable, TypeVar
 
 from .background import start_thread
@@ -59,7 +60,7 @@ class Clock:
     """Time, pauses and threads. It has no state. Tests of the protocols pass a simulated one."""
 
     def now(self) -> float:
-        return time.monotonic()
+        return monotonic()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import time
+from time import monotonic
 from typing import Iterator
 
 from .._base.log import log
@@ -34,7 +34,7 @@ class BoxWriter:
 
     def are_stacks_due(self) -> bool:
         """Whether to write the stacks. If a hung job is killed, nothing else has its lines."""
-        activity, now = self._recorder.latest + self._recorder.progress, time.monotonic()
+        activity, now = self._recorder.latest + self._recorder.progress, monotonic()
         if activity != self._activity:
             self._activity, self._quiet_since, self._stacks_after = (
                 activity,
@@ -55,7 +55,7 @@ class BoxWriter:
 
         `counted_to` is the index of the latest call that the snapshot's counts include.
         """
-        now = time.monotonic()
+        now = monotonic()
         self._written = self._essentials(snapshot, snapshot.notes_sigterm, len(snapshot.positions))
         place = self._recorder.latest, self._recorder.progress, snapshot.frames
         if place != self._place:
@@ -63,7 +63,7 @@ class BoxWriter:
         stands_still = bool(snapshot.frames) and now - self._place_since >= _FIRST_STACKS_AFTER / 2
         hooked = [group.name for group in self._recorder.groups.all() if group.has_hooks]
         for kept in _smaller_and_smaller(dataclasses.replace(snapshot, facts={}, nearby_calls=[])):
-            state = {"at": time.monotonic(), "snapshot": kept, "stands_still": stands_still}
+            state = {"at": monotonic(), "snapshot": kept, "stands_still": stands_still}
             state.update(is_ending=self.is_ending, left_from=self.left_from)
             state.update(counted_to=counted_to, hooked_groups=hooked[:_GROUPS_KEPT])
             if self._recorder.box.write_state(state):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-import time
 from dataclasses import replace
+from time import monotonic
 
 from .._base.frames import name_place
 from .._base.log import log
@@ -39,10 +39,10 @@ def find_clues(snapshot: Snapshot, steps: Steps, signals: Signals, trainer: int)
 
 def _places_of_workers(pids: list[int], signals: Signals) -> tuple[list[str], bool]:
     """Where each of the loader's workers is, and whether the first is in the script's code."""
-    deadline, fetching, others = time.monotonic() + _WORKERS_PATIENCE, [], []
+    deadline, fetching, others = monotonic() + _WORKERS_PATIENCE, [], []
     for pid in pids:
         state = procfs.state(pid)
-        dump = signals.stack_of_worker(pid) if time.monotonic() < deadline else ""
+        dump = signals.stack_of_worker(pid) if monotonic() < deadline else ""
         dumped = stacks.parse_dump(f"Thread 0x0\n{dump}")[0]
         stack = torch_frames.fetching_part(dumped) or (dumped if dumps.may_be_cut(dumped) else ())
         if own := stacks.own_frames(stack):

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 import threading
-import time
+from time import monotonic
 from typing import Any, Callable, Protocol
 
 from .._base.frames import Frame
@@ -140,7 +140,7 @@ class Observer:
     def note_broken_wait(self, call: OpenCall) -> None:
         """Keep the wait in which the backend raised. It counts once an error is noted too."""
         with self._lock:
-            observed = self._finder.wait_that_raised(call, time.monotonic())
+            observed = self._finder.wait_that_raised(call, monotonic())
             wait = self._with_stack(observed, {call.thread: stacks.stack_of(sys._getframe())})
             self._broken = dataclasses.replace(wait, evidence=Evidence.BROKEN)
 
@@ -172,7 +172,7 @@ class Observer:
         """This rank's whole state, stacks included. It also goes into the black box."""
         with self._lock:
             snapshot = self._write_state_with_stacks()
-            add_calls(snapshot, self._recorder.box.entries(), time.monotonic())
+            add_calls(snapshot, self._recorder.box.entries(), monotonic())
             if snapshot.has_left:
                 snapshot.trail = final_trail(self._recorder, self._box.left_from)
             elif snapshot.gone:
@@ -241,7 +241,7 @@ class Observer:
     def add_group(self, group: Group, process_group: Any) -> None:
         """Put a new group in the black box before its first call, which may never return."""
         with self._lock:
-            self._finder.add_group(group, process_group, time.monotonic())
+            self._finder.add_group(group, process_group, monotonic())
             self._look()
             self._write_state_without_stacks()
 
@@ -366,7 +366,7 @@ class Observer:
         return dataclasses.replace(wait, frames=frames)
 
     def _activity(self, trainer: int, stack: list[Frame]) -> str:
-        is_retrying = time.monotonic() - self._recorder.gave_up_at.get(trainer, 0.0) < _RETRY_GAP
+        is_retrying = monotonic() - self._recorder.gave_up_at.get(trainer, 0.0) < _RETRY_GAP
         unrecorded = self._recorder.unrecorded_waits.get(
             trainer, IN_UNRECORDED if is_retrying else ""
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-import time
+from time import monotonic
 from typing import Iterable, Sequence
 
 from .._base.frames import Frame
@@ -48,7 +48,7 @@ def _as_calls(calls: list[OpenCall]) -> list[Call]:
 
 
 def _as_call(call: OpenCall, frame: Frame | None) -> Call:
-    site, age = call.site, time.monotonic() - call.since
+    site, age = call.site, monotonic() - call.since
     found = Call(site.op, call.group.name, call.number, "issued", age, site.detail, frame)
     found.position, found.signature = call.position, site.signature
     return found

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections import deque
+from time import monotonic
 from typing import Any, Callable, Collection, NamedTuple
 
 from .._base.background import native_id_of, own_native_ids, start_thread, threads_of_script
@@ -98,7 +99,7 @@ class RestMeter:
     def _rest_in(self, stage: object) -> Rest | None:
         """The latest reading, if it is fresh and was taken in this stage of the script."""
         taken_at, taken_in, rest = self._latest
-        return rest if time.monotonic() - taken_at < _STALE and stage == taken_in else None
+        return rest if monotonic() - taken_at < _STALE and stage == taken_in else None
 
     def idle_servers(self) -> Collection[int]:
         """The loader's workers, pools and managers, if they are known to have nothing to do."""
@@ -117,7 +118,7 @@ class RestMeter:
         activity = Activity(pid, own_native_ids, ports, lambda: _may_spin(script.waiting), ranks)
         children: dict[int, Activity] = {}
         activity.has_worked()  # the first reading, with which the next is compared
-        unblocked_at = worked_at = time.monotonic()
+        unblocked_at = worked_at = monotonic()
         # One reading can find every thread waiting for another, as work is handed over.
         wakeups = deque([0.0], maxlen=round(QUIET_FOR / _PERIOD))
         while self._is_wanted.is_set() and not self._is_closed:
@@ -127,7 +128,7 @@ class RestMeter:
             child, childs_wakeup = self._busy_child(children)
             at_work = script.at_work or child
             at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
-            now = time.monotonic()
+            now = monotonic()
             if at_work or not script.is_trainer_blocked or self._rest_in(stage) is None:
                 unblocked_at = now
             if has_worked or has_moved_data:

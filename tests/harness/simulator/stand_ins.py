@@ -97,7 +97,7 @@ def _raise(what, error):
 
 @contextlib.contextmanager
 def standing_in():
-    main, clock = threading.main_thread().ident, SimpleNamespace(monotonic=_now)
+    main = threading.main_thread().ident
 
     def spots(threads):
         return {main: (CALLERS[Process.current.file].__code__, Process.current.moves)}
@@ -108,7 +108,7 @@ def standing_in():
 
     replacements = [
         *((module, "monotonic", _now) for module in (recorder, steps, native)),
-        *((module, "time", clock) for module in (observer, stillness, box_writer, past_calls)),
+        *((module, "monotonic", _now) for module in (observer, stillness, box_writer, past_calls)),
         (stillness, "_SUSPENDED", math.inf),  # a simulated rank's clock jumps
         (transfer_counts, "_MOST_CHANNELS", 6),  # so that short programs overflow the table
         (groups, "is_registered", lambda process_group: True),

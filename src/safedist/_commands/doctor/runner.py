@@ -9,6 +9,7 @@ import os
 import tempfile
 import time
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Sequence
 
 from ..._base.background import call_with_deadline
@@ -150,13 +151,13 @@ class TrialRunner:
         return _Running(process, ours, spec.log, trial, member)
 
     def _wait_for_ends(self, running: list[_Running], number: int, seconds: float) -> None:
-        began = time.monotonic()
+        began = monotonic()
         deadlines = {r.trial: began + seconds for r in running}
         pending = list(running)
         while pending:
             time.sleep(0.1)
             for r in list(pending):
-                key, now = f"failed/{number}/{r.trial}", time.monotonic()
+                key, now = f"failed/{number}/{r.trial}", monotonic()
                 if r.has_ended() or now > deadlines[r.trial]:
                     pending.remove(r)
                     self._client.add(key, int("error" in r.heard))

@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from dataclasses import dataclass
+from time import monotonic
 
 from ..._base.ranks import pack_ranks
 from ..._core.evidence.obstacle import CHILD, FILE_LOCK, SOCKET, Obstacle
@@ -76,7 +77,7 @@ def _sample(pid: int) -> _Sample:
         raise py_spy.UnreadableError("it runs no Python code")
     trainer = _trainer_among(threads)
     task = trainer.task
-    return _Sample(threads, trainer, syscall_of(pid, task), wakeups(pid, task), time.monotonic())
+    return _Sample(threads, trainer, syscall_of(pid, task), wakeups(pid, task), monotonic())
 
 
 def _trainer_among(threads: list[py_spy.Thread]) -> py_spy.Thread:
@@ -150,7 +151,7 @@ def _obstacle_in(call: Syscall, seconds: float) -> Obstacle | None:
     if obstacle.kind == SOCKET and obstacle.target.endswith(f":{port}"):
         return None  # torch's store, where it waits for other ranks
     if obstacle.kind == FILE_LOCK:
-        deadline, kind = time.monotonic() + _LOCK_SEARCH, probe_kernel.lock_kind(call)
+        deadline, kind = monotonic() + _LOCK_SEARCH, probe_kernel.lock_kind(call)
         with contextlib.suppress(OSError):
             obstacle.holders = probe_kernel.holders_of(obstacle.target, kind, call.pid, deadline)
     obstacle.seconds = seconds

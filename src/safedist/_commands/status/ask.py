@@ -9,6 +9,7 @@ import re
 import secrets
 import time
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Iterator, Sequence
 
 from ..._base.codec import decode
@@ -96,13 +97,13 @@ def _missing_down_to(path: str) -> list[str]:
 
 
 def _collect(stems: Sequence[str], expected: set[str]) -> list[Reply]:
-    began, replies = time.monotonic(), {}
+    began, replies = monotonic(), {}
     while stems:
         paths = [path for stem in stems for path in glob.glob(glob.escape(stem) + ".*.*")]
         for path in paths:
             if path.endswith(".json") and path not in replies:
                 replies[path] = _read(path)
-        waited = time.monotonic() - began
+        waited = monotonic() - began
         has_all = bool(replies) and expected <= {reply.folder for reply in replies.values()}
         patience = (
             _TO_ANSWER if len(paths) > len(replies) else _TO_NOTICE / 2 if has_all else _TO_NOTICE

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from time import monotonic
 from typing import Callable
 
 from ..._base.errors import ConfigError
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
             clear = _CLEAR if arguments.watch and sys.stdout.isatty() else gap
             print(clear + "\n\n".join(view.as_text() for view in views), flush=True)
         if views:
-            answered_at = time.monotonic()
+            answered_at = monotonic()
         elif answered_at is None:
             where = roots[0] if roots else f"this host or {default}"
             say(
@@ -69,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
             _point_to_other_jobs()
             return 1
-        elif time.monotonic() - answered_at > _GIVE_UP:
+        elif monotonic() - answered_at > _GIVE_UP:
             say("the job no longer answers: it has ended, or all of its ranks are frozen")
             return 0
         if not arguments.watch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-import time
+from time import monotonic
 from typing import Callable, Collection, NamedTuple
 
 from ..._base.background import (
@@ -120,10 +120,10 @@ class Idleness:
         beside = Activity(
             os.getpid(), own_native_ids, self._store_ports, self._threads_that_may_spin
         )
-        worked_at = others_worked_at = time.monotonic()
+        worked_at = others_worked_at = monotonic()
         seen: set[object] = set()
         while self._recorder.active and self._calls() == calls:
-            now, threads = time.monotonic(), self._communicating_threads()
+            now, threads = monotonic(), self._communicating_threads()
             # A polling loop is now and then caught at another of its lines, but has only a few.
             lines = {reading.line for reading in map(read_stack, threads) if reading}
             has_moved = not lines <= seen or (self._latest is not None and _is_old(self._latest))
@@ -163,4 +163,4 @@ class Idleness:
 
 
 def _is_old(look: _IdleLook) -> bool:
-    return time.monotonic() - look.at > IDLE_PERIOD + _SUSPENDED
+    return monotonic() - look.at > IDLE_PERIOD + _SUSPENDED

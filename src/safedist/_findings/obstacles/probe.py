@@ -5,8 +5,8 @@ from __future__ import annotations
 import multiprocessing.process
 import os
 import threading
-import time
 from dataclasses import replace
+from time import monotonic
 from typing import Callable, NamedTuple
 
 from ..._base.background import native_id_of
@@ -79,7 +79,7 @@ class ObstacleFinder:
         if call is None:
             self._sleep = None
             return 0.0
-        now = _Sleep(call, wakeups(call.pid, native_id_of(trainer)), time.monotonic())
+        now = _Sleep(call, wakeups(call.pid, native_id_of(trainer)), monotonic())
         before = self._sleep
         is_same_call = before is not None and before.call == call
         self._has_woken = before is not None and now.wakeups > before.wakeups + _WAKEUPS_BY_SIGNALS
@@ -89,7 +89,7 @@ class ObstacleFinder:
         return 0.0
 
     def _search(self, trainer: int, seen: Obstacle | None) -> Obstacle | None:
-        call, deadline = _call_of(trainer), time.monotonic() + _SEARCH * 0.8
+        call, deadline = _call_of(trainer), monotonic() + _SEARCH * 0.8
         if seen is None:
             return self._find_unseen(trainer, call, deadline)
         if seen.child is not None:

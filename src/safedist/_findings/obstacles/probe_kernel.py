@@ -7,6 +7,7 @@ import re
 import select
 import time
 from dataclasses import replace
+from time import monotonic
 from typing import Iterable
 
 from ..._core.evidence.obstacle import (
@@ -123,7 +124,7 @@ def holders_of(path: str, kind: str, waiter: int, deadline: float) -> list[Proce
     for pids in (_takers(), numbers_in("/proc")):
         found = []
         for pid in _with_same_paths(pids):
-            if time.monotonic() > deadline:
+            if monotonic() > deadline:
                 return None
             # Only with flock can a process stand in its own way.
             if (pid != waiter or kind == FLOCK) and _held_by(pid, kind, {path}):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
-from ..._base.ranks import name_ranks
+from ..._base.ranks import name_ranks, unpack_ranks
 from ..._core.snapshot import (
     END_OF_MAIN_FIRST,
     MAIN_FIRST,
@@ -91,7 +91,9 @@ class Deadlocked(Divergence):
         for step, following in list(zip(cycle, [*cycle[1:], cycle[0]]))[:_MOST_STEPS]:
             rank, wait = min(step.items())
             doing = name_wait(self.states[rank], wait)
-            awaited = name_ranks(following if wait.peer is None else [wait.peer])
+            members = unpack_ranks(self.states[rank].positions[wait.group].members)
+            in_group = members.intersection(following) or following
+            awaited = name_ranks(in_group if wait.peer is None else [wait.peer])
             lines.append(f"    {name_ranks(step, 'waits', 'wait')} for {awaited} {doing}")
         if len(cycle) > _MOST_STEPS:
             lines.append(f"    ... and {len(cycle) - _MOST_STEPS} more steps")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
+from time import monotonic
 from typing import Any, Callable, TypeVar, overload
 
 from ..._base.background import Background
@@ -101,16 +101,16 @@ class HookRunner:
                 return
             self._ran = True
             hooks = [h for h, once in _hooks if (self.is_chosen if once else not only_once_hooks)]
-            deadline = time.monotonic() + self.timeout
+            deadline = monotonic() + self.timeout
             running = []
             for number, hook in enumerate(hooks):
                 done = self._background.submit(functools.partial(_call, "on_abort", hook, report))
                 running.append((hook, done))
                 # One that overruns its share of the time goes on beside the next.
-                if not done.wait((deadline - time.monotonic()) / (len(hooks) - number)):
+                if not done.wait((deadline - monotonic()) / (len(hooks) - number)):
                     self._background.add_thread()
             for hook, done in running:
-                if not done.wait(max(deadline - time.monotonic(), 0)):
+                if not done.wait(max(deadline - monotonic(), 0)):
                     late = (
                         f"on_abort hook {_name(hook)} did not finish in time; "
                         "SAFEDIST_HOOK_TIMEOUT allows more"

@@ -7,10 +7,10 @@ import inspect
 import json
 import math
 import os
-import time
 import weakref
 from collections import Counter
 from datetime import timedelta
+from time import monotonic
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -192,7 +192,7 @@ class GroupStore:
         self, op: str, timeout: float, peer: int | None = None
     ) -> Iterator[Callable[[Callable[[], Any]], Any]]:
         """Record a wait for the members, or for `peer` alone. Yields a function that polls."""
-        running, group, began = sessions.watching(), self._watched(), time.monotonic()
+        running, group, began = sessions.watching(), self._watched(), monotonic()
         # The watchdog keeps the deadline. This one is for when it may not end the job.
         limit = timeout + (margin_for(timeout) if group else 0)
 
@@ -200,7 +200,7 @@ class GroupStore:
             def check() -> Any:
                 result = condition()
                 is_released = running is not None and running.lifecycle.is_released()
-                if not result and (is_released or time.monotonic() - began > limit):
+                if not result and (is_released or monotonic() - began > limit):
                     reason = f"{op} was not through in {format_duration(timeout)}"
                     if running:
                         running.lifecycle.give_up(reason)

@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+from time import monotonic
 from typing import Callable, Collection, NoReturn
 
 from ..._base.log import log
@@ -55,8 +56,8 @@ class Aborter:
     def block_if_aborting(self) -> None:
         """Never return if another thread is ending the process, or is about to."""
         if self._ending.locked() or self._signals.got_sigterm():
-            deadline = time.monotonic() + self._budget + 15
-            while time.monotonic() < deadline:
+            deadline = monotonic() + self._budget + 15
+            while monotonic() < deadline:
                 # DataLoader's handler raises here when the launcher's signal ends its workers.
                 with contextlib.suppress(Exception):
                     time.sleep(0.5)

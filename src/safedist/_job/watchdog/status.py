@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
+from time import monotonic
 from typing import Any, Callable
 
 from ..._base.background import start_thread
@@ -100,13 +101,13 @@ class StatusServer:
     def _run(self, node_folder: str | None, report_root: str) -> None:
         # The report folder may be on a file system that every host of the job shares.
         shared_period = max(2 * _PERIOD, self._exchange.world_size / 256)
-        due = time.monotonic() + shared_period * (os.getpid() % 97) / 97
+        due = monotonic() + shared_period * (os.getpid() % 97) / 97
         local = [os.path.join(node_folder, REQUESTS)] if node_folder else []
         shared = os.path.join(report_root, REQUESTS)
         while not self._closed.wait(_PERIOD):
             folders = local
-            if time.monotonic() >= due:
-                due = time.monotonic() + shared_period - _PERIOD / 2
+            if monotonic() >= due:
+                due = monotonic() + shared_period - _PERIOD / 2
                 folders = [*local, shared]
             for folder in folders:
                 # There is nearly always no folder, and an exception costs more than a look.
@@ -169,8 +170,8 @@ class StatusServer:
 
     def _await_answers(self, key: str) -> None:
         exchange = self._exchange
-        due = time.monotonic() + ANSWER_PATIENCE + exchange.world_size / 2000
-        while (late := time.monotonic() - due) < _FOR_SLOW_RANKS and not exchange.is_stopped:
+        due = monotonic() + ANSWER_PATIENCE + exchange.world_size / 2000
+        while (late := monotonic() - due) < _FOR_SLOW_RANKS and not exchange.is_stopped:
             frozen = len(self._neighbours.with_presence(Presence.SILENT)) if late > 0 else 0
             if self._client.read_counter(key) >= exchange.world_size - exchange.departures - frozen:
                 break
@@ -191,7 +192,7 @@ class StatusServer:
         marks = arrivals_in(self._box.entries())
         for group, step, at in list(self._steps.forwards_ended):
             marks.append((group, END_OF_FORWARD, "", step, at))
-        to_wall = time.time() - time.monotonic()
+        to_wall = time.time() - monotonic()
         share = _MOST_ARRIVALS // self._exchange.world_size
         latest = sorted(marks, key=lambda mark: mark[4])[-share:]
         return [(*mark[:4], round(mark[4] + to_wall, 4)) for mark in latest]

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from multiprocessing.process import BaseProcess
+from time import monotonic
 from typing import Any, NoReturn
 
 from ..._system.boxes.folder import STACK_SIGNAL
@@ -74,8 +75,8 @@ class Signals:
         with contextlib.suppress(OSError), open(self._workers_path, errors="replace") as file:
             file.seek(0, os.SEEK_END)
             os.kill(pid, STACK_SIGNAL)
-            text, deadline = "", time.monotonic() + _WORKER_PATIENCE
-            while " in _worker_loop" not in text and time.monotonic() < deadline:
+            text, deadline = "", monotonic() + _WORKER_PATIENCE
+            while " in _worker_loop" not in text and monotonic() < deadline:
                 time.sleep(0.005)
                 text += file.read()
             return text

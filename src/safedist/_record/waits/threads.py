@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-import time
+from time import monotonic
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..._base.background import all_threads, is_started_by_script, native_id_of
@@ -51,7 +51,7 @@ class Stillness:
 
     def __init__(self) -> None:
         self.main = threading.main_thread().ident or 0
-        self.now = time.monotonic()
+        self.now = monotonic()
         self._pauses: list[tuple[float, float]] = []
         self._seen: dict[int, tuple[object, float]] = {}
         self._main_cpu = 0.0, 0.0
@@ -62,7 +62,7 @@ class Stillness:
 
     def begin_look(self) -> float:
         """Note the time, any suspension and the main thread's CPU time. Returns the time."""
-        now = time.monotonic()
+        now = monotonic()
         if now - self.now > _SUSPENDED:
             self._pauses = [*self._pauses[-15:], (self.now, now)]
         if (used := procfs.main_thread_cpu()) is None or used != self._main_cpu[0]:

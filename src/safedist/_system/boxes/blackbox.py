@@ -11,9 +11,9 @@ import mmap
 import os
 import struct
 import threading
-import time
 import zlib
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Callable, NamedTuple
 
 from ..._base.codec import decode, to_json
@@ -109,13 +109,13 @@ class BlackBox:
             if os.write(self._descriptor, bytes(SIZE)) != SIZE:
                 raise OSError("no space for the black box")
             self.map = mmap.mmap(self._descriptor, SIZE)
-        _HEADER.pack_into(self.map, 0, _MAGIC, VERSION, time.monotonic())
+        _HEADER.pack_into(self.map, 0, _MAGIC, VERSION, monotonic())
         self._write_page(_IDENTITY_AT, _PAGE_SIZE // 4, identity)
         if path is not None:
             os.rename(path + ".new", path)
 
     def beat(self) -> None:
-        _HEARTBEAT.pack_into(self.map, _HEARTBEAT_AT, time.monotonic())
+        _HEARTBEAT.pack_into(self.map, _HEARTBEAT_AT, monotonic())
 
     def write_state(self, state: dict[str, Any]) -> bool:
         """Store the state, or return False if it is too large."""

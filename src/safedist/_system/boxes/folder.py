@@ -11,6 +11,7 @@ import signal
 import stat
 import tempfile
 import time
+from time import monotonic
 from typing import Callable, Iterator
 
 from ..._base.platform import missing_interfaces
@@ -67,10 +68,8 @@ class NodeFolder:
             yield True  # twice is better than never
             return
         try:
-            deadline = time.monotonic() + _PATIENCE
-            while (
-                not (locked := try_lock(descriptor, fcntl.LOCK_EX)) and time.monotonic() < deadline
-            ):
+            deadline = monotonic() + _PATIENCE
+            while not (locked := try_lock(descriptor, fcntl.LOCK_EX)) and monotonic() < deadline:
                 time.sleep(0.01)
                 self.while_waiting()
             status = os.fstat(descriptor)

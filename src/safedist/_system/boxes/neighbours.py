@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from time import monotonic
 from typing import Collection, Iterable
 
 from ..._base.timing import LONGEST_PAUSE, SILENT_AFTER
@@ -58,7 +59,7 @@ class Neighbour:
         return self._pid if self._same_pids else None
 
     def silence(self) -> float:
-        return time.monotonic() - blackbox.read_heartbeat(self._box.fileno())
+        return monotonic() - blackbox.read_heartbeat(self._box.fileno())
 
     def presence(self) -> Presence:
         # A live process loses its lock if it ever opens and closes its own black box.
@@ -77,7 +78,7 @@ class Neighbour:
     def snapshot(self, presence: Presence | None = None, with_trail: bool = False) -> Snapshot:
         presence = presence or self.presence()
         contents = self._contents()
-        snapshot = replay(contents, presence, time.monotonic())
+        snapshot = replay(contents, presence, monotonic())
         if snapshot.phase != Phase.RUNNING:
             snapshot.presence = Presence.LIVE  # it has left its final state
             snapshot.has_ended |= presence == Presence.DEAD
@@ -103,8 +104,8 @@ class Neighbour:
             self.was_asked_for_stack = True
             if resume:
                 self.send(signal.SIGCONT)
-            deadline = time.monotonic() + patience
-            while time.monotonic() < deadline:
+            deadline = monotonic() + patience
+            while monotonic() < deadline:
                 time.sleep(0.025)
                 # The main thread comes last, and a busy host may pause the dump before it.
                 has_main_thread = self._identity["main_thread"] in stacks.parse_dump(dump)
@@ -207,11 +208,11 @@ class Neighbours:
 
     def unresponsive(self) -> list[Snapshot]:
         """The states of those that cannot post their own."""
-        deadline = time.monotonic() + _STACK_PATIENCE
+        deadline = monotonic() + _STACK_PATIENCE
         for neighbour in self.with_presence(Presence.SILENT).values():
             # One that has been sent SIGTERM has nothing to lose by being asked for its line.
             if neighbour.got_sigterm() and not neighbour.was_asked_for_stack:
-                neighbour.ask_for_stack(max(deadline - time.monotonic(), 0.05))
+                neighbour.ask_for_stack(max(deadline - monotonic(), 0.05))
         return [
             neighbour.snapshot()
             for neighbour in self.with_presence(Presence.DEAD, Presence.SILENT).values()
@@ -228,9 +229,9 @@ class Neighbours:
 
     def ask_for_stacks(self) -> dict[int, Snapshot]:
         """The frozen ones' states, with their stacks. It can crash them: only for a failed job."""
-        deadline = time.monotonic() + _STACK_PATIENCE
+        deadline = monotonic() + _STACK_PATIENCE
         return {
-            rank: neighbour.ask_for_stack(max(deadline - time.monotonic(), 0.05))
+            rank: neighbour.ask_for_stack(max(deadline - monotonic(), 0.05))
             for rank, neighbour in self.with_presence(Presence.SILENT).items()
         }
 

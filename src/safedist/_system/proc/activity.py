@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from time import monotonic
 from typing import Callable, Collection, NamedTuple
 
 from . import descriptors, procfs, syscalls
@@ -129,7 +129,7 @@ class Activity:
         }
         is_blocked = any(t.state == "D" for p in processes.values() for t in _counted(p).values())
         flushed = procfs.read_table("/proc/vmstat").get("nr_written") if is_blocked else None
-        return _Sample(time.monotonic(), processes, traffic, flushed)
+        return _Sample(monotonic(), processes, traffic, flushed)
 
 
 def _counted(process: ProcessUsage) -> dict[int, ThreadUsage]:

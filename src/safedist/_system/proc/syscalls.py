@@ -8,6 +8,7 @@ import os
 import re
 import struct
 import time
+from time import monotonic
 from typing import NamedTuple
 
 from .procfs import read, read_table, stat_of, threads_of
@@ -78,7 +79,7 @@ class Syscall(NamedTuple):
             return 0.0
         is_deadline = self.name == "sleep" and self.arguments[1] == _TIMER_ABSTIME
         whole_seconds: int = struct.unpack("q", data)[0]
-        return whole_seconds + 1 - (time.monotonic() if is_deadline else 0)
+        return whole_seconds + 1 - (monotonic() if is_deadline else 0)
 
     def seconds_until_deadline(self) -> float:
         """Until a wait for a lock gives up, if it has a deadline. Otherwise infinite."""
@@ -87,7 +88,7 @@ class Syscall(NamedTuple):
         if len(data) < 16:
             return math.inf
         seconds, nanoseconds = struct.unpack("qq", data)
-        now = time.time() if operation & _FUTEX_REALTIME else time.monotonic()
+        now = time.time() if operation & _FUTEX_REALTIME else monotonic()
         return float(seconds + nanoseconds / 1e9 - now)
 
     @property

@@ -9,8 +9,8 @@ import math
 import os
 import signal
 import socket
-import time
 from datetime import timedelta
+from time import monotonic
 from typing import Any, Callable, Mapping, NoReturn, Protocol, Sequence
 
 from torch.distributed import run as torchrun
@@ -224,13 +224,13 @@ def _supervised(
                 signal.signal(signal.SIGTERM, _raise_for_signal)
             pids = super()._start_workers(group)
             _allow_time_to_end(self._pcontext, supervisor.workers_started(list(pids.values())))
-            self._next_look = time.monotonic() + interval
+            self._next_look = monotonic() + interval
             return pids
 
         def _monitor_workers(self, group: Any) -> Any:
             result = RunResult(state=WorkerState.HEALTHY)
-            if time.monotonic() >= self._next_look:
-                self._next_look = time.monotonic() + interval
+            if monotonic() >= self._next_look:
+                self._next_look = monotonic() + interval
                 result = super()._monitor_workers(group)
             self._action = _TORCHS_ACTIONS.get(result.state, Action.CARRY_ON)
             try:
@@ -268,7 +268,7 @@ def _supervised(
 
 def _unhealthy_workers(agent: Any, group: Any) -> tuple[list[int], float]:
     """The ranks that are in state D, and the limit that they have passed. torch names neither."""
-    limit, now = agent._uninterruptible_state_timeout, time.monotonic()
+    limit, now = agent._uninterruptible_state_timeout, monotonic()
     since = agent._uninterruptible_state_first_seen
     return [w.global_rank for w in group.workers if now - since.get(w.id, now) >= limit], limit
 
