@@ -201,3 +201,21 @@ def test_a_wait_for_a_side_stream_puts_off_the_end(gpu_job, wait):
         x.item()
 
     assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved 1")
+
+
+@pytest.mark.rig_only
+def test_a_read_from_a_second_gpu_puts_off_the_end(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        scores = torch.ones(1, device=f"cuda:{2 + rank}")
+        dist.all_reduce(x)
+        x.item()
+        with torch.cuda.device(scores.device):
+            fakegpu.busy(14 * rank)
+        dist.all_reduce(x) if rank else dist.broadcast(x, 1)
+        scores.cpu()
+        del scores
+        cues.give(f"saved {rank}")
+        x.item()
+
+    assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved 1")

@@ -39,16 +39,16 @@ def chosen_gpu() -> int | None:
 
 
 def may_await_side_stream(stack: Sequence[Frame]) -> bool:
-    """Whether the script waits for a stream or an event of its own, which no collective need hold.
+    """Whether the script may wait for a stream, an event or a GPU that no collective holds up.
 
-    Asking for a thread's current stream would be a CUDA call, but its `with` block is an object.
+    Asking for a thread's stream or device would be a CUDA call, so its objects have to tell.
     """
     files = [frame.file for frame in stack[-2:]]
     if not is_in_use() or not files or all(map(is_torchs, files)):
         return False
-    return files[-1].endswith("/torch/cuda/streams.py") or bool(
-        objects_of(torch.cuda.StreamContext)
-    )
+    if files[-1].endswith("/torch/cuda/streams.py") or objects_of(torch.cuda.StreamContext):
+        return True
+    return len({tensor.device for tensor in objects_of(torch.Tensor) if tensor.is_cuda}) > 1
 
 
 def is_in_use() -> bool:
