@@ -79,7 +79,7 @@ def test_a_rank_that_works_on_its_own_gpu_is_no_waiter(gpu_job):
         x.item()
 
     gpu_job.start(script).wait_except(0).assert_verdict("rank-stuck", [0])
-    assert_ended_first(gpu_job)
+    assert gpu_job.codes == [None, ABORTED]
 
 
 @from_torch(2, 6)

@@ -63,8 +63,10 @@ class Child(NamedTuple):
 
 def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) -> float:
     """How soon a thread of it may go on without the rank. Infinite if none can."""
-    if procfs.catches(child.pid, signal.SIGALRM):
-        return 0.0  # another process's timer cannot be read
+    # Another process's timer cannot be read. Filters such as sort catch the signal only to tidy up.
+    may_await_signal = child.serves_rank or syscalls.syscall_of(child.pid, child.pid) is None
+    if may_await_signal and procfs.catches(child.pid, signal.SIGALRM):
+        return 0.0
     threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.is_manager else set())
     free = (thread for thread in threads if _will_go_on(child, thread, ignored_ports))
     calls = (syscalls.syscall_of(child.pid, thread) for thread in free)
