@@ -17,6 +17,7 @@ CHECK_TRANSPORT = (
     "the hosts or GPUs at fault, and tries NCCL_P2P_DISABLE=1 and other fixes. The usual causes "
     "are a firewall, NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, peer-to-peer and /dev/shm."
 )
+_MOST_NAMED = 6
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,6 @@ def more_time(waits: Mapping[int, Wait]) -> str:
     if ops <= {"barrier", TIMED_BARRIER}:
         return "use safedist.barrier(timeout=...) on every rank, or raise SAFEDIST_TIMEOUT."
     return "raise the timeout: safedist.init(timeout=...) or SAFEDIST_TIMEOUT."
-
-
-_MOST_NAMED = 6
 
 
 @dataclass(frozen=True)

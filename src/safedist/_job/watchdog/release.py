@@ -34,22 +34,20 @@ class Releaser:
     def raises(self, wait: Wait) -> bool:
         """Whether torch ends this wait with an error in the script, and not with an abort."""
         group = self._recorder.groups.by_name.get(wait.group)
-        is_on_store = wait.meeting and wait.op != DDP_CONSTRUCTOR
         is_split = wait.meeting.startswith("splits of")
-        return bool(is_on_store and not is_split) or bool(group and group.traits.raises_errors)
+        return (_is_on_store(wait) and not is_split) or bool(group and group.traits.raises_errors)
 
     def can_release(self, wait: Wait) -> bool:
         """Whether the error can be brought forward. A call of NCCL's is never cancelled."""
         group = self._recorder.groups.by_name.get(wait.group)
-        is_on_store = bool(wait.meeting) and wait.op != DDP_CONSTRUCTOR
         is_on_gloo = group is not None and group.backend == "gloo" and not wait.is_from_anyone
-        return self.raises(wait) and (is_on_store or is_on_gloo)
+        return self.raises(wait) and (_is_on_store(wait) or is_on_gloo)
 
     def release(self, wait: Wait) -> None:
         group = self._recorder.groups.by_name.get(wait.group)
         if wait.op in _MAKING_A_GROUP:
             self._cancel_wait_on_store(wait)
-        elif wait.meeting and wait.op != DDP_CONSTRUCTOR:
+        elif _is_on_store(wait):
             self._meetings.add((wait.meeting, wait.number))
         elif group is not None and not group.is_closed:
             self._timed_out[group] = wait
@@ -105,3 +103,8 @@ class Releaser:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
                     if link.family != socket.AF_UNIX and link.getpeername()[1] in self._store_ports:
                         stores.cancel_wait(link)
+
+
+def _is_on_store(wait: Wait) -> bool:
+    """Whether it awaits a key. DDP's constructor is a meeting too, but waits in collectives."""
+    return bool(wait.meeting) and wait.op != DDP_CONSTRUCTOR

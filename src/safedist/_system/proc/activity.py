@@ -94,13 +94,8 @@ class Activity:
             or moved[True] > _SERVICE_BYTES * seconds
         )
 
-    def has_moved_data(self) -> bool:
-        """As `has_worked`, for files and connections alone. Ask one object only one of the two."""
-        old, self._last = self._last, self._sample()
-        return self._has_moved_data_since(old)
-
     def work_and_data(self) -> tuple[bool, bool]:
-        """The answers of `has_worked` and of `has_moved_data`, from one reading of /proc."""
+        """As `has_worked`, and then the same for files and connections alone."""
         old = self._last
         return self.has_worked(), self._has_moved_data_since(old)
 
