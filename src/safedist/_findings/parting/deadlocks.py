@@ -46,8 +46,8 @@ _CROSSED_GROUPS = PlainMistake(
 #: Sends and receives wait for each other.
 _CROSSED_TRANSFERS = PlainMistake(
     "Each rank waits in a send or recv, so none reaches the call that would answer "
-    "another's. Let one side go first, or use isend and irecv, and check that the tags "
-    "agree."
+    "another's. Let one side go first, or post isend and irecv together in one "
+    "batch_isend_irecv. On gloo, check also that the tags agree."
 )
 
 

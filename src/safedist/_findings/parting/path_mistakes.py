@@ -6,9 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
+from ..._base.frames import name_place
 from ..._base.ranks import name_ranks, unpack_ranks
 from ..._base.text import plural
-from ..._core.evidence.trail import THREAD, Stack
+from ..._core.evidence.trail import THREAD, Place, Stack
 from ..._core.history import differences, parse_signature
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, Snapshot
 from ..._system.torch_text import libraries
@@ -222,20 +223,20 @@ class HiddenCollective(Mistake):
 class Parted(Mistake):
     """One mistake for each line at which the ranks may have parted, and what a library adds."""
 
-    by_line: Sequence[tuple[int, Mistake | None]]
+    by_line: Sequence[tuple[Place, Mistake | None]]
     hidden: HiddenCollective | None
 
     def advice(self) -> str:
         """What is known of a library's call says more than that it is under an `if`."""
         hidden = advice_on(self.hidden)
-        by_line = [(line, advice_on(found)) for line, found in self.by_line]
+        by_line = [(place, advice_on(found)) for place, found in self.by_line]
         if len(by_line) > 1:
+            is_one_file = len({place.file for place, _ in by_line}) == 1
             lines: dict[str, list[str]] = defaultdict(list)
-            for line, advice in by_line:
-                lines[advice].append(str(line))
-            parts = [
-                f"If it was line {' or '.join(at)}: {text}" for text, at in lines.items() if text
-            ]
+            for place, advice in by_line:
+                lines[advice].append(str(place.line) if is_one_file else name_place(place))
+            start = "If it was line" if is_one_file else "If it was"
+            parts = [f"{start} {' or '.join(at)}: {text}" for text, at in lines.items() if text]
         else:
             is_said = hidden and any(isinstance(found, UnderCondition) for _, found in self.by_line)
             parts = [] if is_said else [advice for _, advice in by_line]
@@ -256,7 +257,7 @@ def mistake_before_branches(parting: Parting, ranks: Mapping[int, Snapshot]) -> 
 def mistake_on_paths(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
     if parting.is_same_call:
         return _other_arguments(parting)
-    by_line = [(b.place.line, _at_branch(b, parting, ranks)) for b in parting.branches]
+    by_line = [(b.place, _at_branch(b, parting, ranks)) for b in parting.branches]
     purpose = _hidden_purpose(parting)
     hidden = HiddenCollective(purpose) if purpose else None
     return Parted(by_line, hidden) if by_line or hidden else None
