@@ -183,7 +183,7 @@ def test_a_receive_and_a_collective_in_opposite_order_are_a_deadlock(gpu_job):
 
 
 @pytest.mark.rig_only
-@pytest.mark.parametrize("wait", ["read", "synchronize"])
+@pytest.mark.parametrize("wait", ["read", "synchronize", "event", "set_stream", "with"])
 def test_a_wait_for_a_side_stream_puts_off_the_end(gpu_job, wait):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600).device)
@@ -195,8 +195,17 @@ def test_a_wait_for_a_side_stream_puts_off_the_end(gpu_job, wait):
         dist.all_reduce(x) if rank else dist.broadcast(x, 1)
         if wait == "synchronize":
             side.synchronize()
-        with torch.cuda.stream(side):
+        elif wait == "event":
+            done = torch.Event()
+            done.record(side)
+            done.synchronize()
+        elif wait == "set_stream":
+            torch.cuda.set_stream(side)
             labels.cpu()
+            torch.cuda.set_stream(torch.cuda.default_stream())
+        else:
+            with side if wait == "with" else torch.cuda.stream(side):
+                labels.cpu()
         cues.give(f"saved {rank}")
         x.item()
 

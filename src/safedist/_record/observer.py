@@ -31,7 +31,8 @@ from .._system.proc import procfs
 from .._system.proc.busy_children import seconds_until_stack_dump
 from .._system.python import stacks
 from .._system.torch import cuda
-from .._system.torch_text.frames import awaits_only_workers, may_wait_for_collective
+from .._system.torch.streams import StreamChoices
+from .._system.torch_text.frames import awaits_only_workers, is_torchs, may_wait_for_collective
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
@@ -42,7 +43,7 @@ from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
 from .waits.of_calls import ObservedWait
-from .waits.threads import is_parked, may_wait_for_gpu
+from .waits.threads import awaits_one_stream, is_parked, may_wait_for_gpu
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
@@ -80,6 +81,9 @@ class Observer:
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
         #: Each adds its topic's evidence to a snapshot. It must return at once.
         self.probes: list[Callable[[Snapshot], None]] = []
+        self.streams = StreamChoices()
+        #: The start of the standstill in which `streams` was last asked, and its answer.
+        self._streams_searched = 0.0, False
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error = 0
@@ -198,7 +202,7 @@ class Observer:
                 is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
                 stands_still = self._finder.seconds_standing_still() > 0
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
-                is_blocked = is_blocked and not cuda.may_await_side_stream(stack)
+                is_blocked = is_blocked and not self._may_await_other_stream(trainer, stack)
             name = f"thread {script.name_of(working[0])}" if working else ""
             alarm = self._signals.seconds_until_alarm()
             name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
@@ -339,6 +343,17 @@ class Observer:
             or self._activity(trainer, stack) in UNRECORDED_WAITS
             or (cuda.is_in_use() and may_wait_for_gpu(trainer))
         )
+
+    def _may_await_other_stream(self, trainer: int, stack: list[Frame]) -> bool:
+        """Whether a trainer that stands still may await GPU work that no collective holds up."""
+        if not cuda.is_in_use() or all(is_torchs(frame.file) for frame in stack[-2:]):
+            return False
+        if awaits_one_stream(trainer):
+            return True
+        since = self._finder.standing_still_since()
+        if self._streams_searched[0] != since:  # the answer holds until the trainer moves
+            self._streams_searched = since, self.streams.may_read_elsewhere(trainer)
+        return self._streams_searched[1]
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):

@@ -84,7 +84,10 @@ class WaitFinder:
 
     def seconds_standing_still(self) -> float:
         """For how long the script has not moved, as of the latest look."""
-        return self._still.age(self._still.spot(self.threads.trainer).since)
+        return self._still.age(self.standing_still_since())
+
+    def standing_still_since(self) -> float:
+        return self._still.spot(self.threads.trainer).since
 
     def wait_that_raised(self, call: OpenCall, now: float) -> ObservedWait:
         """The wait in a call in which the backend has just raised, between two looks."""

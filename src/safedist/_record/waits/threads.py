@@ -231,6 +231,14 @@ def may_wait_for_gpu(thread: int) -> bool:
     return reading.line is not None or is_torchs(reading.file)
 
 
+def awaits_one_stream(thread: int) -> bool:
+    """Whether a thread stands in the `synchronize` of a stream or an event, and not of a GPU."""
+    spot = stacks.spots([thread]).get(thread)
+    if spot is None or not is_torchs(file := spot[0].co_filename):
+        return spot is not None and operation_at(*spot) == "synchronize"
+    return file.endswith("/torch/cuda/streams.py")
+
+
 def _is_where_cuda_blocks(thread: int) -> bool:
     """Whether a thread launches a step's kernels, or reads a result. Elsewhere it may compute."""
     reading, spot = read_stack(thread), stacks.spots([thread]).get(thread)

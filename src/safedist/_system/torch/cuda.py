@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 import torch
 import torch.distributed as dist
 
-from ..._base.frames import Frame
 from ..proc import procfs
-from ..python.objects import objects_of
-from ..torch_text.frames import is_torchs
 from ..torch_text.variables import find_nccl_variable
 from .groups import c10d, release
 from .patching import AnyFunction, Patches
@@ -36,19 +33,6 @@ def has_nccl() -> bool:
 def chosen_gpu() -> int | None:
     """The current device, or None if the script has not touched CUDA. Opens no context."""
     return torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-
-def may_await_side_stream(stack: Sequence[Frame]) -> bool:
-    """Whether the script may wait for a stream, an event or a GPU that no collective holds up.
-
-    Asking for a thread's stream or device would be a CUDA call, so its objects have to tell.
-    """
-    files = [frame.file for frame in stack[-2:]]
-    if not is_in_use() or not files or all(map(is_torchs, files)):
-        return False
-    if files[-1].endswith("/torch/cuda/streams.py") or objects_of(torch.cuda.StreamContext):
-        return True
-    return len({tensor.device for tensor in objects_of(torch.Tensor) if tensor.is_cuda}) > 1
 
 
 def is_in_use() -> bool:
