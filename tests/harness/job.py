@@ -1,4 +1,15 @@
-"""A job under test: its nodes, its processes, and what they leave behind."""
+"""A job under test: its nodes, its processes, and what they leave behind.
+
+- `job.run(script)` runs a job to its end, and takes `ranks=`, `nodes=` and `env=`. To act
+  meanwhile, use `job.start(script)` and `job.wait()`, or `job.wait_except(rank)` where that rank is
+  left to run.
+- After `job.write(script)`, start ranks with `job.torchrun()`, `job.agent()` for `safedist run`, or
+  `job.start_rank(rank, world_size)`. Inside `with job.together():` those begin at once.
+- `job.wait_for(name)` waits for the script's `cues.give(name)`, and `cues.wait_for(name)` for the
+  test's `job.give(name)`.
+- `job.assert_verdict(kind, culprits)` and `job.assert_healthy()` check the outcome. For anything
+  else, use `job.codes`, `job.log`, `job.output` and `job.report`.
+"""
 
 import contextlib
 import json

@@ -2,6 +2,14 @@
 
 The threads are real, but only one runs at a time. It gives way when it sleeps or waits, and before
 each store call; a seed decides how long such a call takes, and so who gets in between two.
+
+- `simulation` itself is the clock, on which waits take no real time. `client = simulation.client()`
+  is a rank's connection to the store.
+- `task = simulation.start_thread(name, function)` starts a rank, optionally `after=` some seconds.
+- `simulation.run([task, ...])` runs those ranks to their end and returns their results.
+  `simulation.run(seconds)` runs for that long.
+- Setting `client.link.is_cut` or `.hangs` to True breaks a connection, and `client.link.pause`
+  delays a call.
 """
 
 import random

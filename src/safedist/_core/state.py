@@ -3,6 +3,15 @@
 A *channel* is a sequence in which calls pair up: a group's collectives, or the sends to one peer
 with one tag. Only a source knows about DDP, black boxes and releases of torch. Where it is in
 doubt, it widens its bounds.
+
+- A live rank with torch's counter gives the exact count, and only a lower bound while a call is
+  being issued.
+- Old torch has no counter, and gives two channels: the calls from Python, and DDP's backward
+  passes.
+- Sends and receives are counted for the latest 64 channels, with the upper bound raised by what was
+  dropped.
+- A black box gives the exact count if it would hold every call, and else a lower bound.
+- A group that was adopted late, or that a member has no record of, gives nothing.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""What a trial is, and the search for the ranks between which one fails, and for a cure."""
+"""What a trial is, and the search for the ranks between which one fails, and for a cure.
+
+Each trial runs in child processes, with a time limit. If the whole job fails twice, the search
+tries each node alone, and then pairs: of ranks within a failed node, or else of nodes. On a failing
+pair it tries NCCL's switches and then other interfaces, and it tries what helps on all ranks.
+"""
 
 from __future__ import annotations
 

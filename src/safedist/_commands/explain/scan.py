@@ -22,6 +22,7 @@ _HARD_SPACE = "\u00a0".encode()
 _NOT_IN_TEXT = bytes(set(range(1, 32)) - set(b"\a\b\t\n\f\r\x1b"))
 
 #: Limits for each anchor: a log that repeats one message for a gigabyte must not take longer.
+#: Past them, only the last few copies in each block are read.
 _MOST_MATCHES, _MOST_TRIES, _LAST_FEW = 600, 5000, 2
 _WORD = 8
 

@@ -1,6 +1,6 @@
 """Reading files within limits, so that a wrong or hostile one is refused quickly.
 
-docs/guides/inspecting.md states the limits.
+The limits are the constants below. The number of files has none.
 """
 
 from __future__ import annotations
@@ -19,8 +19,11 @@ from ..._core.snapshot import Snapshot
 from ..messages import reason_of
 
 MOST_RANKS = 1 << 18
+#: The ranks in all lists such as "0, 2-7" together. Each list must strictly rise.
 _MOST_LISTED = 16 * MOST_RANKS
+#: The longest lists in report.json.
 _MOST_ENTRIES = {"ranks": 8192, "evidence": 100_000, "details": 100_000, "warnings": 8192}
+#: The levels of any JSON, and the length of one string in it.
 _DEEPEST, _LONGEST_TEXT = 32, 2 << 20
 _RUN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 

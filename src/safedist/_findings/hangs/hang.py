@@ -11,7 +11,11 @@ from ..case import Case, waits_in
 
 
 class Hang:
-    """Waits that did not end in time, and the ranks to which they lead."""
+    """Waits that did not end in time, and the ranks to which they lead.
+
+    An unrecorded wait is one such as for a key of the store, or on a group object that the script
+    has built.
+    """
 
     def __init__(self, case: Case, wait_sets: Sequence[WaitSet]) -> None:
         self.case, self.graph, self.wait_sets = case, case.graph, wait_sets

@@ -1,4 +1,7 @@
-"""The rules for a hang, in the order in which they are tried. The first finding decides."""
+"""The rules for a hang, in the order in which they are tried. The first finding decides.
+
+`HANG_RULES` also run at a stall timeout and on torch's dumps.
+"""
 
 from __future__ import annotations
 

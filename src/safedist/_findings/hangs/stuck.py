@@ -29,7 +29,11 @@ _OWN_OBSTACLES = (obstacle.PROMPT, obstacle.DEBUGGER, obstacle.FORKED_LOCK)
 
 @dataclass(frozen=True)
 class Stuck(Fault):
-    """The ranks answer, and do not come to the call in which the others wait."""
+    """The ranks answer, and do not come to the call in which the others wait.
+
+    For a special case, subclass this and narrow what `find` returns. A rule that only came before
+    it would hide the locks and loaders that it finds.
+    """
 
     waits: Mapping[int, Wait]
     loader: StalledLoader | None

@@ -1,4 +1,9 @@
-"""For how long this rank has been idle. Every doubt counts as work."""
+"""For how long this rank has been idle. Every doubt counts as work.
+
+It is measured every 1 to 4 s, by `Activity`, without the store's traffic. On a rank that waits on
+NCCL, the CPU does not count for native threads, or for the trainer while it stays at one call.
+Their bytes and the memory that they fill still do.
+"""
 
 from __future__ import annotations
 

@@ -40,7 +40,11 @@ def is_long_idle(snapshot: Snapshot) -> bool:
 
 
 def stall_to_announce(graph: Graph) -> Stall | None:
-    """The ranks that have been idle for long enough to deserve a notice."""
+    """The ranks that have been idle for long enough to deserve a notice.
+
+    Others must have waited for `OUTLASTS_A_LOOK`, and no rank that they await may be at work. The
+    notice then takes the place of the one on a long wait.
+    """
     if (stall := _awaited(graph, OUTLASTS_A_LOOK)) is not None:
         if not all(snapshot.idle for snapshot in stall.ranks):
             return None  # the idle ones may be polling for the result of one that works
@@ -58,6 +62,9 @@ def expired_stall(graph: Graph) -> Stall | None:
     """The stall that has outlasted the stall timeout.
 
     No rank may be at work, since an idle one may be polling for the result of another.
+
+    That includes the threads and children of a rank that waits, and a rank that has destroyed its
+    group and may still run.
     """
     limit = max((snapshot.stall_timeout or 0.0 for snapshot in graph.ranks.values()), default=0.0)
     if not limit or any(map(_may_work_alone, graph.ranks.values())):

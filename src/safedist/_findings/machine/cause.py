@@ -1,4 +1,7 @@
-"""Whether a finding is the fault of the code, of a machine or of neither, and what follows."""
+"""Whether a finding is the fault of the code, of a machine or of neither, and what follows.
+
+The signs of the culprits' hosts count. Without a culprit, those of every host do.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""One rank's view of its host, followed while the job runs and put into its snapshots."""
+"""One rank's view of its host, followed while the job runs and put into its snapshots.
+
+A rank that its GPU has killed cannot report that, so the other ranks of its node and the agent of
+`safedist run` listen for it.
+"""
 
 from __future__ import annotations
 

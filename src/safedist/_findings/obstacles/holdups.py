@@ -57,7 +57,12 @@ class Holder:
 
 @dataclass(frozen=True)
 class Holdup:
-    """`rank` is held up by `obstacle`."""
+    """`rank` is held up by `obstacle`.
+
+    A longer timeout is suggested for a compiler, a build, a build's lock file that somebody has
+    open, and a child that works. It is also suggested for a file or a socket, unless that one call
+    has lasted a third of the wait.
+    """
 
     rank: int
     obstacle: Obstacle
@@ -76,7 +81,10 @@ class Holdup:
 
 @dataclass(frozen=True)
 class LockCycle:
-    """The `holders` wait, with a lock in hand, for the `waiters`, who wait for that lock."""
+    """The `holders` wait, with a lock in hand, for the `waiters`, who wait for that lock.
+
+    It is reported only at the timeout, because another thread could release the lock.
+    """
 
     holdup: Holdup
     holders: Mapping[int, Wait]

@@ -1,4 +1,9 @@
-"""What holds up the trainer, from its frames and from /proc."""
+"""What holds up the trainer, from its frames and from /proc.
+
+The frames show pdb, pydevd, torch's compiler, an extension's build and `filelock`. The system call
+shows a read of stdin or the terminal, a blocked or looping `flock` or `lockf`, a blocked call on a
+file or a socket, and a wait for a child's end or output.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Which rank is habitually last, from the times at which the ranks came to the same calls."""
+"""Which rank is habitually last, from the times at which the ranks came to the same calls.
+
+The times are those of each rank's last 64 calls, and of the ends of its last 64 forward passes, as
+Python saw them.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from ..._core.snapshot import DDP_STEP, END_OF_FORWARD
 CallTime = Tuple[str, str, str, int, float]
 
 _FEWEST = 4
+#: The share of the calls from one line at which a rank must come last.
 _HABIT = 0.75
 #: Less than this is noise. Between hosts it is also what their clocks may differ by unnoticed.
 _NOISE, _CLOCK_ERROR = 0.003, 0.02

@@ -1,4 +1,8 @@
-"""Samples of the stack, summed up by step and by slice of time. The caller gives the time."""
+"""Samples of the stack, summed up by step and by slice of time. The caller gives the time.
+
+A step runs from one backward pass to the next, so each micro-batch is one. Before the first, each
+collective is a step.
+"""
 
 from __future__ import annotations
 
@@ -138,7 +142,12 @@ class Timeline:
         self._step, self._of_step = step, defaultdict(float)
 
     def _is_pause(self, times: Times, step: int) -> bool:
-        """Whether the step was warm-up, a checkpoint or an evaluation, which a stack may hide."""
+        """Whether the step was warm-up, a checkpoint or an evaluation, which a stack may hide.
+
+        A step of at least twice the usual length is one if it is rare, ends in an extra barrier, or
+        runs a forward pass that DDP does not train on. It is none if it is mostly spent in the
+        phases of training, unless it uses a DataLoader of its own.
+        """
         if len(self._step_seconds) < _WARM_UP_STEPS:
             return True
         busy = {s: seconds for s, seconds in times.items() if not s.is_waiting or s.is_hosts_own}

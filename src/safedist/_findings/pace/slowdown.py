@@ -1,4 +1,8 @@
-"""A job whose steps take longer than they used to."""
+"""A job whose steps take longer than they used to.
+
+It is measured on the job's last rank, over at least 60 steps on each side, without any rank's
+checkpoints and evaluations. The notice accuses nobody.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Shares of time are estimated from samples, and steps differ by chance. So an excess counts only if
 it is large, far beyond its standard error, and there in nearly every part of the span.
+
+That is, it must show in five of the span's six blocks, and still be `LEAST_COST` in the later half.
+Where the time goes in rare stalls, that takes about 16 of them with two ranks, and fewer with more.
 """
 
 from __future__ import annotations

@@ -24,7 +24,10 @@ USE_RUN = "Start the job with `safedist run` in place of torchrun, which names t
 
 @dataclass(frozen=True)
 class NeverCame(Fault):
-    """The ranks are waited for. Their dumps lack the call, or else they alone have left none."""
+    """The ranks are waited for. Their dumps lack the call, or else they alone have left none.
+
+    A missing dump proves nothing by itself, since a launcher may end a rank before it writes one.
+    """
 
     kind = kinds.RANK_STUCK
     waits: Mapping[int, Wait]

@@ -19,6 +19,7 @@ from ..._findings.pace.stragglers import Stragglers, find_stragglers, largest_ex
 _SECONDS_PER_RANK = 0.1
 #: The most paces that the judge reads in one step, so that it is never late for a round.
 _READ_AT_ONCE = 128
+#: The same ranks are named again only if their share of the job's time has risen by this much.
 _CLEARLY_WORSE = 0.2
 _MOST_NOTICES = 5
 

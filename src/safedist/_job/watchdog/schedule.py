@@ -17,6 +17,7 @@ _WORTH_ASKING = 0.5
 #: A wait this old may be part of a mismatch or a deadlock, so it gets an early look.
 _WORTH_A_LOOK = 0.8
 #: A job whose steps are always that slow gets a few looks at once, and then one in each period.
+#: The period is longer above 512 ranks, and with a file:// store.
 _LOOKS, _LOOK_PERIOD = 8, 10.0
 
 
