@@ -34,7 +34,7 @@ def find_mistake(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
 
 @dataclass(frozen=True)
 class UnusedParameters(Mistake):
-    """Some parameters got no gradient on `rank`."""
+    """Parameters got no gradient on `rank`: DDP lists them, or it reduced too few to have them."""
 
     rank: int
     names: Sequence[str]
@@ -77,7 +77,7 @@ def stalled_loader(snapshot: Snapshot) -> StalledLoader | None:
 
 @dataclass(frozen=True)
 class ValidationThroughWrapper(Mistake):
-    """Only `ranks` validate through DDP's forward."""
+    """Only `ranks` validate through DDP, which has broadcast buffers under no_grad or eval()."""
 
     ranks: list[int]
 
@@ -102,7 +102,7 @@ def _latest_via(snapshot: Snapshot, group: str) -> str:
 
 @dataclass(frozen=True)
 class SkippedBackward(Mistake):
-    """`ranks` have left out a backward pass."""
+    """`ranks` have left out a backward pass: their DDP ran forward, and reduced no gradients."""
 
     ranks: list[int]
 

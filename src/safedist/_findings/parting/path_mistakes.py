@@ -321,6 +321,7 @@ def _is_subgroup(side: Side, ranks: Mapping[int, Snapshot]) -> bool:
 
 
 def _other_arguments(parting: Parting) -> Mistake | None:
+    """The mistake of sides that have made one call equally often, with other arguments."""
     one, other = (side.mark for side in parting.sides)
     below = parting.sides[0].library_part
     if one is None or other is None or BACKWARD in (one.op, other.op):
