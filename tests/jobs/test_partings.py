@@ -49,6 +49,8 @@ PHRASES = {
     "reduction": "FSDP reduces gradients in each",
     "new_group": "must call new_group",
     "handler": "`finally` block",
+    "finalizer": "whenever its object is freed",
+    "signal": "a signal handler",
     "network": "firewall",
 }
 
@@ -83,29 +85,35 @@ def test_the_planted_line_of_a_generated_script_is_shown(job, seed):
 def test_each_kind_of_statement_has_its_own_advice(job, way, branch, advice):
     def script(rank):
         def on_rank():
+            dist.barrier()
             if rank == 1:
                 dist.all_reduce(x)
 
         def on_data():
+            dist.barrier()
             if is_odd:
                 dist.all_reduce(x)
 
         def on_arms():
+            dist.barrier()
             if is_odd:
                 dist.all_reduce(x)
             else:
                 dist.all_reduce(torch.ones(5))
 
         def on_jump():
+            dist.barrier()
             if is_odd:
                 return
             dist.all_reduce(x)
 
         def on_loop():
+            dist.barrier()
             for _ in range(2 + is_odd):
                 dist.all_reduce(x)
 
         def on_try():
+            dist.barrier()
             try:
                 dist.all_reduce({False: x}[is_odd])
             except KeyError:
@@ -113,7 +121,6 @@ def test_each_kind_of_statement_has_its_own_advice(job, way, branch, advice):
 
         safedist.init(timeout=600)
         x, is_odd = torch.ones(3), rank == 1
-        dist.barrier()
         globals()[f"on_{way}"]()
         dist.barrier()
 
@@ -163,6 +170,67 @@ def test_a_condition_is_not_certain_where_a_packages_decorator_may_have_decided(
 
     job.run(script, ranks=3).assert_verdict("collective-mismatch", [1])
     assert branches(job.report) == ["if x.numel():", "log()"]
+
+
+@pytest.mark.parametrize("entry", ["finalizer", "signal"])
+def test_no_statement_is_blamed_for_a_call_that_no_line_has_made(job, entry):
+    def script(rank):
+        class Meter:
+            def __del__(self):
+                dist.all_reduce(torch.ones(5))
+
+        def on_signal(*_):
+            dist.all_reduce(torch.ones(5))
+
+        def train(passes):
+            for _ in range(passes):
+                dist.all_reduce(torch.ones(1))
+
+        safedist.init(timeout=60)
+        signal.signal(signal.SIGUSR1, on_signal)
+        meters = [Meter()] if rank and entry == "finalizer" else []
+        sent = os.getpid(), signal.SIGUSR1 if rank and entry == "signal" else 0
+        for step in range(3):
+            train(1)
+            if step == 1:
+                meters.clear(), os.kill(*sent), time.sleep(0.1)
+
+    job.run(script)
+    assert_advice(job, entry)
+    assert branches(job.report) == []
+
+
+@pytest.mark.parametrize("way", ["variable", "stub"])
+def test_a_condition_is_not_certain_where_ranks_may_call_different_functions(job, way):
+    def script(rank):
+        class Logger:
+            def log(self):
+                dist.all_reduce(torch.ones(5))
+
+        class Silent:
+            def log(self):
+                pass
+
+        def average():
+            dist.all_reduce(torch.ones(5))
+
+        def through_variable(step):
+            if step == 1:
+                report()
+
+        def through_stub(step):
+            if step == 1:
+                logger.log()
+
+        safedist.init(timeout=60)
+        logger, report = (Silent(), int) if rank else (Logger(), average)
+        write = through_variable if way == "variable" else through_stub
+        for step in range(3):
+            dist.all_reduce(torch.ones(1))
+            write(step)
+
+    job.run(script)
+    assert ("report()" if way == "variable" else "logger.log()") in branches(job.report)
 
 
 def test_a_backward_pass_that_raises_has_no_unused_parameters(job):

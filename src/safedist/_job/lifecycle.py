@@ -15,6 +15,7 @@ from .._findings import kinds
 from .._findings.report import Report
 from .._record.calls.groups import OpenCall
 from .._record.observer import Observer
+from .._record.signals.handlers import code_of_handler
 from .._system.python import open_files, stacks
 from .._system.torch_text.errors import echo_of
 from .watchdog.abort import Aborter, exit_as_aborted
@@ -287,6 +288,5 @@ class Lifecycle:
 
 def _is_in_handler() -> bool:
     """Whether the calling thread runs the script's handler of SIGTERM."""
-    handler = signal.getsignal(signal.SIGTERM)
-    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    code = code_of_handler(signal.SIGTERM)
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import signal
 import sys
 from time import monotonic
 from typing import Iterable, Sequence
@@ -18,6 +19,7 @@ from .._system.proc import procfs
 from .._system.python import stacks
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
+from .signals.handlers import code_of_handler
 
 #: Every rank of a healthy job posts its trail when it leaves, so that trail is kept short.
 _CALLS_AFTER_LEAVING = 16
@@ -69,6 +71,7 @@ def current_trail(recorder: Recorder, snapshot: Snapshot, trainer: int) -> Trail
     entries = recorder.box.entries()
     entries = _calls_before_ring(recorder, snapshot, entries) or entries
     trail = build_trail(entries, recorder.box.stack_lines, _stack_of(trainer))
+    trail.handlers = [code.co_name for code in map(code_of_handler, signal.Signals) if code]
     return with_source(trail, procfs.started_at())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import List, Optional, Tuple
 
@@ -21,12 +22,19 @@ PLAIN = "plain"
 INLINE_IF, INLINE_LOOP = "inline if", "inline loop"
 BREAK, CONTINUE, RETURN, RAISE, EXIT = "break", "continue", "return", "raise", "exit"
 
+#: The method that Python calls whenever it frees an object.
+FINALIZER = "__del__"
+
 
 @dataclass(frozen=True)
 class Place(Frame):
     """A line of a stack."""
 
     owner: str = SCRIPT
+
+    def names(self, function: str) -> bool:
+        """Whether this line's text has that name in it."""
+        return function in re.findall(r"\w+", self.code)
 
 
 #: The lines that lead to a call, outermost first.
@@ -62,6 +70,8 @@ class Function:
     line: int
     end: int
     body: List[Statement]
+    #: Whether its file has another function of this name that calls nothing, as a dummy's method.
+    has_stub: bool = False
 
 
 @dataclass
@@ -95,6 +105,8 @@ class Trail:
     here: Optional[int] = None
     #: The script's functions in `places`, less those whose source is missing or has changed.
     functions: List[Function] = field(default_factory=list)
+    #: The names of the functions that handle signals. Only a live rank knows them.
+    handlers: List[str] = field(default_factory=list)
 
     @property
     def is_whole(self) -> bool:

@@ -17,6 +17,7 @@ from ..finding import Fault, Finding, Mistake, Words
 from .mistakes import UNEVEN_NEW_GROUP, UnusedParameters, find_mistake
 from .parting import Parting, find_parting
 from .path_mistakes import (
+    OutOfTurn,
     SwallowedInForward,
     ThreadsShareGroup,
     mistake_before_branches,
@@ -103,7 +104,7 @@ def _explain(
     mistake = mistake or find_mistake([ranks[rank] for side in sides for rank in side], group)
     if parting is None:
         return WhyParted(mistake)
-    if isinstance(mistake, (UnusedParameters, ThreadsShareGroup)):
+    if isinstance(mistake, (UnusedParameters, ThreadsShareGroup, OutOfTurn)):
         return WhyParted(mistake, replace(parting, branches=[]))
     if isinstance(mistake, SwallowedInForward):
         handlers = [branch for branch in parting.branches if branch.is_try]

@@ -30,7 +30,7 @@ class _Node:
     statement: Statement | None = None
     #: The script's lines that lead to it, and for a statement its own.
     within: Stack = ()
-    #: Whether code with no outline, such as a package's decorator, lies between two of the script.
+    #: Whether what decides cannot be read: a package's decorator, or which function a line calls.
     is_unread: bool = False
 
 
@@ -59,14 +59,15 @@ class Flow:
     """The graph of the script around some stacks. The stacks must be spelled alike."""
 
     def __init__(
-        self, stacks: Collection[Stack], functions: Sequence[Function], loops_run: bool = False
+        self, sides: Sequence[Collection[Stack]], functions: Sequence[Function], loops_run: bool
     ) -> None:
-        """With `loops_run`, a loop is taken to run at least once."""
-        self._functions, self._loops_run = functions, loops_run
+        """`sides` has each rank's stacks. With `loops_run`, every loop runs at least once."""
+        self._sides, self._functions, self._loops_run = sides, functions, loops_run
         self._calls: dict[Stack, list[_Node]] = defaultdict(list)
         self._size = 0
         self._end = self._node(stack=END)
-        self._line([stack for stack in stacks if stack], 0, None, self._end, _Exits())
+        stacks = sorted({stack for side in sides for stack in side if stack}, key=repr)
+        self._line(stacks, 0, None, self._end, _Exits())
 
     def choices(
         self, start: Stack, ends: tuple[Stack, Stack], blocking: Collection[Stack]
@@ -122,6 +123,8 @@ class Flow:
         within = stacks[0][:depth]
         repeats = len(callees) > 1 or is_opaque or (inline and inline.kind == trail.INLINE_LOOP)
         is_unread = is_opaque and any(p.owner == trail.SCRIPT for s in stacks for p in s[depth:])
+        is_indirect = any(self._may_call_another(stack, depth) for stack in stacks)
+        is_unread |= is_indirect
         again = (
             self._node(statement=inline, within=within, is_unread=is_unread) if repeats else after
         )
@@ -131,9 +134,27 @@ class Flow:
         ]
         if repeats:
             again.following = [*starts, after]
-        if is_opaque or is_optional or inline:
-            return again if repeats else self._node(*starts, after, statement=inline, within=within)
-        return self._node(*starts, within=within)
+        if not (is_opaque or is_optional or is_indirect or inline):
+            return self._node(*starts, within=within)
+        if repeats:
+            return again
+        return self._node(*starts, after, statement=inline, within=within, is_unread=is_unread)
+
+    def _may_call_another(self, stack: Stack, depth: int) -> bool:
+        """Whether, on another rank, the line above `depth` need not lead to the function there.
+
+        That is so if it calls a variable or a method that has a stub, or was only interrupted.
+        """
+        function = self._function_at(stack[depth]) if 0 < depth < len(stack) else None
+        if function is None or not (line := stack[depth - 1]).code:
+            return False
+        entry = _entry(stack, depth)
+        if all(any(_entry(other, depth) == entry for other in side) for side in self._sides):
+            return False
+        # Python calls special methods and modules unnamed, and a decorator's wrapper comes first.
+        is_special = function.name.startswith(("__", "<")) and function.name != trail.FINALIZER
+        is_named = is_special or any(line.names(place.function) for place in stack[depth:])
+        return function.has_stub or not is_named
 
     def _callee(self, stacks: list[Stack], depth: int, after: _Node, exits: _Exits) -> _Node:
         function = self._function_at(stacks[0][depth]) if depth < len(stacks[0]) else None
@@ -216,6 +237,11 @@ class _Body:
             guarded = replace(exits, on_error=self._choice(statement, starts))
         end = self._may_raise(self.block(otherwise, after, exits), guarded)
         return self.block(body, end, guarded)
+
+
+def _entry(stack: Stack, depth: int) -> object:
+    """The lines above `depth`, and the function to which they have led."""
+    return stack[:depth], [(place.file, place.function) for place in stack[depth : depth + 1]]
 
 
 def _targets(exits: _Exits) -> Mapping[str, _Node | None]:

@@ -68,6 +68,10 @@ class Branch:
         return self.statement is not None and self.statement.kind in _CONDITIONS
 
     @property
+    def tests_rank(self) -> bool:
+        return self.statement is not None and self.statement.tests_rank
+
+    @property
     def is_try(self) -> bool:
         return self.statement is not None and self.statement.kind == trail.TRY
 
@@ -150,7 +154,7 @@ def _first_difference(
             continue
         ends = one.stack, other.stack
         blocking = (calls - paired) | {v.stack for v in (one, other) if v.mark in _marks(paths)}
-        branches = _branches(own[0] | own[1], functions, start, ends, blocking)
+        branches = _branches(own, functions, start, ends, blocking)
         is_new = one.stack not in own[1], other.stack not in own[0]
         branches = [b for b in branches if _keeps_out(b, is_new)][:1] or branches
         # As barriers do, calls can pair up across lines.
@@ -164,8 +168,7 @@ def _first_difference(
 
 def _keeps_out(branch: Branch, is_new: tuple[bool, bool]) -> bool:
     """Whether it asks for the rank, and encloses a call that the other side has never made."""
-    tests_rank = branch.statement is not None and branch.statement.tests_rank
-    return tests_rank and any(map(all, zip(branch.encloses, is_new)))
+    return branch.tests_rank and any(map(all, zip(branch.encloses, is_new)))
 
 
 def _marks(paths: tuple[Path, Path]) -> list[Mark | None]:
@@ -220,7 +223,7 @@ def _rerooted(path: Path, onto: Path) -> Path:
 
 
 def _branches(
-    stacks: Collection[Stack],
+    stacks: Sequence[Collection[Stack]],
     functions: Sequence[Function],
     start: Stack,
     ends: tuple[Stack, Stack],
@@ -231,11 +234,11 @@ def _branches(
     # A library that goes on is likelier than a loop of the script's that runs no time at all.
     line = start[: len(start) - len(_library_part(start))]
     goes_on = _has_package(start[len(line) :]) and any(end[: len(line)] == line for end in ends)
-    choices = Flow(sorted(stacks, key=repr), functions, goes_on).choices(start, ends, blocking)
+    choices = Flow(stacks, functions, goes_on).choices(start, ends, blocking)
     found = {b.place: b for b in reversed(list(_as_branches(choices, start, ends)))}
     in_source = [b for b in reversed(list(found.values())) if b.statement]
-    in_source.sort(key=lambda b: (not (b.statement and b.statement.tests_rank), b.is_loop))
-    tests_rank = any(b.statement and b.statement.tests_rank for b in in_source)
+    in_source.sort(key=lambda b: (not b.tests_rank, b.is_loop))
+    tests_rank = any(b.tests_rank for b in in_source)
     in_library = [b for b in found.values() if not b.statement and not tests_rank][:1]
     branches = [*in_library, *in_source] if goes_on else [*in_source, *in_library]
     return branches if len(branches) <= _MOST_BRANCHES else []

@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 from ..._base.frames import name_place
 from ..._base.ranks import name_ranks, unpack_ranks
 from ..._base.text import plural
-from ..._core.evidence.trail import THREAD, Place, Stack
+from ..._core.evidence.trail import FINALIZER, THREAD, Place, Stack
 from ..._core.history import differences, parse_signature
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, Snapshot
 from ..._system.torch_text import libraries
@@ -108,6 +108,26 @@ class SwallowedInForward(Mistake):
 
 
 @dataclass(frozen=True)
+class OutOfTurn(Mistake):
+    """`ranks` make their call in `function`, which no line has called: a handler or a finalizer."""
+
+    ranks: list[int]
+    function: str
+
+    def advice(self) -> str:
+        start = f"{ranks_as_subject(self.ranks, 'makes', 'make')} a collective in {self.function}"
+        if self.function == FINALIZER:
+            return (
+                f"{start}, which runs whenever its object is freed, and that can differ between "
+                "ranks. Move it to a method that every rank calls at the same point."
+            )
+        return (
+            f"{start}, a signal handler, which can run at a different point on each rank. Only "
+            "set a flag there, and ask safedist.on_any_rank(flag) once a step."
+        )
+
+
+@dataclass(frozen=True)
 class MissingGradients(Mistake):
     """FSDP reduces fewer gradients on `ranks` than on the others."""
 
@@ -134,7 +154,11 @@ class UnderCondition(Mistake):
         side = self.side
         who, call = name_ranks(side.ranks, "reaches", "reach"), name_call(side)
         call = "this collective" if side.is_hidden_in_library or not side.mark else f"this {call}"
+        if side.mark and side.mark.op in (DDP_FORWARD, DDP_STEP):
+            call = "this forward pass of the DDP wrapper"
         start = f"Only {who} {call}, and every member of its group must."
+        if side.mark and side.mark.op == DDP_FORWARD:
+            start += " If it only validates, call model.module(...) there."
         if self.is_subgroup:
             return (
                 f"{start} They are exactly the members of another group: if the call is meant for "
@@ -250,8 +274,21 @@ def mistake_before_branches(parting: Parting, ranks: Mapping[int, Snapshot]) -> 
             if side.mark and (rank := _uses_from_two_threads(side, ranks)) is not None:
                 purposes = {libraries.purpose_of(s.library_part) for s in parting.sides}
                 return ThreadsShareGroup(rank, libraries.CHECKPOINT in purposes)
+    interrupted = [found for side in parting.sides if (found := _out_of_turn(side, ranks))]
+    if len(interrupted) == 1 and not any(branch.tests_rank for branch in parting.branches):
+        return interrupted[0]
     left = [side for side in parting.sides if side.has_left_forward]
     return SwallowedInForward(left[0].ranks) if len(left) == 1 else None
+
+
+def _out_of_turn(side: Side, ranks: Mapping[int, Snapshot]) -> OutOfTurn | None:
+    trail = ranks[side.ranks[0]].trail if side.mark and side.ranks else None
+    unasked = (FINALIZER, *trail.handlers) if trail else ()
+    for line, place in zip(side.stack, side.stack[1:]):
+        is_named = line.names(place.function) or place.function == "<lambda>"
+        if place.function in unasked and not is_named:
+            return OutOfTurn(side.ranks, place.function)
+    return None
 
 
 def mistake_on_paths(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
@@ -305,8 +342,7 @@ def _at_condition(
     if len(inside) == 2:
         return _DIFFERENT_ARMS
     if inside:
-        tests_rank = branch.statement is not None and branch.statement.tests_rank
-        return UnderCondition(inside[0], tests_rank, _is_subgroup(inside[0], ranks))
+        return UnderCondition(inside[0], branch.tests_rank, _is_subgroup(inside[0], ranks))
     taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
     for skipping, going_on in ((taker, other), (other, taker)):
         if going_on.mark is not None and going_on.mark.op == BACKWARD:

@@ -12,6 +12,7 @@ import sys
 import time
 from multiprocessing.process import BaseProcess
 from time import monotonic
+from types import CodeType
 from typing import Any, NoReturn
 
 from ..._system.boxes.folder import STACK_SIGNAL
@@ -169,3 +170,9 @@ def _is_free(number: int) -> bool:
 def ignore_alarm() -> None:
     if not get_handler(signal.SIGALRM):
         set_handler(signal.SIGALRM, int(signal.SIG_IGN))
+
+
+def code_of_handler(number: int) -> CodeType | None:
+    """The code of the script's handler of that signal, if it is a function or a method."""
+    handler = signal.getsignal(number)
+    return getattr(getattr(handler, "func", handler), "__code__", None)

@@ -33,17 +33,17 @@ def function_around(place: Place) -> Function | None:
 def _function_in(tree: Any, file: str, name: str, line: int) -> Function | None:
     if name == "<module>":
         return _outline(tree, file, name) if tree.body else None
-    named = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == name)
+    named = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == name]
     around = [node for node in named if node.lineno <= line <= (node.end_lineno or 0)]
     if not around or any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in _own(around[-1])):
         return None
-    return _outline(around[-1], file, name)
+    return _outline(around[-1], file, name, has_stub=not all(map(_has_call, named)))
 
 
 @lru_cache(maxsize=128)
-def _outline(node: Any, file: str, name: str) -> Function:
+def _outline(node: Any, file: str, name: str, has_stub: bool = False) -> Function:
     first, last = getattr(node, "lineno", 1), node.body[-1].end_lineno
-    return Function(file, name, first, last, _block(node.body, file))
+    return Function(file, name, first, last, _block(node.body, file), has_stub)
 
 
 def _block(nodes: Sequence[ast.stmt], file: str) -> list[Statement]:
@@ -53,7 +53,7 @@ def _block(nodes: Sequence[ast.stmt], file: str) -> list[Statement]:
 
 def _statement(node: Any, file: str) -> Statement | None:
     kind, head, arms = _parts_of(node)
-    if kind == trail.PLAIN and not any(isinstance(inner, ast.Call) for inner in _own(node)):
+    if kind == trail.PLAIN and not _has_call(node):
         return None
     head_end = max([node.lineno, *(part.end_lineno for part in head)])
     found = Statement(kind, node.lineno, head_end, node.end_lineno)
@@ -70,6 +70,10 @@ def _statement(node: Any, file: str) -> Statement | None:
         found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
     found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
     return found
+
+
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(inner, ast.Call) for inner in _own(node))
 
 
 def _has_fixed_length(node: Any) -> bool:
