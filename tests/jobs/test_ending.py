@@ -172,6 +172,7 @@ def test_helpers_that_wait_for_work_do_not_put_off_the_end(job):
         pool, executor = multiprocessing.get_context("fork").Pool(1), ProcessPoolExecutor(1)
         assert pool.apply(int) == executor.submit(int).result()
         batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        unread = iter(torch.utils.data.DataLoader(["text" * 99_000] * 9, num_workers=1))  # noqa: F841
         server = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         manager, (_, theirs) = multiprocessing.get_context("fork").Manager(), multiprocessing.Pipe()
         manager.list().append(rank)
@@ -292,7 +293,7 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
 
 IN_RANK = ["timer", "idle queue", "asyncio", "alarm", "log handler"]
 IN_CHILD = ["asyncio child", "command &", "child's idle queue", "child's thread"]
-IN_CHILD += ["class named Manager", "manager", "loader's worker", "child's alarm"]
+IN_CHILD += ["class named Manager", "manager", "loader's worker", "loader's timer", "child's alarm"]
 
 
 @pytest.mark.parametrize("saver", IN_RANK + IN_CHILD)
@@ -357,6 +358,12 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
             )
             batches = iter(loader)
             next(batches)
+        elif rank == 1 and saver == "loader's timer":
+            timer = threading.Timer(9, save)
+            loader = torch.utils.data.DataLoader(
+                [0, 1], num_workers=1, worker_init_fn=lambda _: timer.start()
+            )
+            batches = iter(loader)
         elif rank == 1 and saver == "log handler":
             listener = logging.handlers.QueueListener(queue.Queue(), SlowHandler())
             listener.start()

@@ -162,11 +162,9 @@ class RestMeter:
         return next(iter(busy), ""), min(busy.values(), default=math.inf)
 
     def _seconds_until_child_goes_on(self, pid: int) -> float:
-        # An idle worker of a loader polls with a time limit, and keeps its connections open.
-        if pid in self._loader_workers() and busy_children.awaits_next_batch(pid):
-            return math.inf
+        is_idle_worker = pid in self._loader_workers() and busy_children.awaits_next_batch(pid)
         own = next((child for child in _own_children() if child.pid == pid), None)
-        child = Child(pid, own is not None, own is not None and _is_manager(own))
+        child = Child(pid, own is not None, is_idle_worker or bool(own and _is_manager(own)))
         return busy_children.seconds_until_child_goes_on(child, self._store_ports)
 
 

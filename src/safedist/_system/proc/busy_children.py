@@ -57,8 +57,8 @@ class Child(NamedTuple):
     pid: int
     #: Whether it gets the rank's requests over local sockets, as those of multiprocessing do.
     serves_rank: bool
-    #: Whether it is a manager of multiprocessing, whose main thread only keeps time.
-    is_manager: bool
+    #: Whether its main thread only keeps time, as a manager's or an idle loader worker's does.
+    only_polls: bool
 
 
 def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) -> float:
@@ -67,7 +67,7 @@ def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) ->
     may_await_signal = child.serves_rank or syscalls.syscall_of(child.pid, child.pid) is None
     if may_await_signal and procfs.catches(child.pid, signal.SIGALRM):
         return 0.0
-    threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.is_manager else set())
+    threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.only_polls else set())
     free = (thread for thread in threads if _will_go_on(child, thread, ignored_ports))
     calls = (syscalls.syscall_of(child.pid, thread) for thread in free)
     return min((call.seconds_of_sleep_left() if call else 0.0 for call in calls), default=math.inf)
@@ -113,6 +113,8 @@ def _will_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bo
         return False
     if call is None:
         return stat.state in ("R", "D")
+    if child.serves_rank and _awaits_reader(call):
+        return False
     if call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS):
         return True
     if (descriptor := call.awaited_descriptor()) is None:
@@ -121,6 +123,12 @@ def _will_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bo
     if source.startswith("socket:"):
         return not child.serves_rank or descriptors.tcp_socket(pid, source, "") is not None
     return not source.startswith(_PASSIVE)
+
+
+def _awaits_reader(call: syscalls.Syscall) -> bool:
+    """Whether it writes to a full pipe, as to a queue. A reader of its output may be anyone."""
+    descriptor = call.integer(0) if call.name == "write" else 0
+    return descriptor > 2 and descriptors.target_of(call.pid, descriptor).startswith("pipe:")
 
 
 def _has_own_connection(pid: int, ignored_ports: Collection[int]) -> bool:
