@@ -1,6 +1,7 @@
 """Where the ranks parted, and the advice that follows from it."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -30,8 +31,8 @@ PHRASES = {
     "jump": "went another way at this condition",
     "caught": "caught an exception, and so",
     "swallowed": "The forward pass raised",
-    "loop": "The loop runs more times",
-    "batches": "batches are uneven",
+    "loop": "If the loop runs more times",
+    "batches": "The steps are uneven",
     "skipped": "skipped a backward pass",
     "pad": "Pad them",
     "dtype": "to the same dtype",
@@ -200,7 +201,7 @@ def test_no_statement_is_blamed_for_a_call_that_no_line_has_made(job, entry):
     assert branches(job.report) == []
 
 
-@pytest.mark.parametrize("way", ["variable", "stub"])
+@pytest.mark.parametrize("way", ["variable", "stub", "cache"])
 def test_a_condition_is_not_certain_where_ranks_may_call_different_functions(job, way):
     def script(rank):
         class Logger:
@@ -222,15 +223,24 @@ def test_a_condition_is_not_certain_where_ranks_may_call_different_functions(job
             if step == 1:
                 logger.log()
 
+        @functools.lru_cache
+        def total(length):
+            dist.all_reduce(torch.ones(5))
+
+        def through_cache(step):
+            if step < 2:
+                total(0 if rank else step)
+
         safedist.init(timeout=60)
         logger, report = (Silent(), int) if rank else (Logger(), average)
-        write = through_variable if way == "variable" else through_stub
+        write = {"variable": through_variable, "stub": through_stub, "cache": through_cache}[way]
         for step in range(3):
             dist.all_reduce(torch.ones(1))
             write(step)
 
     job.run(script)
-    assert ("report()" if way == "variable" else "logger.log()") in branches(job.report)
+    call = {"variable": "report()", "stub": "logger.log()", "cache": "total(0 if rank else step)"}
+    assert call[way] in branches(job.report)
 
 
 def test_a_backward_pass_that_raises_has_no_unused_parameters(job):

@@ -124,7 +124,7 @@ def test_an_extra_batch_meets_the_others_metric(gpu_job):
         x.sum().item()
 
     gpu_job.run(script, 3).assert_verdict("collective-mismatch", [0])
-    assert "The numbers of batches are uneven" in gpu_job.report["advice"]
+    assert "The steps are uneven" in gpu_job.report["advice"]
 
 
 @pytest.mark.parametrize("has_connected", [False, True])

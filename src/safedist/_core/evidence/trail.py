@@ -72,6 +72,8 @@ class Function:
     body: List[Statement]
     #: Whether its file has another function of this name that calls nothing, as a dummy's method.
     has_stub: bool = False
+    #: Whether it has a decorator that need not call it, such as a cache.
+    is_wrapped: bool = False
 
 
 @dataclass

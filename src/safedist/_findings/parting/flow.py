@@ -143,11 +143,13 @@ class Flow:
     def _may_call_another(self, stack: Stack, depth: int) -> bool:
         """Whether, on another rank, the line above `depth` need not lead to the function there.
 
-        That is so if it calls a variable or a method that has a stub, or was only interrupted.
+        That is so if it calls a cache, a variable or a method with a stub, or was interrupted.
         """
         function = self._function_at(stack[depth]) if 0 < depth < len(stack) else None
         if function is None or not (line := stack[depth - 1]).code:
             return False
+        if function.is_wrapped and line.names(function.name):
+            return True  # the decorator has left no frame
         entry = _entry(stack, depth)
         if all(any(_entry(other, depth) == entry for other in side) for side in self._sides):
             return False

@@ -5,18 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
-from ..._base.frames import frame_line, name_place
+from ..._base.frames import Frame, frame_line, name_place
 from ..._base.ranks import name_ranks
 from ..._base.text import shorten, table
 from ..._base.timing import SETTLED
 from ..._core import history
-from ..._core.snapshot import DDP_CONSTRUCTOR, Snapshot
+from ..._core.snapshot import Snapshot
 from ..._core.waits.mismatch import Mismatch
 from .. import kinds
 from ..case import Case
 from ..finding import Finding, Words, advice_on
 from ..hangs.hang import Hang
 from .explain import Divergence, explain_mismatch, in_handler
+from .lines import name_call
 from .mistakes import SAME_ORDER
 
 _MOST_VARIANTS = 3
@@ -76,14 +77,20 @@ def mismatched(case: Case, mismatch: Mismatch) -> Finding:
 
 
 def _calls_gone_by(found: Mismatched) -> list[str]:
-    """Lines on the calls made before DDP's constructor, which no rank's stack shows any more."""
-    if DDP_CONSTRUCTOR not in found.mismatch.variants or found.why.parting is None:
-        return []
+    """Lines on the calls that differ, where the ranks' stacks no longer show them."""
+    sides = found.why.parting.sides if found.why.parting else ()
     return [
-        f"{name_ranks(side.ranks)} called {side.mark.op} at {frame_line(side.own_place)}"
-        for side in found.why.parting.sides
-        if side.mark and side.own_place and not side.has_gone_on
+        f"{name_ranks(side.ranks)} called {name_call(side)} at {frame_line(side.own_place)}"
+        for side in sides
+        if side.ranks and side.mark and side.own_place and not side.has_gone_on
+        if not _stands_at(found.states[side.ranks[0]], side.own_place)
     ]
+
+
+def _stands_at(snapshot: Snapshot, place: Frame) -> bool:
+    stacks = (snapshot.frames, *(wait.frames for wait in snapshot.waits))
+    lines = {(frame.function, frame.line) for stack in stacks for frame in stack}
+    return (place.function, place.line) in lines
 
 
 def _where_made(group: str, side: Snapshot) -> str:

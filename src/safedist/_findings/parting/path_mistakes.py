@@ -213,9 +213,10 @@ class UnevenLoop(Mistake):
         more, fewer = self.more, self.fewer
         if self.is_step and more.mark and 0 < (fewer.count_of_other or 0) < more.mark.count:
             return (
-                f"The numbers of batches are uneven: {name_ranks(more.ranks)} began "
+                f"The steps are uneven: {name_ranks(more.ranks)} began "
                 f"{plural(more.mark.count, 'step')}, and {name_ranks(fewer.ranks)} only "
-                f"{fewer.count_of_other}. {EVEN_BATCHES}"
+                f"{fewer.count_of_other}. Unless {name_ranks(fewer.ranks)} bypassed the DDP "
+                f"wrapper or made an extra call, the numbers of batches differ. {EVEN_BATCHES}"
             )
         if self.is_in_library:
             counts = counts_of(more, fewer)
@@ -225,9 +226,9 @@ class UnevenLoop(Mistake):
                 else ""
             )
         return (
-            f"The loop runs more times on {name_ranks(more.ranks)} than on "
-            f"{name_ranks(fewer.ranks)}, and it has a collective in it. Give it the same length "
-            "on every rank, or make the call once, after the loop."
+            f"{ranks_as_subject(more.ranks)} made this loop's collective where "
+            f"{name_ranks(fewer.ranks)} did not. If the loop runs more times there, give it the "
+            "same length on every rank, or make the call once, after the loop."
         )
 
 

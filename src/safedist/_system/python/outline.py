@@ -15,6 +15,11 @@ from . import sources
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _JUMPS = {ast.Break: trail.BREAK, ast.Continue: trail.CONTINUE, ast.Return: trail.RETURN}
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+#: The decorators that always call their function.
+_PASSING_ON = (
+    *("staticmethod", "classmethod", "property", "override", "wraps", "record"),
+    *("no_grad", "enable_grad", "inference_mode", "autocast"),
+)
 _CONVERSIONS = ("float", "int", "bool", "str", "len", "abs", "round")
 _RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_index|process_zero", re.I)
 #: `local_rank != -1` asks whether the job is distributed, and holds on every rank.
@@ -43,7 +48,9 @@ def _function_in(tree: Any, file: str, name: str, line: int) -> Function | None:
 @lru_cache(maxsize=128)
 def _outline(node: Any, file: str, name: str, has_stub: bool = False) -> Function:
     first, last = getattr(node, "lineno", 1), node.body[-1].end_lineno
-    return Function(file, name, first, last, _block(node.body, file), has_stub)
+    decorators = (getattr(d, "func", d) for d in getattr(node, "decorator_list", ()))
+    is_wrapped = any(_name_of(decorator) not in _PASSING_ON for decorator in decorators)
+    return Function(file, name, first, last, _block(node.body, file), has_stub, is_wrapped)
 
 
 def _block(nodes: Sequence[ast.stmt], file: str) -> list[Statement]:
@@ -132,8 +139,11 @@ def _optional(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _name_of_call(node: Any) -> str:
-    function = getattr(node, "func", None)
-    return getattr(function, "id", getattr(function, "attr", ""))
+    return _name_of(getattr(node, "func", None))
+
+
+def _name_of(node: Any) -> str:
+    return getattr(node, "id", getattr(node, "attr", ""))
 
 
 def _own(node: ast.AST) -> Iterator[ast.AST]:
