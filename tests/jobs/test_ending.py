@@ -294,6 +294,7 @@ def test_a_rank_that_polls_fails_unless_it_has_got_the_error(job, handles_it):
 IN_RANK = ["timer", "idle queue", "asyncio", "alarm", "log handler"]
 IN_CHILD = ["asyncio child", "command &", "child's idle queue", "child's thread"]
 IN_CHILD += ["class named Manager", "manager", "loader's worker", "loader's timer", "child's alarm"]
+IN_CHILD += ["child's wait for a signal", "child that was paused"]
 
 
 @pytest.mark.parametrize("saver", IN_RANK + IN_CHILD)
@@ -342,9 +343,14 @@ def test_whatever_can_go_on_by_itself_puts_off_the_end(job, saver):
             "child's idle queue": flush_childs_queue,
             "child's thread": back_off_on_thread,
             "child's alarm": await_alarm,
+            "child's wait for a signal": lambda: signal.sigtimedwait([signal.SIGUSR1], 9) or save(),
         }
         if rank == 1 and saver == "command &":
             os.system("(sleep 9; touch cue-saved) &")
+        elif rank == 1 and saver == "child that was paused":
+            # The kernel resumes the sleep as another system call.
+            pause = "sleep 1; kill -STOP $!; sleep 0.2; kill -CONT $!"
+            os.system(f"(sleep 9 & {pause}; wait; touch cue-saved) &")
         elif rank == 1 and saver in children:
             fork.Process(target=children[saver], daemon=True).start()
         elif rank == 1 and saver == "class named Manager":

@@ -14,7 +14,7 @@ _FILE_CALLS = ("write", "transfer", "open", "openat", "stat", "statat", "connect
 #: A process outside the job may hold the lock, and let go of it at any time.
 _LOCK_CALLS = ("flock", "fcntl")
 #: A process that reads from one of these waits for the rank, for another child or for a person.
-_PASSIVE = ("pipe:", "/dev/", "anon_inode:")
+_PASSIVE = ("pipe:", "/dev/", "anon_inode:[eventfd]", "anon_inode:[pidfd]", "anon_inode:inotify")
 _BLOCKS_ALL_SIGNALS = "SigBlk:\tfffffffe7ffbfeff"
 #: A driver's threads block all signals too, and wake within this many seconds. A timer that is
 #: overlooked for its last moments still fires before the rank counts as quiet.
@@ -64,7 +64,8 @@ class Child(NamedTuple):
 def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) -> float:
     """How soon a thread of it may go on without the rank. Infinite if none can."""
     # Another process's timer cannot be read. Filters such as sort catch the signal only to tidy up.
-    may_await_signal = child.serves_rank or syscalls.syscall_of(child.pid, child.pid) is None
+    main = syscalls.syscall_of(child.pid, child.pid)
+    may_await_signal = child.serves_rank or main is None or main.name in ("pause", "sigwait")
     if may_await_signal and procfs.catches(child.pid, signal.SIGALRM):
         return 0.0
     threads = set(procfs.threads_of(child.pid)) - ({child.pid} if child.only_polls else set())
@@ -112,7 +113,7 @@ def _will_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bo
     if stat is None or is_housekeeping_thread(stat.name):
         return False
     if call is None:
-        return stat.state in ("R", "D")
+        return stat.state in ("R", "D") or syscalls.is_in_unknown_call(pid, thread)
     if child.serves_rank and _awaits_reader(call):
         return False
     if call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS):

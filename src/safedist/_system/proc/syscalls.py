@@ -31,6 +31,9 @@ _NUMBERS = {
     "flock": ((73,), (32,)),
     "fcntl": ((72,), (25,)),
     "wait4": ((61,), (260,)),
+    "waitid": ((247,), (95,)),
+    "pause": ((34, 130), (133,)),
+    "sigwait": ((128,), (137,)),
     "futex": ((202,), (98,)),
     "sleep": ((35, 230), (101, 115)),
 }
@@ -39,7 +42,7 @@ _TRANSFERS = ("read", "write", "transfer", "open", "openat", "stat", "statat")
 _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAITS = 128, 127, (0, 9)
 _FUTEX_WAIT_UNTIL, _FUTEX_REALTIME = 9, 256
 #: Which argument is the time limit.
-_LIMIT_AT = {"futex": 3, "poll": 2, "select": 4, "epoll": 3}
+_LIMIT_AT = {"futex": 3, "poll": 2, "select": 4, "epoll": 3, "sigwait": 2}
 _LONGEST_PATH = 4096
 _TIMER_ABSTIME = 1
 #: One of the flags in /proc/PID/stat.
@@ -128,6 +131,12 @@ def syscall_of(pid: int, thread: int) -> Syscall | None:
     number, column = int(fields[0]), _MACHINES.index(machine)
     name = next((name for name, numbers in _NUMBERS.items() if number in numbers[column]), "")
     return Syscall(pid, name, tuple(int(field, 16) for field in fields[1:7])) if name else None
+
+
+def is_in_unknown_call(pid: int, thread: int) -> bool:
+    """Whether /proc shows the thread in a call that has no name here."""
+    is_shown = len(read(f"/proc/{pid}/task/{thread}/syscall").split()) >= 7
+    return is_shown and os.uname().machine in _MACHINES and syscall_of(pid, thread) is None
 
 
 def may_be_transferring(pid: int, thread: int) -> bool:
