@@ -11,6 +11,7 @@ from .._base.ranks import name_ranks, unpack_ranks
 from .._base.text import shorten
 from .._core.snapshot import (
     DDP_BACKWARD,
+    DDP_FORWARD,
     DDP_STEP,
     NO_DUMP,
     UNREAD_DUMP,
@@ -153,7 +154,9 @@ def _state(snapshot: Snapshot) -> str:
 
 
 def name_wait(snapshot: Snapshot, wait: Wait) -> str:
-    text = f"{'issued' if wait.evidence == Evidence.ISSUED else 'in'} {wait.op}"
+    # A buffer broadcast is recorded and has a number. DDP's forward also rebuilds its buckets.
+    op = "DDP's forward" if wait.op == DDP_FORWARD and not wait.number else wait.op
+    text = f"{'issued' if wait.evidence == Evidence.ISSUED else 'in'} {op}"
     if wait.peer is not None and wait.meeting:
         text += f", after rank {wait.peer}"
     elif wait.peer is not None:

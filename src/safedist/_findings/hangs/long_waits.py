@@ -66,7 +66,7 @@ def still_waiting(found: LongWait) -> Words:
     waits, late = found.waits, found.late
     if found.has_never_worked:
         return Words(never_worked(waits), CHECK_TRANSPORT)
-    target = f"for {name_ranks(late)}" if late else "in a call that does not complete"
+    target = f"for {name_ranks(late)}" if late else "in a call that has not completed"
     # A late rank may have an asynchronous call of its own under way.
     waiters = name_ranks(waits.keys() - late or waits, "has", "have")
     return Words(f"{waiters} waited {longest_wait(waits)} {target}", "")
