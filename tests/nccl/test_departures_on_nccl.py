@@ -238,3 +238,30 @@ def test_a_host_that_spins_for_its_gpu_is_quiet(gpu_job):
 
     gpu_job.run(script, env={"FAKEGPU_SPIN": 1}).assert_verdict("collective-mismatch", [0])
     assert gpu_job.codes[0] == ABORTED
+
+
+def test_a_long_pass_on_the_cpu_is_not_taken_for_a_spin(gpu_job):
+    def script(rank):
+        class Probe(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(1))
+
+            def forward(self, rounds):
+                # Like a large operator, this is one native call without the GIL or new memory.
+                return hashlib.pbkdf2_hmac("sha256", b"", b"", rounds)
+
+        x, probe = torch.ones(1, device=safedist.init(timeout=600).device), Probe()
+        began = time.thread_time()
+        probe(200_000)
+        rounds_in_a_second = int(200_000 / (time.thread_time() - began))
+        dist.all_reduce(x)
+        x.item()
+        if rank == 0:
+            dist.all_reduce(x)
+            probe(12 * rounds_in_a_second)
+            cues.give("saved")
+            x.item()
+
+    gpu_job.run(script).assert_verdict("collective-mismatch", [0])
+    assert gpu_job.gave("saved")

@@ -43,7 +43,7 @@ from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
 from .waits.of_calls import ObservedWait
-from .waits.threads import awaits_one_stream, is_parked, may_wait_for_gpu
+from .waits.threads import awaits_one_stream, is_in_step_without_read, is_parked, may_wait_for_gpu
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
@@ -82,8 +82,8 @@ class Observer:
         #: Each adds its topic's evidence to a snapshot. It must return at once.
         self.probes: list[Callable[[Snapshot], None]] = []
         self.streams = StreamChoices()
-        #: The start of the standstill in which `streams` was last asked, and its answer.
-        self._streams_searched = 0.0, False
+        #: For each search of the script's objects: the start of its standstill, and its result.
+        self._searched: dict[str, tuple[float, bool]] = {}
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error = 0
@@ -206,7 +206,8 @@ class Observer:
             name = f"thread {script.name_of(working[0])}" if working else ""
             alarm = self._signals.seconds_until_alarm()
             name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
-            if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
+            may_spin = cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked
+            if may_spin and not self._may_compute_step(trainer):
                 waiting.add(trainer)
             is_loading = awaits_only_workers(stacks.frame_of(trainer))
             active = working if is_loading else [trainer, *working]
@@ -350,10 +351,21 @@ class Observer:
             return False
         if awaits_one_stream(trainer):
             return True
+        return self._once_per_standstill(
+            "streams", lambda: self.streams.may_read_elsewhere(trainer)
+        )
+
+    def _may_compute_step(self, trainer: int) -> bool:
+        """Whether a trainer that uses a core in a training step may be running that on the CPU."""
+        is_in_step = is_in_step_without_read(trainer)
+        return is_in_step and self._once_per_standstill("weights", cuda.has_weights_on_cpu)
+
+    def _once_per_standstill(self, topic: str, search: Callable[[], bool]) -> bool:
+        """The result of a slow search of the script's objects. It holds until the trainer moves."""
         since = self._finder.standing_still_since()
-        if self._streams_searched[0] != since:  # the answer holds until the trainer moves
-            self._streams_searched = since, self.streams.may_read_elsewhere(trainer)
-        return self._streams_searched[1]
+        if topic not in self._searched or self._searched[topic][0] != since:
+            self._searched[topic] = since, search()
+        return self._searched[topic][1]
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):

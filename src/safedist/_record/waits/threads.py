@@ -239,14 +239,23 @@ def awaits_one_stream(thread: int) -> bool:
     return file.endswith("/torch/cuda/streams.py")
 
 
+def is_in_step_without_read(thread: int) -> bool:
+    """Whether a thread runs a step's operators, which block when the GPU's queue is full."""
+    reading = read_stack(thread)
+    is_in_step = reading and reading.phase in (pace.FORWARD, pace.BACKWARD, pace.OPTIMIZER)
+    return bool(is_in_step) and not _is_in_read(thread)
+
+
 def _is_where_cuda_blocks(thread: int) -> bool:
     """Whether a thread launches a step's kernels, or reads a result. Elsewhere it may compute."""
-    reading, spot = read_stack(thread), stacks.spots([thread]).get(thread)
-    if reading is None or spot is None:
-        return False
-    if reading.phase in (pace.FORWARD, pace.BACKWARD, pace.OPTIMIZER):
-        return True
-    return may_block_on_gpu(reading.file) or bool(READ_FROM_GPU.fullmatch(operation_at(*spot)))
+    reading = read_stack(thread)
+    is_in_torch = reading is not None and may_block_on_gpu(reading.file)
+    return is_in_torch or _is_in_read(thread) or is_in_step_without_read(thread)
+
+
+def _is_in_read(thread: int) -> bool:
+    spot = stacks.spots([thread]).get(thread)
+    return spot is not None and bool(READ_FROM_GPU.fullmatch(operation_at(*spot)))
 
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
