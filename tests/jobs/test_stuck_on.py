@@ -7,6 +7,7 @@ import pdb
 import re
 import threading
 import time
+from multiprocessing.connection import Client, Listener
 
 import pytest
 import torch
@@ -116,3 +117,19 @@ def test_the_scripts_line_is_shown_under_a_very_deep_stack(job, holds_gil):
 
     job.run(script).assert_verdict("rank-frozen" if holds_gil else "rank-stuck", [1])
     assert ("last seen at barrier" in job.report["evidence"][0]) == holds_gil
+
+
+@pytest.mark.parametrize("family", ["AF_UNIX", "AF_INET"])
+def test_a_rank_that_awaits_another_on_its_own_channel_is_not_blamed(job, family):
+    def script(rank):
+        safedist.init(timeout=4)
+        listener = None if rank else Listener(family=family)
+        address = [listener and listener.address]
+        dist.broadcast_object_list(address)
+        connection = Client(address[0]) if rank else listener.accept()
+        if rank == 1:
+            connection.recv()
+        dist.barrier()
+
+    job.run(script)
+    assert job.report["culprits"] == [] and "may be waiting in turn" in job.report["summary"]

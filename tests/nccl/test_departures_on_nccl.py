@@ -243,10 +243,6 @@ def test_a_host_that_spins_for_its_gpu_is_quiet(gpu_job):
 def test_a_long_pass_on_the_cpu_is_not_taken_for_a_spin(gpu_job):
     def script(rank):
         class Probe(torch.nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.weight = torch.nn.Parameter(torch.ones(1))
-
             def forward(self, rounds):
                 # Like a large operator, this is one native call without the GIL or new memory.
                 return hashlib.pbkdf2_hmac("sha256", b"", b"", rounds)

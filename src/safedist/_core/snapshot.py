@@ -46,7 +46,8 @@ LOADING = "waiting for a DataLoader batch"
 IN_FUTURE = "waiting for a future"
 IN_STORE = "waiting for a key of torch's store"
 IN_UNRECORDED = "waiting in a call that safedist has no record of"
-UNRECORDED_WAITS = (IN_FUTURE, IN_STORE, IN_UNRECORDED)
+ON_OWN_CHANNEL = "waiting on a queue, pipe or socket that another rank may serve"
+UNRECORDED_WAITS = (IN_FUTURE, IN_STORE, IN_UNRECORDED, ON_OWN_CHANNEL)
 # Activities in a job that runs without safedist.
 NO_DUMP = "left no dump"
 UNREAD_DUMP = "left a dump that cannot be read"

@@ -155,13 +155,13 @@ class Session:
         self.recorder = recorder = Recorder(self._open_box(identity), job.rank, job.world_size)
         self._background.while_waiting = folder.while_waiting = recorder.box.beat
         self.steps = steps = Steps(recorder)
-        obstacles = ObstacleFinder(signals.stack_of_worker)
+        others = set(member.ranks_on_host) - {job.rank}
+        self._neighbours = Neighbours(folder, others, self._store_ports, member.agent is not None)
+        obstacles = ObstacleFinder(signals, self._neighbours.pids)
         is_regrouping = self.publisher.agent_files.is_regrouping
         self.observer = Observer(identity, recorder, steps, signals, obstacles, is_regrouping)
         follow_cpp = functools.partial(native.follow, recorder, steps)
         recorder.groups.on_new_group += [follow_cpp, self.observer.add_group]
-        others = set(member.ranks_on_host) - {job.rank}
-        self._neighbours = Neighbours(folder, others, self._store_ports, member.agent is not None)
         self.gpu_for_barrier = functools.partial(
             gpu_for_barrier, recorder, job.local_rank, self._gpu
         )

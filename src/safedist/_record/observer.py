@@ -17,6 +17,7 @@ from .._core.evidence.signs import Sign
 from .._core.evidence.trail import Trail
 from .._core.snapshot import (
     IN_UNRECORDED,
+    ON_OWN_CHANNEL,
     REGROUPING,
     UNRECORDED_WAITS,
     Clues,
@@ -43,7 +44,7 @@ from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
 from .waits.of_calls import ObservedWait
-from .waits.threads import awaits_one_stream, is_in_step_without_read, is_parked, may_wait_for_gpu
+from .waits.threads import awaits_one_stream, is_parked, may_wait_for_gpu
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
@@ -55,6 +56,8 @@ class ObstacleProbe(Protocol):
     def glance(self, thread: int) -> Obstacle | None: ...
 
     def search(self, glanced: Obstacle | None) -> Obstacle | None: ...
+
+    def may_await_rank(self, found: Obstacle | None) -> bool: ...
 
 
 class Observer:
@@ -82,8 +85,8 @@ class Observer:
         #: Each adds its topic's evidence to a snapshot. It must return at once.
         self.probes: list[Callable[[Snapshot], None]] = []
         self.streams = StreamChoices()
-        #: For each search of the script's objects: the start of its standstill, and its result.
-        self._searched: dict[str, tuple[float, bool]] = {}
+        #: The start of the standstill in which `streams` was last asked, and its answer.
+        self._streams_searched = 0.0, False
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error = 0
@@ -206,8 +209,7 @@ class Observer:
             name = f"thread {script.name_of(working[0])}" if working else ""
             alarm = self._signals.seconds_until_alarm()
             name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
-            may_spin = cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked
-            if may_spin and not self._may_compute_step(trainer):
+            if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
                 waiting.add(trainer)
             is_loading = awaits_only_workers(stacks.frame_of(trainer))
             active = working if is_loading else [trainer, *working]
@@ -218,7 +220,9 @@ class Observer:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""
         if snapshot.phase == Phase.RUNNING and _waits_for_no_rank(snapshot):
             obstacle = self._obstacles.search(snapshot.obstacle)
-            snapshot = dataclasses.replace(snapshot, obstacle=obstacle)
+            is_on_channel = not snapshot.activity and self._obstacles.may_await_rank(obstacle)
+            activity = ON_OWN_CHANNEL if is_on_channel else snapshot.activity
+            snapshot = dataclasses.replace(snapshot, obstacle=obstacle, activity=activity)
         clues = self._clues(snapshot)
         if (gpu := self._recorder.groups.gpu_in_use()) is not None:
             clues = dataclasses.replace(clues, gpu=cuda.name_gpu(gpu, os.environ))
@@ -351,21 +355,10 @@ class Observer:
             return False
         if awaits_one_stream(trainer):
             return True
-        return self._once_per_standstill(
-            "streams", lambda: self.streams.may_read_elsewhere(trainer)
-        )
-
-    def _may_compute_step(self, trainer: int) -> bool:
-        """Whether a trainer that uses a core in a training step may be running that on the CPU."""
-        is_in_step = is_in_step_without_read(trainer)
-        return is_in_step and self._once_per_standstill("weights", cuda.has_weights_on_cpu)
-
-    def _once_per_standstill(self, topic: str, search: Callable[[], bool]) -> bool:
-        """The result of a slow search of the script's objects. It holds until the trainer moves."""
         since = self._finder.standing_still_since()
-        if topic not in self._searched or self._searched[topic][0] != since:
-            self._searched[topic] = since, search()
-        return self._searched[topic][1]
+        if self._streams_searched[0] != since:  # the answer holds until the trainer moves
+            self._streams_searched = since, self.streams.may_read_elsewhere(trainer)
+        return self._streams_searched[1]
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):

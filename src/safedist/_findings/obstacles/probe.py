@@ -12,13 +12,23 @@ import os
 import threading
 from dataclasses import replace
 from time import monotonic
-from typing import Callable, NamedTuple
+from typing import Callable, Collection, NamedTuple
 
 from ..._base.background import native_id_of
 from ..._base.log import log
 from ..._base.secrets.patterns import REDACTED
 from ..._base.text import excerpt
-from ..._core.evidence.obstacle import BUILD_LOCK, CHILD, FILE, FILE_LOCK, FORKED_LOCK, Obstacle
+from ..._core.evidence.obstacle import (
+    BUILD_LOCK,
+    CHILD,
+    FILE,
+    FILE_LOCK,
+    FORKED_LOCK,
+    READING,
+    SOCKET,
+    Obstacle,
+)
+from ..._record.signals.handlers import Signals
 from ..._system.proc import descriptors, procfs
 from ..._system.proc.syscalls import Syscall, syscall_of, wakeups
 from ..._system.python import sources, stacks
@@ -46,8 +56,9 @@ class ObstacleFinder:
     /proc is read on a background thread under a deadline, and the file in question never is.
     """
 
-    def __init__(self, stack_of_worker: Callable[[int], str]) -> None:
-        self._stack_of_worker = stack_of_worker
+    def __init__(self, signals: Signals, other_ranks: Callable[[], Collection[int]]) -> None:
+        """`other_ranks` gives the pids of this host's other ranks."""
+        self._signals, self._other_ranks = signals, other_ranks
         self._trainer = 0
         self._sleep: _Sleep | None = None
         self._has_woken = False
@@ -65,6 +76,18 @@ class ObstacleFinder:
     def search(self, seen: Obstacle | None) -> Obstacle | None:
         """For a failed job: add to a glance who holds a lock, and what the children wait for."""
         return _in_time(lambda: self._search(self._trainer, seen), _SEARCH) or seen
+
+    def may_await_rank(self, found: Obstacle | None) -> bool:
+        """Whether the trainer waits on a channel of the script's own, which may lead to a rank."""
+        ranks = self._other_ranks()
+        if found is not None:
+            is_reading = (found.kind, found.action) == (SOCKET, READING) and not found.child
+            return is_reading and any(descriptors.has_address(pid, found.target) for pid in ranks)
+        if not hints_in_stack(self._trainer).waits_for_process:
+            return False
+        # Who serves a queue cannot be seen. A child of this rank's is the likelier one.
+        children = vars(multiprocessing.process)["_children"].copy()
+        return {child.pid for child in children}.issubset(self._signals.loader_workers())
 
     def _glance(self, hints: StackHints, call: Syscall | None, trainer: int) -> Obstacle | None:
         seconds = self._seconds_in(call, trainer)
@@ -131,7 +154,9 @@ class ObstacleFinder:
         """Whether a worker's supposed forked lock is an Event or a Queue, which look the same."""
         if found.kind != FORKED_LOCK or found.child is None:
             return False
-        stack = stacks.parse_dump(f"Thread 0x0\n{self._stack_of_worker(found.child.pid)}")[0]
+        stack = stacks.parse_dump(f"Thread 0x0\n{self._signals.stack_of_worker(found.child.pid)}")[
+            0
+        ]
         return bool(stack) and (stack[-1].file, stack[-1].function) == (threading.__file__, "wait")
 
 

@@ -14,6 +14,7 @@ from ..._system.python.stacks import frame_of
 from ..._system.torch_text import frames
 from .probe_kernel import FLOCK, RECORD_LOCK
 
+_CHANNELS = tuple(f"/multiprocessing/{name}.py" for name in ("connection", "queues", "synchronize"))
 _POOL_WAITS = (("/multiprocessing/pool.py", "wait"), ("/concurrent/futures/_base.py", "result"))
 
 
@@ -29,6 +30,8 @@ class StackHints:
     child: int = 0
     #: Whether it waits for the result of a pool, which may be one of threads.
     waits_for_pool: bool = False
+    #: Whether it waits on a pipe, a queue or a lock of multiprocessing.
+    waits_for_process: bool = False
     #: The kind of file lock that the innermost function has a call for.
     lock_kind: str = ""
 
@@ -44,6 +47,7 @@ def hints_in_stack(thread: int) -> StackHints:
             return hints
         hints.child = hints.child or _child_in(frame)
         hints.waits_for_pool |= _is_one_of(frame, _POOL_WAITS)
+        hints.waits_for_process |= frame.f_code.co_filename.endswith(_CHANNELS)
     names = innermost.f_code.co_names
     hints.lock_kind = FLOCK if "flock" in names else RECORD_LOCK if "lockf" in names else ""
     return hints

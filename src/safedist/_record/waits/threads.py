@@ -10,7 +10,6 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 from ..._base.background import all_threads, is_started_by_script, native_id_of
 from ..._base.frames import Frame
 from ..._base.secrets.redaction import redact
-from ..._core.evidence import pace
 from ..._system.boxes.blackbox import SLOTS
 from ..._system.proc import descriptors, procfs, syscalls
 from ..._system.python import stacks
@@ -21,7 +20,7 @@ from ..._system.torch_text.frames import (
     is_harmless,
     is_torchs,
     is_writing_log,
-    may_block_on_gpu,
+    never_computes,
     waits_for_thread,
 )
 from ..._system.torch_text.python_waits import Awaited, awaited_in
@@ -165,7 +164,7 @@ class ScriptThreads:
         """
         before = self._trainers_sleeps
         self._trainers_sleeps = syscalls.sleeps(os.getpid(), native_id_of(self.trainer))
-        return before == self._trainers_sleeps and _is_where_cuda_blocks(self.trainer)
+        return before == self._trainers_sleeps and _is_reading_from_gpu(self.trainer)
 
     def expected_to_call(self, threads: Mapping[int, Sequence[Frame]]) -> int:
         """The trainer, unless it only awaits another thread, which has made the latest call."""
@@ -239,23 +238,15 @@ def awaits_one_stream(thread: int) -> bool:
     return file.endswith("/torch/cuda/streams.py")
 
 
-def is_in_step_without_read(thread: int) -> bool:
-    """Whether a thread runs a step's operators, which block when the GPU's queue is full."""
-    reading = read_stack(thread)
-    is_in_step = reading and reading.phase in (pace.FORWARD, pace.BACKWARD, pace.OPTIMIZER)
-    return bool(is_in_step) and not _is_in_read(thread)
+def _is_reading_from_gpu(thread: int) -> bool:
+    """Whether a thread stands in a call that awaits a GPU.
 
-
-def _is_where_cuda_blocks(thread: int) -> bool:
-    """Whether a thread launches a step's kernels, or reads a result. Elsewhere it may compute."""
-    reading = read_stack(thread)
-    is_in_torch = reading is not None and may_block_on_gpu(reading.file)
-    return is_in_torch or _is_in_read(thread) or is_in_step_without_read(thread)
-
-
-def _is_in_read(thread: int) -> bool:
+    Any operator blocks once the GPU's queue is full, but one on the CPU would look the same.
+    """
     spot = stacks.spots([thread]).get(thread)
-    return spot is not None and bool(READ_FROM_GPU.fullmatch(operation_at(*spot)))
+    if spot is None:
+        return False
+    return never_computes(spot[0].co_filename) or bool(READ_FROM_GPU.fullmatch(operation_at(*spot)))
 
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:

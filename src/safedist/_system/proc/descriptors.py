@@ -46,12 +46,22 @@ def targets_of(pid: int) -> dict[int, str]:
 
 def tcp_socket(pid: int, target: str, action: str) -> tuple[str, str] | None:
     """A socket's peer, or its own address if it listens, and what a wait for `action` means."""
-    for table in ("tcp", "tcp6"):
-        for row in map(str.split, read(f"/proc/{pid}/net/{table}").splitlines()[1:]):
-            if target == f"socket:[{row[9]}]":
-                action = _ACTION_IN_STATE.get(row[3], action)
-                return _address(row[1 if action == ACCEPTING else 2]), action
+    for row in _tcp_rows(pid):
+        if target == f"socket:[{row[9]}]":
+            action = _ACTION_IN_STATE.get(row[3], action)
+            return _address(row[1 if action == ACCEPTING else 2]), action
     return None
+
+
+def has_address(pid: int, address: str) -> bool:
+    """Whether the process has a TCP socket with that address at its own end."""
+    own = sockets_of(pid) or ()
+    return any(int(row[9]) in own and _address(row[1]) == address for row in _tcp_rows(pid))
+
+
+def _tcp_rows(pid: int) -> Iterator[list[str]]:
+    for table in ("tcp", "tcp6"):
+        yield from map(str.split, read(f"/proc/{pid}/net/{table}").splitlines()[1:])
 
 
 def _address(text: str) -> str:

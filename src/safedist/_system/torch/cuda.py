@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from ..proc import procfs
-from ..python.objects import objects_of
 from ..torch_text.variables import find_nccl_variable
 from .groups import c10d, release
 from .patching import AnyFunction, Patches
@@ -34,13 +33,6 @@ def has_nccl() -> bool:
 def chosen_gpu() -> int | None:
     """The current device, or None if the script has not touched CUDA. Opens no context."""
     return torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-
-def has_weights_on_cpu() -> bool:
-    """Whether the script has a model or a graph on the CPU. It is slow."""
-    weights = objects_of(torch.nn.Parameter)
-    weights += (tensor for tensor in objects_of(torch.Tensor) if tensor.requires_grad)
-    return any(tensor.device.type == "cpu" for tensor in weights)
 
 
 def is_in_use() -> bool:

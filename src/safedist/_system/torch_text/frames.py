@@ -104,10 +104,10 @@ def may_wait_for_collective(file: str) -> bool:
     return is_torchs(file) and bool(_WAITS_FOR_COLLECTIVES.search(file))
 
 
-def may_block_on_gpu(file: str) -> bool:
-    """Whether it is a part of torch that waits for other ranks, or prints or moves a tensor."""
-    parts = ("/_tensor.py", "/_tensor_str.py", "/storage.py", "/grad_scaler.py", "/clip_grad.py")
-    return may_wait_for_collective(file) or (is_torchs(file) and file.endswith(parts))
+def never_computes(file: str) -> bool:
+    """Whether it is a part of torch whose native calls last only if they wait for a GPU."""
+    parts = ("/cuda/__init__.py", "/cuda/streams.py", "/distributed_c10d.py", "/_tensor_str.py")
+    return is_torchs(file) and file.endswith((*parts, _DDP))
 
 
 def is_autograd(file: str) -> bool:
