@@ -196,6 +196,20 @@ def test_validation_through_the_wrapper_on_one_rank(job):
     assert "Rank 0 runs validation through the DDP wrapper" in advice(job)
 
 
+def test_a_rank_that_trains_in_eval_mode_is_not_said_to_validate(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.BatchNorm1d(2)).train(bool(rank))
+        for step in range(4):
+            loss = model(torch.ones(2, 2) if step else torch.zeros(2, 2)).sum()
+            if (rank, step) == (1, 3):
+                dist.barrier()
+            loss.backward()
+
+    job.run(script).assert_verdict("collective-mismatch", [1])
+    assert "validation" not in advice(job)
+
+
 @pytest.mark.parametrize(
     ("then", "kind"), [("barrier", "collective-mismatch"), ("step", "rank-crashed")]
 )

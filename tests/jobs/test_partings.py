@@ -243,6 +243,21 @@ def test_a_condition_is_not_certain_where_ranks_may_call_different_functions(job
     assert call[way] in branches(job.report)
 
 
+def test_a_condition_on_a_models_argument_is_no_branch(job):
+    def script(rank):
+        safedist.init(timeout=60)
+        model = safedist.wrap_ddp(nn.BatchNorm1d(2))
+        for step in range(4):
+            if (rank, step) == (1, 3):
+                break
+            model(torch.ones(2, 2) if step else torch.zeros(2, 2)).sum().backward()
+        dist.barrier()
+
+    job.run(script)
+    kinds = [branch["kind"] for branch in job.report["parting"]["branches"]]
+    assert "if" in kinds and "inline if" not in kinds
+
+
 def test_a_backward_pass_that_raises_has_no_unused_parameters(job):
     def script(rank):
         safedist.init(timeout=600)

@@ -58,6 +58,10 @@ class Statement:
     is_fixed: bool = False
     #: For an inline condition or loop: the names of the functions that it calls in any case.
     always_calls: List[str] = field(default_factory=list)
+    #: If one of those may be a model, whose name no stack shows: the names of the other calls.
+    optional_calls: List[str] = field(default_factory=list)
+    #: Whether all of those are functions of its file, which a stack would show.
+    has_plain_options: bool = False
     arms: List[List[Statement]] = field(default_factory=list)
 
 

@@ -154,9 +154,8 @@ class ObstacleFinder:
         """Whether a worker's supposed forked lock is an Event or a Queue, which look the same."""
         if found.kind != FORKED_LOCK or found.child is None:
             return False
-        stack = stacks.parse_dump(f"Thread 0x0\n{self._signals.stack_of_worker(found.child.pid)}")[
-            0
-        ]
+        dump = self._signals.stack_of_worker(found.child.pid)
+        stack = stacks.parse_dump(f"Thread 0x0\n{dump}")[0]
         return bool(stack) and (stack[-1].file, stack[-1].function) == (threading.__file__, "wait")
 
 

@@ -108,6 +108,7 @@ class Flow:
         after: _Node,
         exits: _Exits,
         is_optional: bool = False,
+        is_unsure: bool = False,
     ) -> _Node:
         """The nodes for what one statement calls. `stacks` go on below it at `depth`."""
         if not stacks or self._size > _MOST_NODES:
@@ -123,7 +124,7 @@ class Flow:
         within = stacks[0][:depth]
         repeats = len(callees) > 1 or is_opaque or (inline and inline.kind == trail.INLINE_LOOP)
         is_unread = is_opaque and any(p.owner == trail.SCRIPT for s in stacks for p in s[depth:])
-        is_indirect = any(self._may_call_another(stack, depth) for stack in stacks)
+        is_indirect = is_unsure or any(self._may_call_another(stack, depth) for stack in stacks)
         is_unread |= is_indirect
         again = (
             self._node(statement=inline, within=within, is_unread=is_unread) if repeats else after
@@ -198,9 +199,13 @@ class _Body:
         called = {place.function for stack in stacks for place in stack[self._depth + 1 :][:1]}
         is_sure = bool(called) and called.issubset(statement.always_calls)
         is_inline = statement.kind in (trail.INLINE_IF, trail.INLINE_LOOP) and not is_sure
-        inline = statement if is_inline else None
+        below = {place.function for stack in stacks for place in stack[self._depth + 1 :]}
+        # In `model(a() if ready else b)`, the call that communicates is not under the condition.
+        is_beside = bool(statement.optional_calls) and below.isdisjoint(statement.optional_calls)
+        inline = statement if is_inline and not is_beside else None
+        is_unsure = is_inline and is_beside and not statement.has_plain_options
         optional = optional or _has_body_on_its_line(statement)
-        return self._flow._line(stacks, self._depth + 1, inline, after, exits, optional)
+        return self._flow._line(stacks, self._depth + 1, inline, after, exits, optional, is_unsure)
 
     def _statement(self, statement: Statement, after: _Node, exits: _Exits) -> _Node:
         kind, arms = statement.kind, statement.arms

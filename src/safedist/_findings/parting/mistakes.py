@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
-from ..._core.snapshot import EVALUATION, SYNC_BATCH_NORM, Snapshot
+from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, EVALUATION, SYNC_BATCH_NORM, Snapshot
 from ..finding import Mistake, PlainMistake, first_few, ranks_as_subject
 
 #: The advice where no mistake is known.
@@ -90,10 +90,17 @@ class ValidationThroughWrapper(Mistake):
 
 
 def _through_wrapper(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
-    evaluating = [s.rank for s in ranks if _latest_via(s, group) == EVALUATION]
+    evaluating = [s.rank for s in ranks if _latest_via(s, group) == EVALUATION and not _trains(s)]
     if not evaluating or len(evaluating) == sum(bool(s.calls) for s in ranks):
         return None
     return ValidationThroughWrapper(evaluating)
+
+
+def _trains(snapshot: Snapshot) -> bool:
+    """Whether backward has followed the latest forward pass, as when a script stays in eval()."""
+    marks = snapshot.trail.marks if snapshot.trail else ()
+    passes = [mark.op for mark in marks if mark.op in (DDP_FORWARD, DDP_STEP, BACKWARD)]
+    return passes[-1:] == [BACKWARD]
 
 
 def _latest_via(snapshot: Snapshot, group: str) -> str:
@@ -131,8 +138,8 @@ class LoneBatchNorm(Mistake):
     def advice(self) -> str:
         return (
             f"{ranks_as_subject(self.ranks, 'is', 'are')} in a SyncBatchNorm, which every rank "
-            "must run in the same order. Use plain BatchNorm in branches that only some ranks "
-            "take."
+            "must run in the same order, and in train() mode. Use plain BatchNorm in branches "
+            "that only some ranks take."
         )
 
 

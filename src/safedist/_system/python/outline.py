@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import re
 from functools import lru_cache
 from typing import Any, Iterator, Sequence
@@ -69,14 +70,34 @@ def _statement(node: Any, file: str) -> Statement | None:
         lines = [node.lineno, *(handler.lineno for handler in getattr(node, "handlers", ())[:1])]
         found.code = excerpt(" ... ".join(sources.line_at(file, n).strip() for n in lines), 200)
     if kind in (trail.INLINE_IF, trail.INLINE_LOOP):
-        optional = {_name_of_call(part) for inner in _own(node) for part in _optional(inner)}
-        found.always_calls = sorted(set(map(_name_of_call, _own(node))) - optional)
+        _note_calls(found, node, file)
     if kind in (trail.IF, trail.INLINE_IF):
         *lines, last = sources.lines_of(file)[node.lineno - 1 : head_end] or [""]
         text = "".join([*lines, last[: head[-1].end_col_offset]])
         found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
     found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
     return found
+
+
+def _note_calls(found: Statement, node: ast.AST, file: str) -> None:
+    """Fill in which calls of an inline condition or loop are always made, and which are not."""
+    choices = [inner for inner in _own(node) if any(_optional(inner))]
+    optional = {_name_of_call(part) for choice in choices for part in _optional(choice)}
+    found.always_calls = sorted(set(map(_name_of_call, _own(node))) - optional)
+    inside = {part for choice in choices for part in ast.walk(choice)}
+    if any(_may_call_model(part) for part in _own(node) if part not in inside):
+        found.optional_calls = sorted(optional - {""})
+        top_level = ast.iter_child_nodes(sources.tree_of(file))
+        defined = {inner.name for inner in top_level if isinstance(inner, ast.FunctionDef)}
+        found.has_plain_options = defined.issuperset(found.optional_calls)
+
+
+def _may_call_model(node: ast.AST) -> bool:
+    """Whether it calls a variable, as in `model(x)` or `self.model(x)`."""
+    callee = getattr(node, "func", None)
+    if isinstance(callee, ast.Name):
+        return not hasattr(builtins, callee.id)
+    return isinstance(callee, ast.Attribute) and _name_of(callee.value) == "self"
 
 
 def _has_call(node: ast.AST) -> bool:
