@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import safedist
 from harness import cues, planted
@@ -256,6 +257,26 @@ def test_a_condition_on_a_models_argument_is_no_branch(job):
     job.run(script)
     kinds = [branch["kind"] for branch in job.report["parting"]["branches"]]
     assert "if" in kinds and "inline if" not in kinds
+
+
+@from_torch(1, 11)
+def test_a_backward_pass_that_calls_back_on_one_rank_is_shown(job):
+    def script(rank):
+        def block(x):
+            dist.all_reduce(torch.ones(5))
+            return model(x).relu()
+
+        safedist.init(timeout=60)
+        model, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+        for step in range(4):
+            y = checkpoint(block, x, use_reentrant=True) if (rank, step) == (1, 3) else block(x)
+            y.sum().backward()
+            for weight in model.parameters():
+                dist.all_reduce(weight.grad)
+
+    job.run(script)
+    assert job.report["kind"] == "collective-mismatch"
+    assert "y.sum().backward()" in branches(job.report)
 
 
 def test_a_backward_pass_that_raises_has_no_unused_parameters(job):

@@ -145,7 +145,11 @@ class Flow:
         """Whether, on another rank, the line above `depth` need not lead to the function there.
 
         That is so if it calls a cache, a variable or a method with a stub, or was interrupted.
+        What a backward pass calls depends on the graph.
         """
+        if [(p.owner, p.function) for p in stack[depth : depth + 1]] == [(trail.TORCH, "backward")]:
+            calls_back = any(place.owner == trail.SCRIPT for place in stack[depth:])
+            return calls_back and not all(stack in side for side in self._sides)
         function = self._function_at(stack[depth]) if 0 < depth < len(stack) else None
         if function is None or not (line := stack[depth - 1]).code:
             return False

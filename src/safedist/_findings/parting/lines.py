@@ -96,6 +96,8 @@ def _who_went_where(branch: Branch, parting: Parting) -> str:
         return "inside the code that this line calls"
     if branch.is_try:
         return f"{one} caught an exception here, and {others} did not"
+    if branch.is_condition and len(branch.statement.arms) > 2:
+        return f"{others} took another case here than {one}"
     if branch.is_condition:
         return f"{one} took this branch, and {others} did not"
     went = f"{one} went on in this loop to {name_call(taker)}"

@@ -228,7 +228,8 @@ class UnevenLoop(Mistake):
         return (
             f"{ranks_as_subject(more.ranks)} made this loop's collective where "
             f"{name_ranks(fewer.ranks)} did not. If the loop runs more times there, give it the "
-            "same length on every rank, or make the call once, after the loop."
+            "same length on every rank. A metric can instead be added up on each rank, and reduced "
+            "after the loop."
         )
 
 
