@@ -183,33 +183,57 @@ def test_a_receive_and_a_collective_in_opposite_order_are_a_deadlock(gpu_job):
 
 
 @pytest.mark.rig_only
-@pytest.mark.parametrize("wait", ["read", "synchronize", "event", "set_stream", "with"])
-def test_a_wait_for_a_side_stream_puts_off_the_end(gpu_job, wait):
+def test_a_read_on_a_side_stream_puts_off_the_end(gpu_job):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600).device)
         side, labels = torch.cuda.Stream(), x.clone()
         dist.all_reduce(x)
         x.item()
-        with torch.cuda.stream(side):
-            fakegpu.busy(14 * rank)
         dist.all_reduce(x) if rank else dist.broadcast(x, 1)
-        if wait == "synchronize":
-            side.synchronize()
-        elif wait == "event":
-            done = torch.Event()
-            done.record(side)
-            done.synchronize()
-        elif wait == "set_stream":
-            torch.cuda.set_stream(side)
-            labels.cpu()
-            torch.cuda.set_stream(torch.cuda.default_stream())
-        else:
-            with side if wait == "with" else torch.cuda.stream(side):
-                labels.cpu()
+        torch.cuda.set_stream(side)
+        fakegpu.busy(14 * rank)
+        labels.cpu()
+        cues.give(f"saved {rank}")
+        torch.cuda.synchronize()
+
+    gpu_job.start(script).wait_for("saved 1")
+
+
+@pytest.mark.rig_only
+@pytest.mark.parametrize("module", ["torch", "torch.cuda"])
+def test_a_wait_for_an_earlier_event_puts_off_the_end(gpu_job, module):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        x.item()
+        fakegpu.busy(14 * rank)
+        done = torch.Event() if module == "torch" else torch.cuda.Event()
+        done.record()
+        dist.all_reduce(x) if rank else dist.broadcast(x, 1)
+        done.synchronize()
         cues.give(f"saved {rank}")
         x.item()
 
     assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved 1")
+
+
+@pytest.mark.rig_only
+def test_a_read_puts_off_the_end_if_only_a_side_stream_awaits_the_collective(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        labels = x.clone()
+        dist.all_reduce(x)
+        x.item()
+        work = dist.all_reduce(x, async_op=True) if rank else dist.broadcast(x, 1, async_op=True)
+        with torch.cuda.Stream():
+            work.wait()
+        fakegpu.busy(14 * rank)
+        labels.cpu()
+        cues.give(f"saved {rank}")
+        work.wait()
+        x.item()
+
+    gpu_job.start(script).wait_for("saved 1")
 
 
 @pytest.mark.rig_only

@@ -32,7 +32,7 @@ from .._system.proc import procfs
 from .._system.proc.busy_children import seconds_until_stack_dump
 from .._system.python import stacks
 from .._system.torch import cuda
-from .._system.torch.streams import StreamChoices
+from .._system.torch.streams import OwnStreams
 from .._system.torch_text.frames import awaits_only_workers, is_torchs, may_wait_for_collective
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
@@ -84,7 +84,7 @@ class Observer:
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
         #: Each adds its topic's evidence to a snapshot. It must return at once.
         self.probes: list[Callable[[Snapshot], None]] = []
-        self.streams = StreamChoices()
+        self.streams = OwnStreams()
         #: The start of the standstill in which `streams` was last asked, and its answer.
         self._streams_searched = 0.0, False
         #: The wait in which the backend has raised.
@@ -357,7 +357,9 @@ class Observer:
             return True
         since = self._finder.standing_still_since()
         if self._streams_searched[0] != since:  # the answer holds until the trainer moves
-            self._streams_searched = since, self.streams.may_read_elsewhere(trainer)
+            calls = (seen.issued_from for seen in self._last_waits if seen.issued_from)
+            files = {frame.file for frame in (*stacks.own_frames(stack), *calls)}
+            self._streams_searched = since, self.streams.may_read_elsewhere(files)
         return self._streams_searched[1]
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
