@@ -433,6 +433,24 @@ def test_ranks_that_gloo_aborts_in_backward_are_not_blamed(job):
     job.run(script, 3).assert_verdict("collective-mismatch", [0])
 
 
+@pytest.mark.parametrize("place", ["between steps", "in forward"])
+def test_a_rank_that_aborts_outside_ddps_reduction_is_blamed(job, place):
+    def script(rank):
+        def abort(*_):
+            if (rank, step) == (1, 2):
+                os.abort()
+
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(2, 2))
+        if place == "in forward":
+            model.module.register_forward_hook(abort)
+        for step in range(4):
+            model(torch.ones(2)).sum().backward()
+            abort(step)
+
+    job.run(script).assert_verdict("rank-died", [1])
+
+
 def test_two_threads_that_share_a_group(job):
     def script(rank):
         def save():

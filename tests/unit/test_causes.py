@@ -90,6 +90,8 @@ def test_a_chained_error_counts_and_a_line_of_source_does_not():
         ({"presence": Presence.DEAD}, xid(48), "machine"),
         ({"presence": Presence.DEAD}, Sign(signs.REMAP_FAILED, "2"), "unknown"),
         ({}, xid(79), "machine"),
+        ({"phase": Phase.EXITED}, xid(48), "machine"),
+        ({"phase": Phase.EXITED}, xid(48, gpu="5"), "code"),
         ({"obstacle": Obstacle(obstacle.FILE, "/data", seconds=60)}, xid(79), "unknown"),
     ],
 )

@@ -405,6 +405,10 @@ class Snapshot:
         return self.phase in (Phase.LEAVING, Phase.LEFT, Phase.EXITED)
 
     @property
+    def has_faulty_gpu(self) -> bool:
+        return any(sign.is_gpu_fault and sign.is_about(self.gpu) for sign in self.signs)
+
+    @property
     def has_failed(self) -> bool:
         return (
             self.phase in (Phase.FAILED, Phase.CRASHED)

@@ -24,7 +24,7 @@ class _Witnesses:
         self._ranks = ranks
 
     def excuse(self, dead: Snapshot) -> bool:
-        if any(sign.is_gpu_fault and sign.is_about(dead.gpu) for sign in dead.signs):
+        if dead.has_faulty_gpu:
             return False
         if dead.error and dead.error.echo:
             return True

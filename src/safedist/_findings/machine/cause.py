@@ -20,7 +20,7 @@ from .. import causes, kinds
 from ..departures.stopped import Killed
 from ..finding import Finding
 from ..hangs.stuck import Stuck
-from ..parting.explain import BlockedInHandler
+from ..parting.explain import BlockedInHandler, Divergence
 from ..report import Report
 from . import known_errors
 from .describe_signs import RELIEF, describe_sign
@@ -83,7 +83,9 @@ def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
     cause, seen = _from_errors(finding, culprits, ranks), _signs_of_job(ranks)
     # A failed kernel looks like the script's fault on several hosts, unless a GPU says otherwise.
     is_kernel = cause.error is not None and cause.error.name == "kernel-failed"
-    may_be_machine = is_kernel or cause.name in (causes.UNKNOWN, causes.MACHINE)
+    # A script that catches its GPU's errors goes another way than the rest.
+    is_led_astray = isinstance(finding, Divergence) and any(s.has_faulty_gpu for s in culprits)
+    may_be_machine = is_kernel or is_led_astray or cause.name in (causes.UNKNOWN, causes.MACHINE)
     if may_be_machine and not _is_held_up_on_host(finding):
         hosts = {snapshot.host for snapshot in cause.raised_by or culprits}
         near = [entry for entry in seen if entry.host in hosts or not hosts]

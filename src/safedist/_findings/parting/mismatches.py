@@ -110,13 +110,19 @@ def _side_by_side(found: Mismatch, headings: list[str], sides: Sequence[Snapshot
         for place in range(max(found.place - 2 * _MOST_ROWS, 1), found.place + 1)
         if all(place in column for column in columns)
     ]
-    parted = next((p for p in places if len({column[p] for column in columns}) > 1), found.place)
+    parted = next((p for p in places if _differ([column[p] for column in columns])), found.place)
     shown = [place for place in places if place >= parted - 1]
     if len(shown) > _MOST_ROWS:
         shown = [*shown[:3], 0, *shown[4 - _MOST_ROWS :]]
     labels = {parted - 1: "same", parted: "parted", found.place: "blocks", 0: "..."}
     rows = [[labels.get(p, ""), *(column.get(p, "") for column in columns)] for p in shown]
     return table([["", *headings], *rows])
+
+
+def _differ(cells: Sequence[str]) -> bool:
+    """Whether the calls or their lines differ. A cell whose line is not known is only shorter."""
+    longest = max(cells, key=len)
+    return not all(f"{longest} at ".startswith(f"{cell} at ") for cell in cells)
 
 
 def _cells(found: Mismatch, side: Snapshot) -> dict[int, str]:

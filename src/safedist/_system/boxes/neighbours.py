@@ -19,7 +19,7 @@ from ..proc.busy_children import seconds_until_script_goes_on
 from ..python import stacks
 from . import blackbox
 from .folder import ENDINGS, STACK_SIGNAL, NodeFolder, try_lock
-from .replay import add_trail, replay
+from .replay import add_trail, replay, settle_step
 
 with contextlib.suppress(ImportError):  # without it, no job is watched
     import fcntl
@@ -150,6 +150,8 @@ class Neighbour:
         self._add_stacks(snapshot, f"Thread {self._identity['main_thread']:#x}\n{fault}")
         fatal = [name for text, name in _FATAL.items() if f"Fatal Python error: {text}" in fault]
         snapshot.signal = fatal[0] if fatal else self._signal
+        if fatal:
+            settle_step(snapshot, stacks.parse_dump(fault).values())
         if snapshot.presence == Presence.DEAD and self._identity["oom"]:
             file, before = self._identity["oom"]
             if (count := procfs.oom_kills(file)) is not None:

@@ -7,10 +7,10 @@ many of them, and none that DDP issues from C++.
 from __future__ import annotations
 
 import dataclasses
-from typing import Sequence
+from typing import Collection, Sequence
 
 from ..._base.codec import decode
-from ..._base.frames import name_place
+from ..._base.frames import Frame, name_place
 from ..._core import channels, history
 from ..._core.migration import read_snapshot
 from ..._core.snapshot import (
@@ -30,6 +30,7 @@ from ..._core.snapshot import (
 )
 from ..._core.state import Count, Need
 from ..python.stacks import as_places, with_codes
+from ..torch_text.frames import is_backward, may_wait_for_collective
 from .blackbox import SLOTS, STATE_NAMES, Contents, Entry
 from .trails import build_trail, stack_in, with_source
 
@@ -102,6 +103,18 @@ def add_trail(snapshot: Snapshot, contents: Contents) -> None:
         here = as_places(snapshot.main_stack) or None
     trail = build_trail(contents.entries, lines, here)
     snapshot.trail = with_source(trail, contents.identity.get("started", 0.0))
+
+
+def settle_step(dead: Snapshot, stacks_at_death: Collection[Sequence[Frame]]) -> None:
+    """Drop a dead rank's wait for DDP's reductions on the host, unless a stack shows it."""
+    known = [stack for stack in stacks_at_death if stack]
+    may_wait = any(
+        may_wait_for_collective(stack[-1].file) or any(is_backward(frame.file) for frame in stack)
+        for stack in known
+    )
+    for wait in dead.waits if known and not may_wait else ():
+        if wait.op == DDP_BACKWARD and dead.positions[wait.group].semantics.wait_means_done:
+            wait.evidence = Evidence.ISSUED
 
 
 def arrivals_in(entries: Sequence[Entry]) -> list[tuple[str, str, str, int, float]]:
