@@ -215,10 +215,9 @@ def test_a_thread_that_awaits_its_gpu_puts_off_the_end(gpu_job):
         dist.all_reduce(x)
         x.item()
         if rank == 0:
-            with torch.cuda.stream(torch.cuda.Stream()):
-                fakegpu.busy(9)
-                done = torch.cuda.Event(blocking=True)
-                done.record()
+            fakegpu.busy(9)
+            done = torch.cuda.Event(blocking=True)
+            done.record()
             threading.Thread(target=save).start()
             dist.all_reduce(x)
             x.item()
