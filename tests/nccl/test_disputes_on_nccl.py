@@ -1,5 +1,8 @@
 """Ranks that took different paths: mismatches and deadlocks."""
 
+import importlib
+import os
+import sys
 import time
 
 import fakegpu
@@ -252,3 +255,22 @@ def test_a_read_from_a_second_gpu_puts_off_the_end(gpu_job):
         x.item()
 
     assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved 1")
+
+
+@pytest.mark.rig_only
+def test_a_generic_stream_from_another_module_puts_off_the_end(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        sys.path.insert(0, os.getcwd())
+        side, labels = importlib.import_module("devices").make(), x.clone()
+        dist.all_reduce(x)
+        x.item()
+        with side:
+            dist.all_reduce(x) if rank else dist.broadcast(x, 1)
+        fakegpu.busy(14 * rank)
+        labels.cpu()
+        cues.give(f"saved {rank}")
+        torch.cuda.synchronize()
+
+    (gpu_job.folder / "devices.py").write_text("from torch import Stream as make\n")
+    gpu_job.start(script).wait_for("saved 1")

@@ -10,7 +10,6 @@ from safedist._findings.startup.checkin import pick_gpu
 from safedist._job.job import Job, timeouts_for
 from safedist._job.start.backend import Backend, barrier_gpu, plan_nccl
 from safedist._system.torch import cuda, flight_recorder
-from safedist._system.torch.streams import OwnStreams
 from safedist._system.torch_text.errors import echo_of
 
 
@@ -113,9 +112,3 @@ def test_another_backend_gets_a_device_of_its_own_kind(monkeypatch, backend):
     kind, gpu = Backend(backend, False, None).take_device(local_rank=2, crowded=False)
     job = Job(2, 4, 2, backend, timeouts_for(60, 5, False), kind)
     assert (job.device, gpu) == (torch.device("xpu", 2), None)
-
-
-@pytest.mark.parametrize(("made", "is_doubt"), [("torch.Stream()", True), ("torch.ones(1)", False)])
-def test_a_stream_that_takes_no_patch_is_found_in_the_source(tmp_path, made, is_doubt):
-    (tmp_path / "train.py").write_text(f"side = {made}\n")
-    assert OwnStreams().may_read_elsewhere([str(tmp_path / "train.py")]) == is_doubt

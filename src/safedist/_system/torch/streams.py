@@ -6,15 +6,20 @@ only that thread could make it. So any stream of the script's own, and any secon
 
 from __future__ import annotations
 
+import re
 import sys
+from types import ModuleType
 from typing import Any, Iterable
 
 import torch
 
 from ..python import sources
 from ..python.objects import objects_of
+from ..python.stacks import is_script
 from ..torch_text.frames import is_torchs
 from .patching import AnyFunction, Patches
+
+_GENERIC_STREAM = re.compile(r"(?<!cuda\.)\bStream\b")
 
 
 class OwnStreams:
@@ -27,14 +32,12 @@ class OwnStreams:
         patches.wrap(torch.cuda.Stream, "__new__", self._noting)
         self._has_made_one |= torch.cuda.is_initialized() and bool(objects_of(torch.cuda.Stream))
 
-    def may_read_elsewhere(self, files: Iterable[str]) -> bool:
+    def may_read_elsewhere(self, callers: Iterable[str]) -> bool:
         """Whether a read may be on another stream or GPU than a collective. It is slow.
 
-        `files` are those that read and communicate. The class `torch.Stream` takes no patch and
-        hides from the garbage collector, so only their text can tell of one.
+        `callers` are the files that read and communicate, which may be a package's.
         """
-        lines = (line for file in files if not is_torchs(file) for line in sources.lines_of(file))
-        if self._has_made_one or any("torch.Stream(" in line for line in lines):
+        if self._has_made_one or any(map(_makes_generic_stream, {*callers, *_scripts_files()})):
             return True
         tensors = objects_of(torch.Tensor, torch.nn.Parameter)
         return len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1
@@ -47,3 +50,16 @@ class OwnStreams:
             return original(kind, *args, **kwargs)
 
         return new
+
+
+def _makes_generic_stream(file: str) -> bool:
+    """The class `torch.Stream` takes no patch and hides from the collector, so text must tell."""
+    return not is_torchs(file) and any(map(_GENERIC_STREAM.search, sources.lines_of(file)))
+
+
+def _scripts_files() -> list[str]:
+    modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
+    files = (vars(module).get("__file__") for module in modules)
+    return [
+        file for file in files if isinstance(file, str) and file.endswith(".py") and is_script(file)
+    ]
