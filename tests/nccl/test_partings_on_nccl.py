@@ -1,11 +1,13 @@
 """Where the ranks parted, though their hosts have run on."""
 
+import fakegpu
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import safedist
+from harness import cues
 from harness.releases import from_torch
 
 pytestmark = from_torch(2, 14)
@@ -94,3 +96,24 @@ def test_a_broadcast_that_a_rank_left_out_before_ddp_is_no_fault_of_the_transpor
             torch.cuda.synchronize()
 
     gpu_job.run(script, 3).assert_verdict("collective-mismatch", [2])
+
+
+@pytest.mark.rig_only
+def test_a_read_puts_off_the_end_while_only_fsdps_prefetch_hangs(gpu_job):
+    def script(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        safedist.init(timeout=600)
+        trunk, *experts = (nn.Linear(4, width).cuda() for width in (4, 2, 8))
+        for module in (trunk, *experts):
+            fully_shard(module)
+            module(torch.ones(4, device="cuda")).sum().backward()
+        torch.cuda.synchronize()
+        trunk.set_modules_to_forward_prefetch([experts[rank]])
+        features = trunk(torch.ones(4, device="cuda"))
+        fakegpu.busy(14 * rank)
+        features.cpu()
+        cues.give(f"saved {rank}")
+        torch.cuda.synchronize()
+
+    gpu_job.start(script).wait_for("saved 1")

@@ -1,7 +1,8 @@
 """Whether a script that waits for a GPU may be waiting for work that no collective holds up.
 
 A collective blocks one stream of one GPU. Asking which one a thread uses would be a CUDA call, and
-only that thread could make it. So any stream of the script's own, and any second GPU, is a doubt.
+only that thread could make it. So a stream of the script's own, a prefetch of FSDP's and a second
+GPU are each a doubt.
 """
 
 from __future__ import annotations
@@ -20,6 +21,18 @@ from ..torch_text.frames import is_torchs
 from .patching import AnyFunction, Patches
 
 _GENERIC_STREAM = re.compile(r"(?<!cuda\.)\bStream\b")
+#: FSDP's classes by module, with the fields that are set from a collective on one of its streams
+#: until the script's stream has been told to await that.
+_UNAWAITED = {
+    "torch.distributed.fsdp._flat_param": ("FlatParamHandle", "_prefetched"),
+    **dict.fromkeys(
+        (
+            "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+            "torch.distributed._composable.fsdp._fsdp_param_group",  # before 2.6
+        ),
+        ("FSDPParamGroup", "_all_gather_result", "_post_reduce_event"),
+    ),
+}
 
 
 class OwnStreams:
@@ -39,6 +52,8 @@ class OwnStreams:
         """
         if self._has_made_one or any(map(_makes_generic_stream, {*callers, *_scripts_files()})):
             return True
+        if _has_fsdp_run_ahead():
+            return True
         tensors = objects_of(torch.Tensor, torch.nn.Parameter)
         return len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1
 
@@ -50,6 +65,16 @@ class OwnStreams:
             return original(kind, *args, **kwargs)
 
         return new
+
+
+def _has_fsdp_run_ahead() -> bool:
+    """Whether FSDP has a prefetch or a reduction that only its own streams await."""
+    for module, (name, *fields) in _UNAWAITED.items():
+        kind = getattr(sys.modules.get(module), name, None)
+        units = objects_of(kind) if kind else ()
+        if any(getattr(unit, field, None) for unit in units for field in fields):
+            return True
+    return False
 
 
 def _makes_generic_stream(file: str) -> bool:
