@@ -9,7 +9,7 @@ import threading
 from typing import Callable, Sequence
 
 from ..._base.background import Background
-from ..._core.snapshot import REGROUPING, Evidence, Presence, Snapshot, Wait
+from ..._core.snapshot import REGROUPING, Evidence, Phase, Presence, Snapshot, Wait
 from ..._findings import kinds
 from ..._findings.report import Report
 from ..._record.calls.groups import Group
@@ -47,6 +47,8 @@ class Reporter:
         self.occasion = ""
         self._result: RoundResult | None = None
         self._progress_at_report = 0
+        #: The waits in the report that was withdrawn last, each as its rank and key.
+        self._outlived: set[tuple[int, str]] = set()
         self._abort_delay = _AbortDelay()
         self._lock = threading.Lock()
         self._is_closed = False
@@ -73,12 +75,22 @@ class Reporter:
                 self._abort_delay.end()
             return self.report
 
+    def is_outdated(self, report: Report) -> bool:
+        """Whether it rests on an error that the job has got over, as a round under way then may."""
+        return report.kind not in kinds.FINAL and any(
+            wait["evidence"] == Evidence.BROKEN and (state["rank"], wait["key"]) in self._outlived
+            for state in report.ranks
+            if state["phase"] == Phase.RUNNING
+            for wait in state["waits"]
+        )
+
     def retract_if_recovered(self, waits: Sequence[Wait]) -> None:
         """Withdraw the report if the job has gone on, so that a later failure gets its own."""
         if self.report is None or self.report.kind in kinds.FINAL or is_held(waits):
             return
         if self._observer.progress > self._progress_at_report + 2:
             self.occasion = f"after round {self._result.number if self._result else 0}"
+            self._outlived = {(s["rank"], w["key"]) for s in self.report.ranks for w in s["waits"]}
             self.report = self._result = None
             self._policy.forget()
             self._publisher.agent_files.retract_report()

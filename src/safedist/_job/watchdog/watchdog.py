@@ -164,7 +164,7 @@ class Watchdog:
             self._schedule.note_verdict(self._clock.now(), verdict, own, departures)
         if not reporter.has_failed:
             self._notices.announce(verdict, own)
-        if verdict.report:
+        if verdict.report and not reporter.is_outdated(verdict.report):
             reporter.publish(verdict.report, result)
 
     def _update_notices(self, waits: Sequence[Wait]) -> None:
