@@ -8,6 +8,7 @@ from torch import nn
 
 import safedist
 from harness import cues
+from harness.job import ABORTED
 from harness.releases import from_torch
 
 pytestmark = from_torch(2, 14)
@@ -117,3 +118,29 @@ def test_a_read_puts_off_the_end_while_only_fsdps_prefetch_hangs(gpu_job):
         torch.cuda.synchronize()
 
     gpu_job.start(script).wait_for("saved 1")
+
+
+@pytest.mark.rig_only
+def test_a_hook_in_backward_puts_off_the_end(gpu_job):
+    def script(rank):
+        def save(gradient):
+            fakegpu.busy(14)
+            gradient.cpu()
+            cues.give("saved")
+
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(4, 4).cuda())
+        x = torch.ones(4, device="cuda", requires_grad=True)
+        for _ in range(2):
+            model(x).sum().backward()
+        dist.all_reduce(x.detach().clone())
+        torch.cuda.synchronize()
+        if rank == 0:
+            dist.broadcast(x.detach(), 1)
+        else:
+            features = x * 2
+            features.register_hook(save)
+            model(features).sum().backward()
+        x.sum().item()
+
+    assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved")

@@ -44,7 +44,7 @@ from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
 from .waits.of_calls import ObservedWait
-from .waits.threads import awaits_one_stream, is_parked, may_wait_for_gpu
+from .waits.threads import awaits_one_stream, is_in_backward_hook, is_parked, may_wait_for_gpu
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
@@ -205,7 +205,7 @@ class Observer:
                 is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
                 stands_still = self._finder.seconds_standing_still() > 0
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
-                is_blocked = is_blocked and not self._may_await_other_stream(trainer, stack)
+                is_blocked = is_blocked and not self._may_await_other_stream(trainer, threads)
             name = f"thread {script.name_of(working[0])}" if working else ""
             alarm = self._signals.seconds_until_alarm()
             name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
@@ -349,8 +349,11 @@ class Observer:
             or (cuda.is_in_use() and may_wait_for_gpu(trainer))
         )
 
-    def _may_await_other_stream(self, trainer: int, stack: list[Frame]) -> bool:
+    def _may_await_other_stream(self, trainer: int, threads: dict[int, list[Frame]]) -> bool:
         """Whether a trainer that stands still may await GPU work that no collective holds up."""
+        stack = threads.get(trainer, [])
+        if cuda.is_in_use() and is_in_backward_hook(trainer, threads):
+            return True
         if not cuda.is_in_use() or all(is_torchs(frame.file) for frame in stack[-2:]):
             return False
         if awaits_one_stream(trainer):

@@ -238,6 +238,16 @@ def awaits_one_stream(thread: int) -> bool:
     return file.endswith("/torch/cuda/streams.py")
 
 
+def is_in_backward_hook(trainer: int, threads: Mapping[int, Sequence[Frame]]) -> bool:
+    """Whether a thread of autograd's runs the user's code.
+
+    DDP and FSDP await their reductions only at the end of backward, so a read there can end.
+    """
+    others = threads.keys() - {trainer, threading.main_thread().ident}
+    native = (threads[i] for i in others if threads[i] and threads[i][0].file != threading.__file__)
+    return any(map(stacks.own_frames, native))
+
+
 def _is_reading_from_gpu(thread: int) -> bool:
     """Whether a thread stands in a call that awaits a GPU.
 
