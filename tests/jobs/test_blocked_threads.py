@@ -16,6 +16,7 @@ from harness.processes import wait_until
 from safedist._base.background import Background
 from safedist._core.evidence import obstacle
 from safedist._findings.obstacles.probe import ObstacleFinder
+from safedist._record.signals.handlers import Signals
 from safedist._system.proc import syscalls
 from safedist._system.python import sources
 
@@ -36,7 +37,7 @@ class Scene(contextlib.ExitStack):
 
     def __init__(self):
         super().__init__()
-        self.finder, self.thread = ObstacleFinder(lambda pid: ""), None
+        self.finder, self.thread = ObstacleFinder(Signals(), other_ranks=list), None
 
     def block(self, function, *args):
         def run():
