@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import pdb
+import queue
 import re
 import threading
 import time
@@ -39,6 +40,21 @@ def test_a_rank_that_waits_for_a_person_gets_no_more_time(job, how, doing):
     assert "only slow" not in job.report["advice"]
     notice = job.node(0).message_with("unless the wait ends")
     assert doing in notice and "input() if how" in notice
+
+
+def test_a_thread_that_has_died_is_named_beside_the_stuck_rank(job):
+    def script(rank):
+        def feed():
+            batches.put(1 / rank)
+
+        safedist.init(timeout=4)
+        batches = queue.Queue()
+        threading.Thread(target=feed).start()
+        batches.get()  # shown
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-stuck", [0])
+    assert re.search(r"has died at train.py:\d+ \(ZeroDivisionError: ", job.report["advice"])
 
 
 def test_a_lock_that_is_held_across_a_barrier_is_a_deadlock(job):

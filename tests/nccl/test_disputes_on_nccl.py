@@ -186,7 +186,8 @@ def test_a_receive_and_a_collective_in_opposite_order_are_a_deadlock(gpu_job):
 
 
 @pytest.mark.rig_only
-def test_a_read_on_a_side_stream_puts_off_the_end(gpu_job):
+@pytest.mark.parametrize("reader", ["the script", "torch"])
+def test_a_read_on_a_side_stream_puts_off_the_end(gpu_job, reader):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600).device)
         side, labels = torch.cuda.Stream(), x.clone()
@@ -195,11 +196,11 @@ def test_a_read_on_a_side_stream_puts_off_the_end(gpu_job):
         dist.all_reduce(x) if rank else dist.broadcast(x, 1)
         torch.cuda.set_stream(side)
         fakegpu.busy(14 * rank)
-        labels.cpu()
+        labels.cpu() if reader == "the script" else repr(labels)
         cues.give(f"saved {rank}")
         torch.cuda.synchronize()
 
-    gpu_job.start(script).wait_for("saved 1")
+    gpu_job.start(script, reader=reader).wait_for("saved 1")
 
 
 @pytest.mark.rig_only
@@ -237,6 +238,29 @@ def test_a_read_puts_off_the_end_if_only_a_side_stream_awaits_the_collective(gpu
         x.item()
 
     gpu_job.start(script).wait_for("saved 1")
+
+
+@pytest.mark.rig_only
+@pytest.mark.parametrize("how", ["future", pytest.param("functional", marks=from_torch(2, 14))])
+def test_a_read_puts_off_the_end_while_the_collective_is_awaited_only_later(gpu_job, how):
+    def script(rank):
+        from torch.distributed import _functional_collectives as functional
+
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        labels, y = x.clone(), torch.ones(4 + rank, device="cuda")
+        dist.all_reduce(x)
+        x.item()
+        if how == "future":
+            result = dist.all_reduce(y, async_op=True).get_future()
+        else:
+            result = functional.all_reduce(y, "sum", dist.group.WORLD)
+        fakegpu.busy(14 * rank)
+        labels.cpu()
+        cues.give(f"saved {rank}")
+        result.wait()
+        x.item()
+
+    gpu_job.start(script, how=how).wait_for("saved 1")
 
 
 @pytest.mark.rig_only

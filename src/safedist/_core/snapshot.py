@@ -319,6 +319,8 @@ class Clues:
     #: Where each worker of a stalled loader is, and whether that names a line of the script.
     loader_workers: List[str] = field(default_factory=list)
     loader_line: bool = False
+    #: The uncaught exception that has most recently ended one of its threads.
+    thread_error: Optional[Error] = None
     #: For a dead rank: its cgroup's out-of-memory kills since the job began, if they are counted.
     oom_kills: Optional[int] = None
     #: Its GPU, in words.

@@ -163,6 +163,8 @@ class Lifecycle:
         is_ended_wait = echo_of(error) and self._is_ended_by_safedist()
         if is_ended_wait and self._observer.does_the_work(threading.get_ident()):
             self._trainers_error = error, self._observer.progress
+        elif not echo_of(error) and not isinstance(error, SystemExit):
+            self._observer.note_thread_error(stacks.describe_error(error, ""))
 
     def exit_at_once(self, code: int) -> None:
         """The script calls os._exit."""

@@ -108,7 +108,7 @@ class Session:
         )
         if cuda.has_nccl():
             cuda.steer_barriers(patches, self.gpu_for_barrier)
-            self.observer.streams.follow(patches)
+            self.observer.gpu_reads.own_streams.follow(patches)
         if self._gpu is not None and cuda.synchronize_holds_gil():
             cuda.release_gil_in_synchronize(patches)
         return default

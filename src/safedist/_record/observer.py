@@ -32,8 +32,7 @@ from .._system.proc import procfs
 from .._system.proc.busy_children import seconds_until_stack_dump
 from .._system.python import stacks
 from .._system.torch import cuda
-from .._system.torch.streams import OwnStreams
-from .._system.torch_text.frames import awaits_only_workers, is_torchs, may_wait_for_collective
+from .._system.torch_text.frames import awaits_only_workers, may_wait_for_collective
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
@@ -43,8 +42,9 @@ from .past_calls import add_nearby_calls, current_trail, final_trail
 from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
+from .waits.gpu_reads import GpuReads
 from .waits.of_calls import ObservedWait
-from .waits.threads import awaits_one_stream, is_in_backward_hook, is_parked, may_wait_for_gpu
+from .waits.threads import is_parked, may_wait_for_gpu
 
 #: A loop over a wait with a limit pauses no longer than this between two tries.
 _RETRY_GAP = 2.0
@@ -84,9 +84,7 @@ class Observer:
         self.on_backend_failure: Callable[[Group], None] = lambda group: None
         #: Each adds its topic's evidence to a snapshot. It must return at once.
         self.probes: list[Callable[[Snapshot], None]] = []
-        self.streams = OwnStreams()
-        #: The start of the standstill in which `streams` was last asked, and its answer.
-        self._streams_searched = 0.0, False
+        self.gpu_reads = GpuReads(recorder)
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error = 0
@@ -143,6 +141,11 @@ class Observer:
             self._progress_at_error = self._recorder.progress
             if call is not None:
                 self.note_broken_wait(call)
+
+    def note_thread_error(self, error: Error) -> None:
+        """Keep the exception that has ended a thread, for which the trainer may wait in vain."""
+        with self._lock:
+            self.status.clues = dataclasses.replace(self.status.clues, thread_error=error)
 
     def note_broken_wait(self, call: OpenCall) -> None:
         """Keep the wait in which the backend raised. It counts once an error is noted too."""
@@ -205,7 +208,7 @@ class Observer:
                 is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
                 stands_still = self._finder.seconds_standing_still() > 0
                 is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
-                is_blocked = is_blocked and not self._may_await_other_stream(trainer, threads)
+                is_blocked = is_blocked and not self._may_read_end(trainer, threads)
             name = f"thread {script.name_of(working[0])}" if working else ""
             alarm = self._signals.seconds_until_alarm()
             name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
@@ -349,21 +352,11 @@ class Observer:
             or (cuda.is_in_use() and may_wait_for_gpu(trainer))
         )
 
-    def _may_await_other_stream(self, trainer: int, threads: dict[int, list[Frame]]) -> bool:
+    def _may_read_end(self, trainer: int, threads: dict[int, list[Frame]]) -> bool:
         """Whether a trainer that stands still may await GPU work that no collective holds up."""
-        stack = threads.get(trainer, [])
-        if cuda.is_in_use() and is_in_backward_hook(trainer, threads):
-            return True
-        if not cuda.is_in_use() or all(is_torchs(frame.file) for frame in stack[-2:]):
-            return False
-        if awaits_one_stream(trainer):
-            return True
         since = self._finder.standing_still_since()
-        if self._streams_searched[0] != since:  # the answer holds until the trainer moves
-            calls = (seen.issued_from for seen in self._last_waits if seen.issued_from)
-            files = {frame.file for frame in (*stacks.own_frames(stack), *calls)}
-            self._streams_searched = since, self.streams.may_read_elsewhere(files)
-        return self._streams_searched[1]
+        lines = (seen.issued_from for seen in self._last_waits if seen.issued_from)
+        return cuda.is_in_use() and self.gpu_reads.may_end(trainer, threads, since, lines)
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):

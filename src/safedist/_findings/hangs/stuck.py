@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Mapping
 
+from ..._base.frames import name_place
 from ..._base.ranks import name_ranks
+from ..._base.text import shorten
 from ..._core.evidence import obstacle
 from ..._core.snapshot import Snapshot, Wait
 from .. import causes, kinds
@@ -82,10 +84,19 @@ def advice_on_stuck(found: Stuck, if_healthy: str) -> str:
     holdup = found.holdup
     known = f"{advice_on(found.loader)} {advice_on_holdup(holdup) if holdup else ''}".strip()
     advice = known or f"Find out why rank {found.ranks[0].rank} does not get past that line."
-    advice = f"{advice} {if_healthy}".rstrip()
+    advice = f"{advice}{_on_dead_thread(found.ranks[0])} {if_healthy}".rstrip()
     if lock := found.awaited_lock:
         advice += f" It holds the lock on {lock.obstacle.target}, for which rank {lock.rank} waits."
     return advice
+
+
+def _on_dead_thread(rank: Snapshot) -> str:
+    """A sentence on a thread that an exception has ended. Nothing shows that it is the cause."""
+    if (error := rank.clues.thread_error) is None:
+        return ""
+    place = f" at {name_place(error.frames[0])}" if error.frames else ""
+    headline = shorten(" ".join(error.headline.split()), 200)
+    return f" One of its threads has died{place} ({headline})."
 
 
 @dataclass(frozen=True)

@@ -230,24 +230,6 @@ def may_wait_for_gpu(thread: int) -> bool:
     return reading.line is not None or is_torchs(reading.file)
 
 
-def awaits_one_stream(thread: int) -> bool:
-    """Whether a thread stands in the `synchronize` of a stream or an event, and not of a GPU."""
-    spot = stacks.spots([thread]).get(thread)
-    if spot is None or not is_torchs(file := spot[0].co_filename):
-        return spot is not None and operation_at(*spot) == "synchronize"
-    return file.endswith("/torch/cuda/streams.py")
-
-
-def is_in_backward_hook(trainer: int, threads: Mapping[int, Sequence[Frame]]) -> bool:
-    """Whether a thread of autograd's runs the user's code.
-
-    DDP and FSDP await their reductions only at the end of backward, so a read there can end.
-    """
-    others = threads.keys() - {trainer, threading.main_thread().ident}
-    native = (threads[i] for i in others if threads[i] and threads[i][0].file != threading.__file__)
-    return any(map(stacks.own_frames, native))
-
-
 def _is_reading_from_gpu(thread: int) -> bool:
     """Whether a thread stands in a call that awaits a GPU.
 

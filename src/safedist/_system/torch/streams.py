@@ -1,9 +1,4 @@
-"""Whether a script that waits for a GPU may be waiting for work that no collective holds up.
-
-A collective blocks one stream of one GPU. Asking which one a thread uses would be a CUDA call, and
-only that thread could make it. So a stream of the script's own, a prefetch of FSDP's and a second
-GPU are each a doubt.
-"""
+"""The streams that a script uses, and the collectives that none of them awaits yet."""
 
 from __future__ import annotations
 
@@ -52,8 +47,6 @@ class OwnStreams:
         """
         if self._has_made_one or any(map(_makes_generic_stream, {*callers, *_scripts_files()})):
             return True
-        if _has_fsdp_run_ahead():
-            return True
         tensors = objects_of(torch.Tensor, torch.nn.Parameter)
         return len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1
 
@@ -67,14 +60,22 @@ class OwnStreams:
         return new
 
 
-def _has_fsdp_run_ahead() -> bool:
-    """Whether FSDP has a prefetch or a reduction that only its own streams await."""
-    for module, (name, *fields) in _UNAWAITED.items():
-        kind = getattr(sys.modules.get(module), name, None)
-        units = objects_of(kind) if kind else ()
-        if any(getattr(unit, field, None) for unit in units for field in fields):
-            return True
-    return False
+def has_unawaited_collective() -> bool:
+    """Whether torch has issued a collective for the script, and will await it only later."""
+    # torch's own count of functional collectives is kept for each thread, so their results tell.
+    results = _objects_in("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return not all(getattr(result, "completed", False) for result in results) or any(
+        getattr(unit, field, None)
+        for module, (name, *fields) in _UNAWAITED.items()
+        for unit in _objects_in(module, name)
+        for field in fields
+    )
+
+
+def _objects_in(module: str, name: str) -> Iterable[Any]:
+    """The objects of a class, whose module is not imported for that."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return objects_of(kind) if kind else ()
 
 
 def _makes_generic_stream(file: str) -> bool:
