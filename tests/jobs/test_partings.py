@@ -49,6 +49,7 @@ PHRASES = {
     "sharded": "FSDP gathers",
     "clipping": "Clipping sharded",
     "reduction": "FSDP reduces gradients in each",
+    "transfer": "A send or recv has no answer",
     "new_group": "must call new_group",
     "handler": "`finally` block",
     "finalizer": "whenever its object is freed",
@@ -517,6 +518,26 @@ def test_in_a_pipeline_a_send_waits_for_its_peer_alone(job):
 
     job.run(script, 4)
     assert "rank 0 waits for rank 2 in send to rank 2" in job.log
+
+
+def test_the_branch_that_gives_a_stage_its_role_is_not_blamed_for_a_skipped_send(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.barrier()
+        for step in range(4):
+            if rank == 0:
+                x = torch.ones(1)
+            else:
+                dist.recv(x := torch.empty(1), rank - 1)
+            if (rank, step) == (1, 2):
+                continue
+            if rank < 2:
+                dist.send(x, rank + 1)
+        dist.barrier()
+
+    job.run(script, 3).assert_verdict("deadlock", [2])
+    assert branches(job.report) == []
+    assert_advice(job, "transfer")
 
 
 def test_the_page_puts_each_send_above_its_own_recv(job):

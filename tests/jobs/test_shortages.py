@@ -130,11 +130,12 @@ def test_a_report_says_that_the_cpu_limit_held_the_job_back(job):
         cgroups.join(cgroup)
         safedist.init(timeout=600)
         began = time.process_time()
-        while time.process_time() < began + 0.5:
+        while time.process_time() < began + 0.25:
             pass
         raise KeyError("label")
 
-    limits = {"cpu.cfs_quota_us": 10000, "cpu.max": "10000 100000"}
+    # The limit must lie below the share of a core that a busy machine gives anyway.
+    limits = {"cpu.cfs_quota_us": 4000, "cpu.max": "4000 100000"}
     with cgroups.limited(job, "cpu", limits) as cgroup:
         job.run(script, ranks=1, cgroup=cgroup)
     assert job.report["cause"] == "code"

@@ -47,7 +47,13 @@ _CROSSED_GROUPS = PlainMistake(
 _CROSSED_TRANSFERS = PlainMistake(
     "Each rank waits in a send or recv, so none reaches the call that would answer "
     "another's. Let one side go first, or post isend and irecv together in one "
-    "batch_isend_irecv. On gloo, check also that the tags agree."
+    "batch_isend_irecv. Check also that each side makes as many calls as the other expects, "
+    "and on gloo that the tags agree."
+)
+#: Some ranks wait in a send or recv, and others in a collective.
+_UNANSWERED_TRANSFER = PlainMistake(
+    "A send or recv has no answer, since its peer has gone on to another call. Look for one that "
+    "was skipped or comes too late, and for loops of different lengths."
 )
 
 
@@ -121,6 +127,8 @@ def _deadlocked(case: Case, deadlock: Deadlock, helper: tuple[int, str] | None =
     is_hidden = isinstance(why.mistake, Parted) and why.mistake.hidden is not None
     if not is_hidden and (mistake := _mistake_in_cycle({wait.op for wait in waits.values()})):
         why = why._replace(mistake=mistake)
+    if why.mistake is None and any(wait.op in POINT_TO_POINT for wait in waits.values()):
+        why = why._replace(mistake=_UNANSWERED_TRANSFER)
     if _rests_on_order_alone(wait_sets):
         why = why._replace(mistake=_CROSSED_GROUPS)
     if why.parting is None or why.parting.enclosed is None:

@@ -130,7 +130,18 @@ def find_parting(
     visits, branches = _first_difference(paths, counted, spelling.functions)
     members = [_alike(side, ranks, visit, spelling, ends) for side, visit in zip(sides, visits)]
     first, second = (_side(members[n], paths[n], visits[n], visits[1 - n]) for n in (0, 1))
-    return Parting((first, second), branches)
+    # Paths leave out sends and receives, which differ by design. After some, the way to one is
+    # unknown, and the branch nearest to it only gives the ranks their roles.
+    is_way_unknown = (first.is_in_transfer or second.is_in_transfer) and any(
+        _has_earlier_transfers(ranks[rank]) for side in sides for rank in side
+    )
+    return Parting((first, second), [] if is_way_unknown else branches)
+
+
+def _has_earlier_transfers(snapshot: Snapshot) -> bool:
+    marks = snapshot.trail.marks if snapshot.trail else []
+    earlier = marks if snapshot.gone else marks[:-1]
+    return any(mark.op in POINT_TO_POINT for mark in earlier)
 
 
 def _first_difference(
