@@ -1,6 +1,7 @@
 """A call that the backend never took leaves no trace in the record."""
 
 import contextlib
+import time
 
 import pytest
 import torch
@@ -48,5 +49,20 @@ def test_a_rank_that_makes_such_calls_alone_stays_in_step(job, kind):
             with contextlib.nullcontext() if is_real else mode():
                 communicate(is_real)
             assert (record() != before) == is_real
+
+    job.run(script).assert_healthy()
+
+
+def test_a_refused_call_that_every_look_finds_under_way_is_no_mismatch(job):
+    def script(rank):
+        def slow_to_refuse(group, *args):
+            time.sleep(0.1 * (len(args[0][0][0]) == 3))
+            return allgather(group, *args)
+
+        allgather, dist.ProcessGroup.allgather = dist.ProcessGroup.allgather, slow_to_refuse
+        safedist.init(timeout=60)
+        for length in [2, *[3] * (50 * (rank == 0)), 2]:
+            with contextlib.suppress(RuntimeError, ValueError):
+                dist.all_gather([torch.ones(length) for _ in range(2)], torch.ones(2))
 
     job.run(script).assert_healthy()

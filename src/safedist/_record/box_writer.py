@@ -6,6 +6,7 @@ import dataclasses
 from time import monotonic
 from typing import Iterator
 
+from .._base.background import own_native_ids
 from .._base.log import log
 from .._core.snapshot import Snapshot
 from .._system.boxes.blackbox import SLOTS
@@ -66,6 +67,7 @@ class BoxWriter:
             state = {"at": monotonic(), "snapshot": kept, "stands_still": stands_still}
             state.update(is_ending=self.is_ending, left_from=self.left_from)
             state.update(counted_to=counted_to, hooked_groups=hooked[:_GROUPS_KEPT])
+            state.update(own_threads=own_native_ids())
             if self._recorder.box.write_state(state):
                 return
         log.warn_once("black box", "this rank's state is too large for its black box")
@@ -73,7 +75,7 @@ class BoxWriter:
     def _essentials(self, status: Snapshot, notes_sigterm: bool, groups: int) -> object:
         # The ring has the latest calls. Of the rest, it is enough that a box be a few steps old.
         turn = self._recorder.latest // (SLOTS // 2)
-        return status.phase, status.error is not None, notes_sigterm, turn, groups
+        return status.phase, status.error is not None, notes_sigterm, turn, groups, own_native_ids()
 
 
 def _smaller_and_smaller(snapshot: Snapshot) -> Iterator[Snapshot]:

@@ -38,7 +38,7 @@ from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
 from .calls.steps import Steps
 from .clues import find_clues
-from .past_calls import add_nearby_calls, current_trail, final_trail
+from .past_calls import add_nearby_calls, current_trail, final_trail, may_yet_be_refused
 from .rest import ScriptAtRest
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
@@ -182,7 +182,9 @@ class Observer:
         """This rank's whole state, stacks included. It also goes into the black box."""
         with self._lock:
             snapshot = self._write_state_with_stacks()
-            add_calls(snapshot, self._recorder.box.entries(), monotonic())
+            ring = self._recorder.box.entries()
+            taken = [entry for entry in ring if not may_yet_be_refused(entry.state, entry.at)]
+            add_calls(snapshot, taken, monotonic())
             if snapshot.has_left:
                 snapshot.trail = final_trail(self._recorder, self._box.left_from)
             elif snapshot.gone:

@@ -13,17 +13,23 @@ from .._base.frames import Frame
 from .._core import history
 from .._core.evidence.trail import Stack, Trail
 from .._core.snapshot import Call, Evidence, Snapshot
-from .._system.boxes.blackbox import Entry
+from .._system.boxes.blackbox import ISSUING, Entry
 from .._system.boxes.trails import build_trail, stack_in, with_source
 from .._system.proc import procfs
 from .._system.python import stacks
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
 from .signals.handlers import code_of_handler
+from .waits.of_calls import QUIET
 
 #: Every rank of a healthy job posts its trail when it leaves, so that trail is kept short.
 _CALLS_AFTER_LEAVING = 16
 _CALLS_AROUND_WAIT = 32
+
+
+def may_yet_be_refused(state: int, since: float) -> bool:
+    """Whether torch may still be checking a call's arguments. Such a call is in no dispute."""
+    return state == ISSUING and monotonic() - since < QUIET
 
 
 def add_nearby_calls(snapshot: Snapshot, groups: Iterable[Group]) -> None:
@@ -37,7 +43,8 @@ def add_nearby_calls(snapshot: Snapshot, groups: Iterable[Group]) -> None:
         waited_for = (wait.span.least for wait in unfinished)
         last = min(filter(None, waited_for), default=sys.maxsize) + history.LONGEST // 2
         logged = [c for c in list(group.log) if c.site.signature and c.position < last]
-        calls = _as_calls(logged[-history.LONGEST :])
+        taken = [call for call in logged if not may_yet_be_refused(call.state, call.since)]
+        calls = _as_calls(taken[-history.LONGEST :])
         if calls and (at := snapshot.positions.get(group.name)):
             snapshot.positions[group.name] = dataclasses.replace(at, nearby=history.pack(calls))
             if any(w.group == group.name and w.evidence != Evidence.ISSUED for w in snapshot.waits):

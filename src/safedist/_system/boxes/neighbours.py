@@ -135,6 +135,10 @@ class Neighbour:
         awaits_child = call is not None and call.name == "wait4"
         return awaits_child or seconds_until_script_goes_on(self._pid, self._pid) <= LONGEST_PAUSE
 
+    def own_threads(self) -> list[int]:
+        """The kernel's ids of safedist's threads. In a frozen rank they keep asking for the GIL."""
+        return list(self._contents().state.get("own_threads", ()))
+
     def send(self, number: int) -> None:
         if self._same_pids and self.presence() != Presence.DEAD:
             with contextlib.suppress(OSError):
@@ -243,7 +247,7 @@ class Neighbours:
         A rank is silent too during Python's own exit, and during a save that holds the GIL.
         """
         frozen = {
-            neighbour: Activity(neighbour.pid, ignored_ports=self._store_ports)
+            neighbour: Activity(neighbour.pid, neighbour.own_threads, self._store_ports)
             for rank, neighbour in self.with_presence(Presence.SILENT).items()
             if neighbour.pid and rank in ranks and not neighbour.left_in_order()
         }
