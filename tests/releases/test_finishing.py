@@ -1,10 +1,13 @@
 """A rank has finished when Python has, and the store's port is free after the group is gone."""
 
+import contextlib
+import fcntl
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -84,6 +87,27 @@ def test_the_port_is_free_when_the_last_rank_has_destroyed_the_group(job):
             socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()
 
     job.run(script).assert_healthy()
+
+
+@pytest.mark.parametrize("awaited", ["lock", "process"])
+def test_a_finished_rank_does_not_stay_while_another_awaits_its_exit(job, awaited):
+    def script(rank):
+        safedist.init(timeout=20)
+        others, pid = dist.new_group([1, 2]), torch.tensor([os.getpid()])
+        lock = os.open("results.lock", os.O_CREAT | os.O_WRONLY)
+        if rank == 0:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        dist.broadcast(pid, 0)
+        if rank == 1 and awaited == "lock":
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):
+            while rank == 1 and awaited == "process" and os.readlink(f"/proc/{int(pid)}/cwd"):
+                time.sleep(0.2)
+        if rank:
+            dist.barrier(others)
+
+    assert job.run(script, 3).codes == [0] * 3
+    assert "Full report" not in job.log and "TCPStore" not in job.log
 
 
 def test_the_stores_host_is_named_on_every_node_if_it_leaves_early(job):

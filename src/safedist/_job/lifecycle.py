@@ -10,12 +10,14 @@ from typing import Callable, NamedTuple, NoReturn, Sequence
 
 from .._base.errors import SafedistError, attached_report
 from .._base.frames import Frame
+from .._base.timing import IDLE_NOTICE
 from .._core.snapshot import Phase
 from .._findings import kinds
 from .._findings.report import Report
 from .._record.calls.groups import OpenCall
 from .._record.observer import Observer
 from .._record.signals.handlers import code_of_handler
+from .._system.boxes.idle_neighbours import IdleNeighbours
 from .._system.python import open_files, stacks
 from .._system.torch_text.errors import echo_of
 from .watchdog.abort import Aborter, exit_as_aborted
@@ -66,8 +68,9 @@ class Lifecycle:
         compare_last_digests: Callable[[], None],
         run_hooks: Callable[[Report], None],
         busy_child: Callable[[], str],
+        idle_neighbours: IdleNeighbours,
     ) -> None:
-        self._busy_child = busy_child
+        self._busy_child, self._idle_neighbours = busy_child, idle_neighbours
         self._observer, self._exchange, self._sign_off = observer, exchange, sign_off
         self._reporter, self._policy, self._aborter = reporter, policy, aborter
         self._timeout, self._compare_last_digests = timeout, compare_last_digests
@@ -240,7 +243,9 @@ class Lifecycle:
         if not self._sign_off.wait_until_unneeded(first, lambda: reporter.has_failed):
             open_files.finish_all()
             self._releaser.close_unused_groups()
-            self._sign_off.wait_until_unneeded(ending, self._has_nobody_to_stay_for)
+            is_needed = not self._sign_off.wait_until_unneeded(ending, self._should_not_stay)
+            if is_needed and not reporter.has_failed:
+                self._sign_off.close_store()
         report = reporter.report
         if report is not None and reporter.has_failed:
             reporter.wait_until_all_reported()
@@ -251,14 +256,16 @@ class Lifecycle:
             elif code is None and self._observer.status.error:
                 self._run_hooks()
 
-    def _has_nobody_to_stay_for(self) -> bool:
-        """Whether this rank may go.
+    def _should_not_stay(self) -> bool:
+        """Whether this finished rank should go, although others have not finished.
 
-        One that has left too soon stays to hear whether the others' scripts cope with that.
+        One that has left too soon stays to hear whether the others' scripts cope with that. An idle
+        rank of this host may await what only this one's exit frees: a lock, a port or its pid.
         """
         if self._has_left_too_soon():
             return self._policy.has_job_failed
-        return self._reporter.has_failed
+        patience = min(self._timeout / 4, IDLE_NOTICE)
+        return self._reporter.has_failed or self._idle_neighbours.longest_idleness() > patience
 
     def _has_left_too_soon(self) -> bool:
         report = self._reporter.report

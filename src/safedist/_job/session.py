@@ -29,6 +29,7 @@ from .._record.rest import RestMeter
 from .._record.signals.handlers import Signals
 from .._system.boxes.blackbox import BlackBox
 from .._system.boxes.folder import NodeFolder
+from .._system.boxes.idle_neighbours import IdleNeighbours
 from .._system.boxes.neighbours import Neighbours
 from .._system.proc import procfs
 from .._system.python import sources
@@ -309,6 +310,7 @@ class Session:
             compare_last_digests=self._digests.finish,
             run_hooks=self._run_hooks,
             busy_child=self._rest.busy_child,
+            idle_neighbours=IdleNeighbours(self._neighbours, self._store_ports),
         )
         exchange.on_result = self._watchdog.deliver
         exchange.has_report = lambda: self.reporter.has_failed

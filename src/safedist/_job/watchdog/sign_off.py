@@ -127,6 +127,15 @@ class SignOff:
         self.wait_until_unneeded(ending, lambda: self._has_error or is_someone_late())
         return self.may_exit.is_set()
 
+    def close_store(self) -> None:
+        """On the store's host, before it goes early: let the others detach.
+
+        torch prints a stack trace in every client whose server has gone.
+        """
+        if self._hosts_store:
+            self._exchange.submit(lambda: self._client.add("closing"))
+            self.wait_until_unneeded(WayToLeave(_DETACHING))
+
     def finish(self, ending: WayToLeave, gives_up: Callable[[], bool] = lambda: False) -> bool:
         """Leave in that way. Returns False if another rank still needs this one."""
         self.announce(ending)
@@ -182,6 +191,9 @@ class SignOff:
                 self._client.await_server()
             self.may_exit.set()
             exchange.stop()
+        elif exchange.departures and not self._hosts_store and self._client.read_counter("closing"):
+            self._pass("detached", exchange.rank)
+            self._client.close()
 
     def _pass(self, mark: str, rank: int) -> None:
         if (mark, rank) not in self._passed and self._client.add(f"{mark}/{rank}") == 1:
