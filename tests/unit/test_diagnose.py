@@ -53,6 +53,16 @@ def test_on_nccl_two_groups_in_opposite_order_are_no_transport_stall():
     assert judge(ranks).report.kind == "deadlock"
 
 
+def test_the_transport_is_not_blamed_while_a_member_waits_on_another_group_too():
+    ranks = [waiter(rank, "nccl") for rank in (0, 1)]
+    ranks[0].waits[0].in_background = True
+    ranks[0].positions["group 1-0"] = position_after(0, "0-1", "nccl")
+    recv = {"op": "recv", "group": "group 1-0", "number": 0, "peer": 1, "span": Count()}
+    ranks[0].waits.append(replace(ranks[1].waits[0], **recv, key="recv", timeout=None))
+    ranks[0].waits.reverse()
+    assert judge(ranks).report.kind == "unknown"
+
+
 @pytest.mark.parametrize(("backend", "is_doomed"), [("gloo", True), ("nccl", False)])
 def test_on_nccl_a_send_is_never_proof(backend, is_doomed):
     ranks = [waiter(rank, backend, seconds=30) for rank in (0, 1)]

@@ -127,10 +127,11 @@ def _entered_by_all(graph: Graph, wait_set: WaitSet) -> dict[int, Wait]:
 
 
 def _is_another_call(wait: Wait, than: Wait) -> bool:
-    """Whether a member's GPU is held up by a call of another group, kind or place."""
+    """Whether a member is held up by a call of another group, kind or place."""
     is_alike = (wait.op in POINT_TO_POINT) == (than.op in POINT_TO_POINT)
-    is_level = not is_later(wait, than) and not is_later(than, wait)
-    return wait.is_unfinished and not (is_alike and wait.group == than.group and is_level)
+    if not is_alike or wait.group != than.group:
+        return wait.is_unfinished or wait.is_known_unfinished
+    return wait.is_unfinished and (is_later(wait, than) or is_later(than, wait))
 
 
 def _in_constructor(wait_sets: Sequence[WaitSet]) -> bool:

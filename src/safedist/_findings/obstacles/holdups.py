@@ -169,7 +169,7 @@ def advice_on_holdup(holdup: Holdup) -> str:
     obstacle, who = holdup.obstacle, f"Rank {holdup.rank}"
     if obstacle.child and obstacle.kind == obstacles.CHILD:
         state = "is at work" if obstacle.child.is_working else "has not ended"
-        return f"{who} waits for its child {_name(obstacle.child)}, which {state}. Read its output."
+        return f"{who} waits for its child {_name(obstacle.child)}, which {state}. Look at its log."
     if obstacle.child:
         who += f"'s child {_name(obstacle.child)}"
     doing = _doing(obstacle) + (f", on the {obstacle.mount}" if obstacle.mount else "")
