@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -50,6 +51,33 @@ def test_a_rank_that_is_stuck_in_ddp_is_named_on_every_node(gpu_job, backend):
     names = [entry["profiling_name"] for entry in pickle.loads(trace.read_bytes())["entries"]]
     assert any(re.fullmatch("nccl2?:all_reduce", name) for name in names)
     assert "device_memory" in trace.with_name("rank-2.json").read_text()
+
+
+@from_torch(2, 14)
+@pytest.mark.parametrize("saver", ["thread", "stuck rank"])
+def test_a_save_has_the_time_that_torch_lets_pass_before_it_aborts(gpu_job, saver):
+    def script(rank):
+        def save():
+            with open("last.pt", "wb", buffering=0) as file:
+                for _ in range(150):
+                    file.write(bytes(4096))
+                    time.sleep(0.1)
+            cues.give("saved")
+
+        x = torch.ones(1, device=safedist.init(timeout=8).device)
+        safedist.on_abort(lambda report: cues.give(f"hook {rank}"))
+        dist.all_reduce(x)
+        x.item()
+        if rank == 1:
+            save() if saver == "stuck rank" else threading.Thread(target=save).start()
+            time.sleep(600)
+        dist.all_reduce(x)
+        x.item()
+
+    gpu_job.start(script, saver=saver).wait_for("saved")
+    assert gpu_job.processes[0].poll() is None and "is not ended yet" in gpu_job.log
+    gpu_job.wait_for("hook 0")
+    assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
 
 
 def test_a_host_that_runs_ahead_does_not_restart_the_clock(gpu_job):

@@ -29,6 +29,8 @@ SETTLED = 1.5
 LIKELY_AFTER = 5.0
 #: A proven hang is ended once no rank has done anything but wait for this long.
 QUIET_FOR = 2.0
+#: So long before a timeout on a GPU, the ranks begin to measure what its end would cut short.
+LAST_LOOK = 4.0
 #: The stuck rank of a failed job is left to finish a sleep that has at most this long to go.
 LONGEST_PAUSE = 300.0
 #: A rank for which others wait is named once it has been idle for this long.

@@ -388,6 +388,8 @@ class Snapshot:
     seconds_at_rest: float = 0.0
     #: What was last seen at work, such as "thread saver".
     at_work: str = ""
+    #: Whether it has lately moved data to or from a file or a connection, as a save does.
+    moves_data: bool = False
 
     def issued(self, group: str, channel: str) -> Count:
         """Bounds on its calls on a channel. They say nothing for a group that it has not made."""

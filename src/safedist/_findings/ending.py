@@ -15,6 +15,8 @@ from .case import Case
 
 #: How often a proven hang is judged anew: while its ranks are measured, and while one is at work.
 _SOON, _LATER = 0.4, 2.0
+#: The longest time from a timeout on NCCL to torch's abort, with the margin for its watchdog.
+_UNTIL_TORCH_ABORTS = 65.0
 
 RAISING = "ending the hang: each call that waits now raises the error that torch has for a timeout"
 _MOST_NAMED = 3
@@ -30,7 +32,7 @@ class EndingPlan:
     waits: Mapping[int, Sequence[Wait]] = field(default_factory=dict)
     #: By how many seconds those timeouts are brought forward.
     hurry: float = 0.0
-    #: The ranks that put off the end of a proven hang, and the seconds until torch would end it.
+    #: The ranks that put off the end of a hang, and the seconds until its timeout.
     awaited: Sequence[Snapshot] = ()
     seconds_left: float = 0.0
     #: Seconds until the ending should be decided anew.
@@ -43,12 +45,25 @@ def decide_ending(case: Case) -> EndingPlan:
         left = (w.timeout - w.seconds for own in waits.values() for w in own if w.timeout)
         return EndingPlan(True, waits, hurry=max(min(left, default=0.0), 0.0))
     waits = _unfinished(case, case.overdue)
-    if any(wait.has_expired for own in waits.values() for wait in own):
+    if expired := [wait for own in waits.values() for wait in own if wait.has_expired]:
+        if saving := _saving_before_abort(case, expired):
+            return EndingPlan(False, awaited=saving, recheck=_SOON)
         # A frozen rank cannot end its own wait, so the others must not wait for that.
         return EndingPlan(
             True, {r: own for r, own in waits.items() if case.ranks[r].presence == Presence.LIVE}
         )
     return _early_ending(case)
+
+
+def _saving_before_abort(case: Case, expired: Sequence[Wait]) -> list[Snapshot]:
+    """The ranks that may save something in the time that torch lets pass after NCCL's timeout."""
+    if not all(
+        wait.runs_on_device and wait.seconds < (wait.timeout or 0) + _UNTIL_TORCH_ABORTS
+        for wait in expired
+    ):
+        return []
+    live = (s for s in case.ranks.values() if s.presence == Presence.LIVE and not is_over(s))
+    return [snapshot for snapshot in live if snapshot.at_work or snapshot.moves_data]
 
 
 def have_waiters_gone(case: Case) -> bool:
@@ -107,9 +122,10 @@ def put_off(awaited: Sequence[Snapshot], seconds_left: float) -> Announcement:
     named = [_what_of(snapshot) for snapshot in awaited[:_MOST_NAMED]]
     more = len(awaited) - len(named)
     what = "; ".join(named) + (f"; and {more} more" if more else "")
+    latest = f"at the timeout in {format_duration(seconds_left)}"
     text = (
         f"the job is not ended yet, since that could cut work short: {what}. It ends once that is "
-        f"over, or at the timeout in {format_duration(seconds_left)}"
+        f"over, or {latest if seconds_left else 'when torch aborts it'}"
     )
     topic = ", ".join(str(snapshot.rank) for snapshot in awaited[:_MOST_NAMED])
     return Announcement(topic=f"put off by {topic}", kind="no-abort", text=text)

@@ -34,6 +34,8 @@ class Rest(NamedTuple):
     at_work: str = ""
     #: How soon a thread, a timer or a child may go on by itself. Infinite if none can.
     seconds_until_going_on: float = 0.0
+    #: Whether it has lately moved data to or from a file or a connection, as a save does.
+    moves_data: bool = False
 
 
 class ScriptAtRest(NamedTuple):
@@ -95,6 +97,7 @@ class RestMeter:
     def add_to(self, snapshot: Snapshot) -> None:
         rest = self.read()
         snapshot.seconds_at_rest, snapshot.at_work = rest.seconds, rest.at_work or snapshot.at_work
+        snapshot.moves_data = rest.moves_data
 
     def _rest_in(self, stage: object) -> Rest | None:
         """The latest reading, if it is fresh and was taken in this stage of the script."""
@@ -119,6 +122,7 @@ class RestMeter:
         children: dict[int, Activity] = {}
         activity.has_worked()  # the first reading, with which the next is compared
         unblocked_at = worked_at = monotonic()
+        moved_at = -math.inf
         # One reading can find every thread waiting for another, as work is handed over.
         wakeups = deque([0.0], maxlen=round(QUIET_FOR / _PERIOD))
         while self._is_wanted.is_set() and not self._is_closed:
@@ -133,8 +137,11 @@ class RestMeter:
                 unblocked_at = now
             if has_worked or has_moved_data:
                 worked_at = now
+            if has_moved_data:
+                moved_at = now
             wakeups.append(min(childs_wakeup, _seconds_until_going_on(script)))
-            rest = Rest(now - unblocked_at, now - worked_at, at_work, min(wakeups))
+            moves_data = now - moved_at < QUIET_FOR
+            rest = Rest(now - unblocked_at, now - worked_at, at_work, min(wakeups), moves_data)
             self._latest = now, stage, rest
         self._latest = 0.0, None, Rest()
 

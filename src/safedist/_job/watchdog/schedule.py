@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ..._base.ranks import unpack_ranks
-from ..._base.timing import LIKELY_AFTER, notice_after
+from ..._base.timing import LAST_LOOK, LIKELY_AFTER, notice_after
 from ..._core.snapshot import Evidence, Snapshot, Wait
 from ..._findings.idle.stalls import OUTLASTS_A_LOOK, all_idle_notice_after, idle_notice_after
 from ..._findings.judge import Verdict
@@ -120,10 +120,12 @@ class RoundSchedule:
 def _has_passed_a_mark(wait: Wait, seen: float, is_firmer: bool) -> bool:
     """Whether the wait has passed a mark since its age was `seen`.
 
-    The marks are its timeout, the time for a notice, and each doubling of that.
+    The marks are its timeout, a last look before that, the time for a notice, and its doublings.
     """
     if wait.timeout is not None and wait.has_expired:
         return seen < wait.timeout or (is_firmer and wait.seconds > 2 * seen)
+    if wait.runs_on_device and wait.timeout and seen < wait.timeout - LAST_LOOK <= wait.seconds:
+        return True
     mark = notice_after(wait.timeout)
     while mark <= seen:
         mark *= 2

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from typing import Callable, Sequence
 
 from ..._base.log import log
 from ..._base.ranks import unpack_ranks
-from ..._base.timing import QUICK_TICK, QUIET_FOR, TICK, pause_after
+from ..._base.timing import LAST_LOOK, QUICK_TICK, QUIET_FOR, TICK, pause_after
 from ..._core.snapshot import Evidence, Phase, Presence, Wait
 from ..._findings.idle.probe import Idleness
 from ..._findings.report import Report
@@ -29,6 +30,8 @@ from .sign_off import SignOff
 
 #: After SIGTERM, the longest that a rank waits for a verdict.
 _TERMINATION_PATIENCE = 8.0
+#: A quiet job has ended this long after NCCL's failure.
+_TIME_TO_END = 3 * QUIET_FOR
 
 
 class Watchdog:
@@ -66,7 +69,8 @@ class Watchdog:
         self._sigterm = SingleSigterm()
         #: Once SIGTERM has come: the request for a verdict on it, and how long to wait for that.
         self._termination: tuple[int, float] | None = None
-        self._is_stopped = self._is_waiting = self._has_seen_failed_group = False
+        self._is_stopped = self._is_waiting = False
+        self._group_failed_at = math.inf
         self._judged_at, self._has_run_hooks = 0.0, False
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
@@ -126,6 +130,8 @@ class Watchdog:
                 self._releaser.release(wait)
         if (report := self._reporter.report) is not None:
             self._end_if_due(report, waits if self._observer.status.can_wait else [])
+        elif self._clock.now() - self._judged_at > 3 * LAST_LOOK:
+            self._rest.stop()  # a wait that ends in time brings no further verdict
 
     def _look_at_neighbours(self) -> float:
         """Sign off for the dead ones. Returns how long the quietest other has been silent."""
@@ -150,7 +156,8 @@ class Watchdog:
             self._policy.note_verdict(self._judged_at, verdict, own)
         finally:
             self._exchange.mark_handled(result)
-        if verdict.claim or reporter.has_failed:
+        is_timeout_near = verdict.recheck is not None and verdict.recheck <= LAST_LOOK
+        if verdict.claim or reporter.has_failed or is_timeout_near:
             self._rest.start()
         else:
             self._rest.stop()
@@ -178,8 +185,8 @@ class Watchdog:
 
     def _request_round_if_due(self, waits: Sequence[Wait], silence: float) -> None:
         exchange = self._exchange
-        if self._observer.failed_group is not None and not self._has_seen_failed_group:
-            self._has_seen_failed_group = True
+        if self._observer.failed_group is not None and self._group_failed_at == math.inf:
+            self._group_failed_at = self._clock.now()
             exchange.request_round()
         departures = max(exchange.departures, len(self._dead_neighbours))
         if not exchange.has_open_request and (
@@ -232,11 +239,11 @@ class Watchdog:
         for wait in filter(self._releaser.can_release, ending):
             self._notices.announce_raising(self._reporter.occasion)
             self._releaser.release(wait)
-        if rest.seconds >= 2 * QUIET_FOR:
+        if self._clock.now() - self._group_failed_at >= _TIME_TO_END:
             self._run_hooks_before_torchs_abort(report)
 
     def _run_hooks_before_torchs_abort(self, report: Report) -> None:
-        """Run the hooks once NCCL has failed, since work on another rank may put off the ending."""
+        """Run the hooks once NCCL has failed, since work on any rank may put off the ending."""
         failed = self._observer.failed_group
         will_abort = failed is not None and failed.traits.aborts_after_error
         if will_abort and self._policy.may_abort and not self._has_run_hooks:
