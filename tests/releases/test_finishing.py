@@ -95,11 +95,13 @@ def test_a_finished_rank_does_not_stay_while_another_awaits_its_exit(job, awaite
         safedist.init(timeout=20)
         others, pid = dist.new_group([1, 2]), torch.tensor([os.getpid()])
         lock = os.open("results.lock", os.O_CREAT | os.O_WRONLY)
-        if rank == 0:
+        if rank == 0 and awaited == "lock":
             fcntl.flock(lock, fcntl.LOCK_EX)
         dist.broadcast(pid, 0)
-        if rank == 1 and awaited == "lock":
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        while rank == 1 and awaited == "lock":  # it polls, and so is never idle
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
         with contextlib.suppress(OSError):
             while rank == 1 and awaited == "process" and os.readlink(f"/proc/{int(pid)}/cwd"):
                 time.sleep(0.2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -18,6 +19,7 @@ from .._record.calls.groups import OpenCall
 from .._record.observer import Observer
 from .._record.signals.handlers import code_of_handler
 from .._system.boxes.idle_neighbours import IdleNeighbours
+from .._system.proc import descriptors
 from .._system.python import open_files, stacks
 from .._system.torch_text.errors import echo_of
 from .watchdog.abort import Aborter, exit_as_aborted
@@ -32,6 +34,8 @@ from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
 _TIME_TO_EXIT = 1.5
 #: The store's host stays for the ranks that are ended last, once they have stopped writing.
 _AFTER_ENDING = FAILURE._replace(linger=4.0)
+#: The ends of the paths that safedist locks itself.
+_OWN_LOCKS = (".box", ".box (deleted)", ".done")
 
 
 class Exit(NamedTuple):
@@ -204,7 +208,8 @@ class Lifecycle:
         self._observer.status.has_ended = not child
         self._end_the_rest()
         if not self._sign_off.may_exit.is_set():
-            self._sign_off.finish(_AFTER_ENDING if self._is_ended_by_safedist() else FAILURE)
+            ending = _AFTER_ENDING if self._is_ended_by_safedist() else FAILURE
+            self._sign_off.finish(HARD_EXIT if _holds_lock() else ending)
 
     def _unhandled_error(self) -> BaseException | None:
         """The error of an ended wait, where the script has come to its end without handling it."""
@@ -243,7 +248,8 @@ class Lifecycle:
         if not self._sign_off.wait_until_unneeded(first, lambda: reporter.has_failed):
             open_files.finish_all()
             self._releaser.close_unused_groups()
-            is_needed = not self._sign_off.wait_until_unneeded(ending, self._should_not_stay)
+            stay = HARD_EXIT if _holds_lock() and not reporter.has_failed else ending
+            is_needed = not self._sign_off.wait_until_unneeded(stay, self._should_not_stay)
             if is_needed and not reporter.has_failed:
                 self._sign_off.close_store()
         report = reporter.report
@@ -260,7 +266,7 @@ class Lifecycle:
         """Whether this finished rank should go, although others have not finished.
 
         One that has left too soon stays to hear whether the others' scripts cope with that. An idle
-        rank of this host may await what only this one's exit frees: a lock, a port or its pid.
+        rank of this host may await what only this one's exit frees, such as a port or its pid.
         """
         if self._has_left_too_soon():
             return self._policy.has_job_failed
@@ -293,6 +299,12 @@ class Lifecycle:
     def _run_hooks(self) -> None:
         if self._reporter.report is not None:
             self._run_hooks_on(self._reporter.report)
+
+
+def _holds_lock() -> bool:
+    """Whether the script has left a file locked. Whoever awaits that lock may soon give up."""
+    paths = descriptors.locked_files(os.getpid())
+    return any(not path.endswith(_OWN_LOCKS) for path in paths)
 
 
 def _is_in_handler() -> bool:

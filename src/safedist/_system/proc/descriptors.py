@@ -44,6 +44,12 @@ def targets_of(pid: int) -> dict[int, str]:
     return {number: target_of(pid, number) for number in numbers_in(f"/proc/{pid}/fd")}
 
 
+def locked_files(pid: int) -> list[str]:
+    """The files on which the process holds a lock of any kind."""
+    files = targets_of(pid).items()
+    return [path for number, path in files if "\nlock:" in read(f"/proc/{pid}/fdinfo/{number}")]
+
+
 def tcp_socket(pid: int, target: str, action: str) -> tuple[str, str] | None:
     """A socket's peer, or its own address if it listens, and what a wait for `action` means."""
     for row in _tcp_rows(pid):
