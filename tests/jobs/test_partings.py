@@ -540,6 +540,19 @@ def test_the_branch_that_gives_a_stage_its_role_is_not_blamed_for_a_skipped_send
     assert_advice(job, "transfer")
 
 
+def test_a_collective_of_one_stage_alone_is_traced_to_its_branch(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.barrier()
+        for _ in range(4):
+            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+            if rank == 1:  # shown
+                dist.all_reduce(torch.ones(1))
+
+    job.run(script).assert_verdict("deadlock", [1])
+    assert_advice(job, "move")
+
+
 def test_the_page_puts_each_send_above_its_own_recv(job):
     def script(rank):
         safedist.init(timeout=600)

@@ -135,7 +135,10 @@ def find_parting(
     is_way_unknown = (first.is_in_transfer or second.is_in_transfer) and any(
         _has_earlier_transfers(ranks[rank]) for side in sides for rank in side
     )
-    return Parting((first, second), [] if is_way_unknown else branches)
+    if is_way_unknown:  # but a branch around the other side's collective alone still tells
+        around_collective = not first.is_in_transfer, not second.is_in_transfer
+        branches = [b for b in branches if any(b.encloses) and b.encloses == around_collective]
+    return Parting((first, second), branches)
 
 
 def _has_earlier_transfers(snapshot: Snapshot) -> bool:
