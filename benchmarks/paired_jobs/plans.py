@@ -197,6 +197,11 @@ def _rule_out_races(plan):
     # A late rank that also saves first would come back close to the launcher's SIGKILL.
     if plan.fault == "late" and plan.long_save == "foreground":
         plan.long_save = "thread"
+    # gloo would time a third rank's wait for the saver and then for the stuck rank separately.
+    # safedist times the collective as a whole, which aborts.md lists as a difference.
+    is_awaited_twice = plan.fault == "stuck" and plan.ranks > 2 and plan.saver != plan.culprit
+    if is_awaited_twice and plan.long_save == "foreground":
+        plan.long_save = "thread"
     if plan.launcher == "torchrun":
         _keep_saves_clear_of_the_launcher(plan)
 
