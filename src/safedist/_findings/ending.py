@@ -122,11 +122,12 @@ def put_off(awaited: Sequence[Snapshot], seconds_left: float) -> Announcement:
     named = [_what_of(snapshot) for snapshot in awaited[:_MOST_NAMED]]
     more = len(awaited) - len(named)
     what = "; ".join(named) + (f"; and {more} more" if more else "")
-    latest = f"at the timeout in {format_duration(seconds_left)}"
-    text = (
-        f"the job is not ended yet, since that could cut work short: {what}. It ends once that is "
-        f"over, or {latest if seconds_left else 'when torch aborts it'}"
+    until = (
+        f"once that is over, or at the timeout in {format_duration(seconds_left)}"
+        if seconds_left
+        else "at the latest when torch aborts it"
     )
+    text = f"the job is not ended yet, since that could cut work short: {what}. It ends {until}"
     topic = ", ".join(str(snapshot.rank) for snapshot in awaited[:_MOST_NAMED])
     return Announcement(topic=f"put off by {topic}", kind="no-abort", text=text)
 
