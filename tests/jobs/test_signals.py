@@ -218,3 +218,24 @@ def test_an_exit_in_the_scripts_handler_is_no_mistake_of_the_script(job, code):
     job.run(script, code=code).assert_verdict("rank-exited", [1])
     assert job.report["cause"] == "outside" and "rank 1 got SIGTERM" in job.report["summary"]
     assert "They part" not in job.log
+
+
+def test_a_rank_that_exits_in_its_handler_frees_a_waiter_for_its_own_before_it_goes(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        dist.barrier()
+        if rank == 1:
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            dist.recv(torch.ones(1), 0)
+        # The process takes long to end, and keeps the group's connections until then.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.sleep, ctypes.c_void_p(600), None)
+        time.sleep(3)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(600)
+
+    job.start(script, env={"SAFEDIST_ABORT": "timeout"})
+    job.wait_except(0)
+    assert job.codes == [None, 0]

@@ -18,6 +18,7 @@ from .._findings.report import Report
 from .._record.calls.groups import OpenCall
 from .._record.observer import Observer
 from .._record.signals.handlers import code_of_handler
+from .._system.boxes.folder import is_locked_by_safedist
 from .._system.boxes.idle_neighbours import IdleNeighbours
 from .._system.proc import descriptors
 from .._system.python import open_files, stacks
@@ -34,8 +35,6 @@ from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
 _TIME_TO_EXIT = 1.5
 #: The store's host stays for the ranks that are ended last, once they have stopped writing.
 _AFTER_ENDING = FAILURE._replace(linger=4.0)
-#: The ends of the paths that safedist locks itself.
-_OWN_LOCKS = (".box", ".box (deleted)", ".done")
 
 
 class Exit(NamedTuple):
@@ -207,6 +206,9 @@ class Lifecycle:
                 self._stay_for_the_others(code)
         self._observer.status.has_ended = not child
         self._end_the_rest()
+        if how.is_on_sigterm:
+            # A peer's own handler runs only when its call fails, and SIGKILL is on its way.
+            self._releaser.close_unused_groups()
         if not self._sign_off.may_exit.is_set():
             ending = _AFTER_ENDING if self._is_ended_by_safedist() else FAILURE
             self._sign_off.finish(HARD_EXIT if _holds_lock() else ending)
@@ -303,8 +305,7 @@ class Lifecycle:
 
 def _holds_lock() -> bool:
     """Whether the script has left a file locked. Whoever awaits that lock may soon give up."""
-    paths = descriptors.locked_files(os.getpid())
-    return any(not path.endswith(_OWN_LOCKS) for path in paths)
+    return not all(map(is_locked_by_safedist, descriptors.locked_files(os.getpid())))
 
 
 def _is_in_handler() -> bool:

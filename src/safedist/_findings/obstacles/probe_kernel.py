@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import select
 import time
 from dataclasses import replace
@@ -26,8 +25,9 @@ from ..._core.evidence.obstacle import (
     Obstacle,
     Process,
 )
+from ..._system.boxes.folder import is_locked_by_safedist
 from ..._system.proc import descriptors, mounts, procfs, syscalls
-from ..._system.proc.descriptors import link, targets_of
+from ..._system.proc.descriptors import link, locked_files, targets_of
 from ..._system.proc.procfs import numbers_in, process, read
 from ..._system.proc.syscalls import Syscall, syscall_of
 
@@ -127,7 +127,7 @@ def holders_of(path: str, kind: str, waiter: int, deadline: float) -> list[Proce
             if monotonic() > deadline:
                 return None
             # Only with flock can a process stand in its own way.
-            if (pid != waiter or kind == FLOCK) and _held_by(pid, kind, {path}):
+            if (pid != waiter or kind == FLOCK) and locked_files(pid, kind, {path}):
                 found.append(process(pid))
         if any(found):
             return list(filter(None, found))
@@ -137,10 +137,9 @@ def holders_of(path: str, kind: str, waiter: int, deadline: float) -> list[Proce
 def open_and_held_by_others(kind: str) -> set[str]:
     """The files that this process has open, and on which only other processes have a lock."""
     own = os.getpid()
-    # A rank keeps its neighbours' black boxes open, and each has locked its own.
-    paths = {path for path in targets_of(own).values() if not re.search(r"/rank-\d+\.box$", path)}
-    paths -= _held_by(own, kind, paths)
-    return {path for pid in _with_same_paths(_takers()) for path in _held_by(pid, kind, paths)}
+    paths = {path for path in targets_of(own).values() if not is_locked_by_safedist(path)}
+    paths -= locked_files(own, kind, paths)
+    return {path for pid in _with_same_paths(_takers()) for path in locked_files(pid, kind, paths)}
 
 
 def _takers() -> list[int]:
@@ -153,15 +152,6 @@ def _with_same_paths(pids: Iterable[int]) -> Iterable[int]:
     """The `pids` in this mount namespace. In another, the same path is another file."""
     own = link(os.getpid(), "ns/mnt")
     return (pid for pid in pids if link(pid, "ns/mnt") == own)
-
-
-def _held_by(pid: int, kind: str, paths: set[str]) -> set[str]:
-    """Those of `paths` on which the process holds a lock of that `kind`."""
-    return {
-        path
-        for number, path in targets_of(pid).items()
-        if path in paths and re.search(kind, read(f"/proc/{pid}/fdinfo/{number}"))
-    }
 
 
 def child_awaited_in(call: Syscall) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import glob
 import hashlib
 import os
+import re
 import shutil
 import signal
 import stat
@@ -137,6 +138,11 @@ def is_locked(box: str) -> bool:
         return False
     with open(box, "rb") as file:
         return not try_lock(file.fileno(), fcntl.LOCK_SH)
+
+
+def is_locked_by_safedist(path: str) -> bool:
+    """Whether an open file is a black box or a mark of `first_to`, and so not the script's."""
+    return bool(re.search(r"/safedist-\d+-[^/]*/[^/]*\.(box|done)( \(deleted\))?$", path))
 
 
 def try_lock(descriptor: int, kind: int) -> bool:

@@ -35,5 +35,6 @@ class IdleNeighbours:
         waits = any(wait.evidence != Evidence.ISSUED for wait in snapshot.waits)
         if waits or snapshot.phase not in (Phase.RUNNING, Phase.LEFT):
             return False
-        activity = Activity(pid, neighbour.own_threads, self._store_ports)
-        return not self._activities.setdefault(pid, activity).has_worked()
+        if pid not in self._activities:
+            self._activities[pid] = Activity(pid, neighbour.own_threads, self._store_ports)
+        return not self._activities[pid].has_worked()

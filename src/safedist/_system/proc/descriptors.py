@@ -44,10 +44,14 @@ def targets_of(pid: int) -> dict[int, str]:
     return {number: target_of(pid, number) for number in numbers_in(f"/proc/{pid}/fd")}
 
 
-def locked_files(pid: int) -> list[str]:
-    """The files on which the process holds a lock of any kind."""
-    files = targets_of(pid).items()
-    return [path for number, path in files if "\nlock:" in read(f"/proc/{pid}/fdinfo/{number}")]
+def locked_files(pid: int, kind: str = "lock:", among: Collection[str] | None = None) -> set[str]:
+    """The files on which the process holds a lock. `kind` is a pattern for /proc/PID/fdinfo."""
+    return {
+        path
+        for number, path in targets_of(pid).items()
+        if (among is None or path in among)
+        and re.search(kind, read(f"/proc/{pid}/fdinfo/{number}"))
+    }
 
 
 def tcp_socket(pid: int, target: str, action: str) -> tuple[str, str] | None:
