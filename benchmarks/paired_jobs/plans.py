@@ -68,7 +68,8 @@ class Plan:
     rescue_overwrites: bool
     every_rank_rescues: bool
     saves_at_exit: bool
-    exits_slowly: bool
+    #: The seconds that each rank takes to exit.
+    slow_exit: int
     on_sigterm: str | None
     gets_sigusr1: bool
     ending: list[str]
@@ -140,7 +141,7 @@ def make_plan(seed, on_nccl):
         rescue_overwrites=chance(0.5),
         every_rank_rescues=chance(0.3),
         saves_at_exit=chance(0.3),
-        exits_slowly=False,
+        slow_exit=0,
         on_sigterm=maybe(0.5 if fault == "preempted" else 0.2, ["stop", "save and exit"]),
         gets_sigusr1=not fault and chance(0.2),
         ending=[call for call in ("barrier", "destroy") if chance(0.5)],
@@ -197,11 +198,6 @@ def _rule_out_races(plan):
     # A late rank that also saves first would come back close to the launcher's SIGKILL.
     if plan.fault == "late" and plan.long_save == "foreground":
         plan.long_save = "thread"
-    # gloo would time a third rank's wait for the saver and then for the stuck rank separately.
-    # safedist times the collective as a whole, which aborts.md lists as a difference.
-    is_awaited_twice = plan.fault == "stuck" and plan.ranks > 2 and plan.saver != plan.culprit
-    if is_awaited_twice and plan.long_save == "foreground":
-        plan.long_save = "thread"
     if plan.launcher == "torchrun":
         _keep_saves_clear_of_the_launcher(plan)
 
@@ -212,5 +208,8 @@ def _keep_saves_clear_of_the_launcher(plan):
         plan.rescue_overwrites = False
     elif plan.fault in DEPARTURES:
         plan.saver, plan.every_rank_rescues = plan.culprit, False
-    elif plan.fault not in (None, "preempted"):
-        plan.exits_slowly = plan.saves_at_exit or plan.handler in SAVING_HANDLERS
+    elif plan.fault not in (None, "preempted") and (
+        plan.saves_at_exit or plan.handler in SAVING_HANDLERS
+    ):
+        # A rank that comes to its wait after a long save may time out that much later.
+        plan.slow_exit = SLOW_EXIT + LONG_SAVE * (plan.long_save == "foreground")

@@ -378,7 +378,7 @@ def _ways_out(plan):
         "requests = set()",
         plan.on_sigterm and _ON_SIGTERM[plan.on_sigterm],
         plan.gets_sigusr1 and 'signal.signal(signal.SIGUSR1, lambda *_: requests.add("save"))',
-        plan.exits_slowly and f"atexit.register(time.sleep, {plans.SLOW_EXIT})  # flushes the logs",
+        plan.slow_exit and f"atexit.register(time.sleep, {plan.slow_exit})  # flushes the logs",
         plan.saves_at_exit and _block("if rank == SAVER:", at_exit),
         plan.handler in plans.SAVING_HANDLERS and _block("def rescue():", rescue),
     )
