@@ -45,6 +45,7 @@ SECRET = "s3cr3t0123456789"
         "wandb_key: {}",
         "the token {} has expired",
         "Server=db;Pwd={};",
+        "settings['db_pw'] = '{}'",
         "Max retries exceeded with url: /services/T000/B000/{}",
     ],
 )

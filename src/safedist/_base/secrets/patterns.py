@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .values import SHORTEST, is_path, is_readable
+from .values import SHORTEST, Value, declares_secret, is_path, is_readable, secrets_among
 
 REDACTED = "<redacted>"
 
@@ -61,6 +61,10 @@ _AFTER_NAME = re.compile(
     rf"(?:[ \t]{{0,40}}(?:=>|[:=])[ \t]{{0,40}}| is | )(?:{_QUOTE})?)([\w+/.~-]{_LONG}=*)",
     re.I,
 )
+#: A string that is given a name, as in pw="..." and "pw": "...".
+_NAMED_STRING = re.compile(
+    rf"""((?<![\w-])([\w-]{{1,64}})(?:{_QUOTE}\]?)? ?[:=] ?[bru]?{_QUOTE})([^\s"'\\]+)"""
+)
 #: Between the lines of a key: a newline, also escaped, indentation, and the quotes of source code.
 _GAP = r"""(?:\\{1,4}[nr]|[\s"',|]){0,80}"""
 _PRIVATE_KEY = re.compile(
@@ -77,7 +81,14 @@ def blank_private_keys(text: str) -> str:
 def blank_patterns(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{REDACTED}", text)
-    return _AFTER_NAME.sub(_blank_unless_harmless, text)
+    return _NAMED_STRING.sub(_blank_as_variable, _AFTER_NAME.sub(_blank_unless_harmless, text))
+
+
+def _blank_as_variable(match: re.Match[str]) -> str:
+    """A name that declares a secret in the environment does so in a text too."""
+    before, name, value = match.groups()
+    is_secret = declares_secret(name) and value in secrets_among([Value(name, value)])
+    return before + REDACTED if is_secret else match.group()
 
 
 def _blank_unless_harmless(match: re.Match[str]) -> str:
