@@ -89,7 +89,7 @@ def test_the_port_is_free_when_the_last_rank_has_destroyed_the_group(job):
     job.run(script).assert_healthy()
 
 
-@pytest.mark.parametrize("awaited", ["lock", "process"])
+@pytest.mark.parametrize("awaited", ["lock", "process", "pipe"])
 def test_a_finished_rank_does_not_stay_while_another_awaits_its_exit(job, awaited):
     def script(rank):
         safedist.init(timeout=20)
@@ -97,7 +97,11 @@ def test_a_finished_rank_does_not_stay_while_another_awaits_its_exit(job, awaite
         lock = os.open("results.lock", os.O_CREAT | os.O_WRONLY)
         if rank == 0 and awaited == "lock":
             fcntl.flock(lock, fcntl.LOCK_EX)
+        if rank == 0 and awaited == "pipe":
+            packer = subprocess.Popen("cat; touch packed", shell=True, stdin=subprocess.PIPE)  # noqa: F841
         dist.broadcast(pid, 0)
+        while rank == 1 and awaited == "pipe" and subprocess.call(["test", "-e", "packed"]):
+            time.sleep(0.2)
         while rank == 1 and awaited == "lock":  # it polls, and so is never idle
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

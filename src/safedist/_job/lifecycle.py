@@ -211,7 +211,7 @@ class Lifecycle:
             self._releaser.close_unused_groups()
         if not self._sign_off.may_exit.is_set():
             ending = _AFTER_ENDING if self._is_ended_by_safedist() else FAILURE
-            self._sign_off.finish(HARD_EXIT if _holds_lock() else ending)
+            self._sign_off.finish(HARD_EXIT if _is_exit_awaited() else ending)
 
     def _unhandled_error(self) -> BaseException | None:
         """The error of an ended wait, where the script has come to its end without handling it."""
@@ -250,7 +250,7 @@ class Lifecycle:
         if not self._sign_off.wait_until_unneeded(first, lambda: reporter.has_failed):
             open_files.finish_all()
             self._releaser.close_unused_groups()
-            stay = HARD_EXIT if _holds_lock() and not reporter.has_failed else ending
+            stay = HARD_EXIT if _is_exit_awaited() and not reporter.has_failed else ending
             is_needed = not self._sign_off.wait_until_unneeded(stay, self._should_not_stay)
             if is_needed and not reporter.has_failed:
                 self._sign_off.close_store()
@@ -303,9 +303,13 @@ class Lifecycle:
             self._run_hooks_on(self._reporter.report)
 
 
-def _holds_lock() -> bool:
-    """Whether the script has left a file locked. Whoever awaits that lock may soon give up."""
-    return not all(map(is_locked_by_safedist, descriptors.locked_files(os.getpid())))
+def _is_exit_awaited() -> bool:
+    """Whether the script has left a lock or a pipe to be freed by its exit.
+
+    Whoever awaits that lock, or the end of what comes through that pipe, may soon give up.
+    """
+    locked = descriptors.locked_files(os.getpid())
+    return not all(map(is_locked_by_safedist, locked)) or open_files.writes_to_pipe()
 
 
 def _is_in_handler() -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import os
 import sys
+from stat import S_ISFIFO
 
 from .objects import objects_of
 
@@ -18,6 +20,15 @@ def flush_all() -> None:
     for file in (sys.stdout, sys.stderr, *logging.getLogger().handlers, *files):
         with contextlib.suppress(Exception):
             file.flush()
+
+
+def writes_to_pipe() -> bool:
+    """Whether a file is open for writing to a pipe, other than this process's own output."""
+    for file in objects_of(io.FileIO):
+        with contextlib.suppress(OSError, ValueError):
+            if file.writable() and file.fileno() > 2 and S_ISFIFO(os.fstat(file.fileno()).st_mode):
+                return True
+    return False
 
 
 def finish_all() -> None:
