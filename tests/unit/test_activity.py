@@ -11,7 +11,8 @@ import time
 
 import pytest
 
-from safedist._system.proc import descriptors, procfs
+from harness.processes import wait_until
+from safedist._system.proc import busy_children, descriptors, procfs, syscalls
 from safedist._system.proc.activity import Activity
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -198,3 +199,14 @@ def hide(monkeypatch, file):
     monkeypatch.setattr(
         procfs, "read_bytes", lambda p, **how: None if p.endswith(f"/{file}") else read(p, **how)
     )
+
+
+def test_a_child_whose_call_is_hidden_may_go_on(monkeypatch):
+    def hiding(path):
+        return "" if path.endswith("/syscall") else procfs.read(path)
+
+    with subprocess.Popen("cat", stdin=subprocess.PIPE) as reader:
+        child = busy_children.Child(reader.pid, serves_rank=False, only_polls=False)
+        wait_until(lambda: busy_children.seconds_until_child_goes_on(child, ()), "its read")
+        monkeypatch.setattr(syscalls, "read", hiding)
+        assert busy_children.seconds_until_child_goes_on(child, ()) == 0

@@ -113,7 +113,8 @@ def _will_go_on(child: Child, thread: int, ignored_ports: Collection[int]) -> bo
     if stat is None or is_housekeeping_thread(stat.name):
         return False
     if call is None:
-        return stat.state in ("R", "D") or syscalls.is_in_unknown_call(pid, thread)
+        may_wake = stat.state == "S" and syscalls.is_hidden(pid, thread)
+        return stat.state in ("R", "D") or may_wake or syscalls.is_in_unknown_call(pid, thread)
     if child.serves_rank and _awaits_reader(call):
         return False
     if call.has_timer or call.name in (*_FILE_CALLS, *_LOCK_CALLS):

@@ -143,6 +143,11 @@ def may_be_transferring(pid: int, thread: int) -> bool:
     """Whether it sleeps until a file or a stream answers. True where /proc does not say."""
     if call := syscall_of(pid, thread):
         return call.name in _TRANSFERS
+    return is_hidden(pid, thread)
+
+
+def is_hidden(pid: int, thread: int) -> bool:
+    """Whether /proc cannot show the thread's call, as in a sandbox or with no right to it."""
     return os.uname().machine not in _MACHINES or not read(f"/proc/{pid}/task/{thread}/syscall")
 
 
