@@ -149,3 +149,13 @@ def test_calls_that_are_queued_behind_a_slow_one_are_no_cycle():
         snapshot.waits.append(replace(later, is_unfinished=True, runs_on_device=True))
     verdict = judge(ranks)
     assert (verdict.report, verdict.announcements) == (None, [])
+
+
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_a_round_just_after_a_daemon_threads_timeout_finds_no_failure(is_awaited):
+    expired = wait_at(6, "all_reduce", Evidence.ISSUED, 61, 60, is_awaited=is_awaited)
+    ranks = [
+        Snapshot(0, "node", positions={WORLD: position_after(6, "0-1")}, waits=[expired]),
+        Snapshot(1, "node", positions={WORLD: position_after(5, "0-1")}),
+    ]
+    assert (judge(ranks).report is not None) == is_awaited

@@ -110,7 +110,9 @@ def waits_in(wait_sets: Iterable[WaitSet]) -> dict[int, Wait]:
 
 def _is_overdue(wait_set: WaitSet) -> bool:
     waits = wait_set.waits.values()
-    if not any(wait.has_expired and wait.evidence != Evidence.BROKEN for wait in waits):
+    # The timeout of a call on the host that the script does not need fails only its own thread.
+    fatal = (wait for wait in waits if wait.is_awaited or wait.runs_on_device)
+    if not any(wait.has_expired and wait.evidence != Evidence.BROKEN for wait in fatal):
         return False
     # A member that came at the last moment deserves the time that the transfer takes.
     return bool(wait_set.absent) or min(wait.seconds for wait in waits) >= SETTLED
