@@ -85,14 +85,17 @@ def test_an_ended_call_raises_what_a_handler_for_torchs_timeout_expects(job, cal
     assert job.run(script).codes == [0, 0]
 
 
-def test_an_ended_backward_pass_raises_the_words_of_torchs_timeout(job):
+@pytest.mark.parametrize("where", ["backward", "second forward"])
+def test_an_ended_pass_of_ddp_raises_the_words_of_torchs_timeout(job, where):
     def script(rank):
         safedist.init(timeout=4)
         model = safedist.wrap_ddp(torch.nn.Linear(2, 2))
         loss = model(torch.ones(2)).sum()
+        if where != "backward":
+            loss.backward()
         if rank == 0:
             with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
-                loss.backward()
+                loss.backward() if where == "backward" else model(torch.ones(2))
             cues.give("saved")
         cues.wait_for("saved")
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ..._base.log import log
 from ..._core.snapshot import IN_FUTURE, IN_STORE, IN_UNRECORDED
 from ..._system.boxes.blackbox import ISSUED, RETURNED, WAITING
-from ..._system.torch import groups, hooks, methods
+from ..._system.torch import ddp, groups, hooks, methods
 from ..._system.torch.methods import Method
 from ..._system.torch.patching import (
     AnyFunction,
@@ -68,6 +68,7 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
         partial(_expecting_backward, steps),
         "noticing a skipped backward",
     )
+    patches.wrap(reducer, "_rebuild_buckets", partial(_rebuilding_buckets, recorder))
     patches.wrap(*methods.BACKWARD, partial(_running_backward, recorder, steps))
 
 
@@ -309,6 +310,20 @@ def _expecting_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
         return original(self, *args)
 
     return prepare_for_backward
+
+
+def _rebuilding_buckets(recorder: Recorder, original: AnyFunction) -> AnyFunction:
+    """DDP's second forward pass waits for the other ranks in C++, with no recorded call."""
+
+    def rebuild(self: Any) -> Any:
+        try:
+            return original(self)
+        except RuntimeError as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            recorder.on_unrecorded_error(error)
+            raise
+
+    return ddp.as_its_own(rebuild)
 
 
 def _running_backward(recorder: Recorder, steps: Steps, original: AnyFunction) -> AnyFunction:
