@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import _sitebuiltins
 import atexit
+import multiprocessing
 import os
 import sys
 import threading
+import traceback
 from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import Any, Callable
@@ -69,6 +71,8 @@ class ExitHooks:
         self._patches.wrap(sys, "exit", self._sys_exit)
         self._patches.wrap(_sitebuiltins.Quitter, "__call__", self._builtin_exit)
         self._patches.wrap(os, "_exit", self._os_exit)
+        if multiprocessing.parent_process() is not None:
+            self._patches.wrap(traceback, "print_exc", self._childs_excepthook)
         # A script that waits for all of its threads must not wait for safedist's.
         self._patches.wrap(threading, "enumerate", lambda _: lambda: threads_of_script())
         self._patches.wrap(threading, "active_count", lambda _: lambda: len(threads_of_script()))
@@ -96,6 +100,16 @@ class ExitHooks:
 
         return excepthook
 
+    def _childs_excepthook(self, original: AnyFunction) -> AnyFunction:
+        """From Python 3.13, a child of multiprocessing has dropped its exception by its exit."""
+
+        def print_exc(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
+                self._finalizer()
+
+        return print_exc
+
     def _thread_excepthook(self, original: AnyFunction) -> AnyFunction:
         def excepthook(failure: Any) -> None:
             original(failure)
@@ -111,7 +125,10 @@ class ExitHooks:
 
     def _sys_exit(self, original: AnyFunction) -> AnyFunction:
         def exit(*args: Any) -> Any:
-            self._note_exit(args[0] if args else None)
+            # A spawned child's own exit only repeats the code, and knows nothing of its reason.
+            is_spawns = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.spawn"
+            if not is_spawns or (self._exit is None and any(args)):
+                self._note_exit(args[0] if args else None)
             return original(*args)
 
         return exit
