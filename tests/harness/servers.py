@@ -5,6 +5,7 @@ import http.server
 import json
 import socketserver
 import threading
+import time
 
 
 @contextlib.contextmanager
@@ -21,18 +22,25 @@ def _serving(server):
 
 @contextlib.contextmanager
 def chat(*statuses):
-    """Has `url` and `posts`. It answers with `statuses` and then with 200; None is no answer."""
+    """Has `url`, `posts` and `requests`. It answers with `statuses`, and then with 200.
+
+    None is no answer, and a pair is a status with its Retry-After.
+    """
     answers, closing = list(statuses), threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            status = answers.pop(0) if answers else 200
+            server.requests.append((time.monotonic(), self.headers))
+            answer = answers.pop(0) if answers else 200
+            status, retry_after = answer if isinstance(answer, tuple) else (answer, None)
             if status is None:
                 closing.wait()
                 return
             self.send_response(status)
             self.send_header("Location", server.url)
+            if retry_after is not None:
+                self.send_header("Retry-After", retry_after)
             self.end_headers()
 
         def do_GET(self):
@@ -43,6 +51,8 @@ def chat(*statuses):
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.posts, server.url = [], f"http://127.0.0.1:{server.server_port}/T0/hush-hush"
+    #: The time and the headers of each post.
+    server.requests = []
     server.variables = {"SAFEDIST_WEBHOOK": server.url, "no_proxy": "127.0.0.1"}
     with _serving(server):
         try:
