@@ -124,5 +124,5 @@ def test_a_handler_that_blocks_does_not_hide_a_faulty_machine(job):
             dist.barrier()
 
     job.run(script, nodes=[0, 1]).assert_verdict("rank-crashed", [1])
-    assert (job.report["cause"], job.report["culprit_hosts"]) == ("machine", ["node-1"])
+    assert job.report["cause"] == "machine"
     assert "`except` or `finally`" in job.report["advice"]

@@ -46,6 +46,7 @@ def test_a_rank_stuck_in_its_loader_while_the_others_are_in_backward(job, worker
                 time.sleep(600)
             return torch.ones(1, 2)
 
+        torch.multiprocessing.set_start_method("fork", force=True)  # no default from Python 3.14
         safedist.init(timeout=5)
         model = safedist.wrap_ddp(nn.Linear(2, 2))
         for batch in DataLoader(range(9), collate_fn=collate, num_workers=workers):  # shown
@@ -112,6 +113,22 @@ def test_a_frozen_rank_is_named_and_ended(job, how, culprit):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_called", [False, True])
+def test_a_rank_that_freezes_just_after_making_a_group_is_known_on_it(job, has_called):
+    def script(rank):
+        safedist.init(timeout=4)
+        group = [dist.new_group() for _ in range(20)][-1]
+        if has_called:
+            dist.broadcast(torch.ones(7), 0, group)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        dist.barrier(group)  # shown
+
+    job.run(script).assert_verdict("rank-frozen", [1])
+    (frozen,) = (state for state in job.report["ranks"] if state["rank"] == 1)
+    assert any(call["op"] == "broadcast" for call in frozen["calls"]) == has_called
+
+
 def test_a_frozen_rank_that_computes_is_killed_where_its_launcher_would_stop_it(job):
     def script(rank):
         safedist.init(timeout=4)

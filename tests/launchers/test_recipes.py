@@ -12,7 +12,7 @@ from harness import cues, manual, servers, slurm
 
 
 def on_cpus(recipe):
-    return recipe.replace("#SBATCH --gpus-per-node=8\n", "").replace("node=8", "node=1")
+    return re.sub("#SBATCH --(gpus|cpus|mem).*\n", "", recipe).replace("node=8", "node=1")
 
 
 def test_slurm_requeues_without_the_faulty_node_and_not_after_a_bug(job):
@@ -57,7 +57,7 @@ def test_each_pod_exits_with_the_retry_code_and_leaves_a_message(job):
             pod.update(chat.variables, PATH=path, SAFEDIST_TERMINATION_LOG=message)
             job.start_command(["sh", "-c", command], node=index, env=pod)
         job.wait()
-    assert job.codes == [int(re.search(r"NotIn, values: \[(\d+)]", manifest).group(1))] * 2
+    assert job.codes == [int(re.search(r"NotIn, values: \[(\d+)", manifest).group(1))] * 2
     assert all("`kubectl cordon node-1`" in " ".join(m.read_text().split()) for m in messages)
     assert [post["cause"] for post in chat.posts] == ["machine"]
 
@@ -84,7 +84,7 @@ def test_a_host_that_fails_again_is_pointed_out(job):
         dist.init_process_group("gloo")
         dist.barrier()
         if rank == 1:
-            os.write(os.open("/dev/full", os.O_WRONLY), b"checkpoint")
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         dist.barrier()
 
     job.write(script)

@@ -117,6 +117,31 @@ def test_two_ddp_models_in_different_orders_are_told_apart_by_their_buckets(gpu_
     assert "rank 2 issued DDP's gradient all_reduce float32[10] where" in gpu_job.log
 
 
+@from_torch(2, 14)
+def test_a_bucket_is_described_once_and_logged_at_every_step(gpu_job):
+    def script():
+        from safedist._job import sessions
+        from safedist._record.calls import native
+
+        device = safedist.init(timeout=600).device
+        layers = (torch.nn.Linear(size, size + 100) for size in (400, 500, 600))
+        model = safedist.wrap_ddp(torch.nn.Sequential(*layers).to(device), bucket_cap_mb=1)
+        log, describe = sessions.current().recorder.groups.all()[0].log, native._note
+        for step in range(6):
+            described = []
+            native._note = lambda *call, seen=described: seen.append(describe(*call))
+            log.clear()
+            model(torch.ones(1, 400, device=device)).sum().backward()
+            if step == 2:
+                expected = [call.site.detail for call in log]
+        assert len(set(expected)) > 1 and not described
+        assert [call.site.detail for call in log] == expected
+        assert [call.position - log[0].position for call in log] == list(range(len(log)))
+        dist.destroy_process_group()
+
+    gpu_job.run(script).assert_healthy()
+
+
 def test_an_extra_batch_meets_the_others_metric(gpu_job):
     def script(rank):
         safedist.init(timeout=600)

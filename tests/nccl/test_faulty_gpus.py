@@ -63,6 +63,45 @@ def test_a_neighbour_speaks_for_a_rank_that_its_gpu_has_killed(gpu_job, xid, cau
         assert_blames_gpu(gpu_job, "node-1", "GPU 1", "Xid 79")
 
 
+@pytest.mark.parametrize("switch", [{"FAKEGPU_NVML_ORDER": "reversed"}, {"FAKEGPU_MIG": 1}])
+def test_a_gpu_is_found_by_its_uuid(gpu_job, switch):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 1:
+            fakegpu.add_fault("recovery")
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        dist.all_reduce(x)
+        x.item()
+
+    gpu_job.run(script, env={"CUDA_VISIBLE_DEVICES": "3,0", **switch})
+    gpu = "GPU 3" if "FAKEGPU_NVML_ORDER" in switch else "GPU 0"
+    assert_blames_gpu(gpu_job, "node-0", gpu, "GPU-fa4e0000-", "needs a reset")
+    assert gpu_job.report["ranks"][0]["gpu_uuid"].startswith("GPU-fa4e000")
+
+
+def test_a_fault_after_which_the_gpu_went_on_working_decides_nothing(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        for step in range(100):
+            if (rank, step) == (1, 10):
+                fakegpu.add_fault("xid", 48)
+            if (rank, step) == (1, 35):
+                fakegpu.add_fault("ecc")
+            dist.all_reduce(x)
+            x.item()
+            time.sleep(0.1)
+        if rank == 1:
+            time.sleep(3600)  # shown
+        dist.all_reduce(x)
+        x.item()
+
+    gpu_job.run(script).assert_verdict("rank-stuck", [1])
+    assert gpu_job.report["cause"] == "unknown"
+    assert "ago, and went on working" in gpu_job.log
+
+
 def test_the_agent_speaks_for_a_rank_that_was_alone(gpu_job):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600).device)
@@ -155,7 +194,7 @@ def test_doctor_shows_a_gpus_faults(gpu_job):
     (gpu_job.node(0).folder / "gpu-faults").write_text("0 ecc 2\n1 remap 1\n1 throttle 64\n")
     gpu_job.start_command([sys.executable, "-m", "safedist", "doctor"], env={"FAKEGPU_COUNT": 2})
     assert gpu_job.wait().codes == [1]
-    text = " ".join(gpu_job.output.split())
+    text = " ".join(gpu_job.output.split()).replace("-0000-0000-0000-000000000000]", "]")
     assert "NVML shows 2 GPUs" in text
     assert "(node-0), GPU 0 [GPU-fa4e0000] has had 2 uncorrectable ECC errors" in text
     assert "Fail: on ranks 0-1 (node-0), GPU 1 [GPU-fa4e0001] has bad memory" in text

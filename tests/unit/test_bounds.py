@@ -36,7 +36,8 @@ def sight(simulation, rank, presence):
     snapshot = rank.snapshot() if presence == Presence.LIVE else rank.from_box(presence)
     backend, truth = simulation.backend, {}
     for name, group in rank.groups.items():
-        listed = snapshot.positions[group.name].issued
+        # A black box may lack a group on which no call has been made yet.
+        listed = getattr(snapshot.positions.get(group.name), "issued", ())
         for channel in backend.channels_of(rank.number, name).union(listed):
             key = rank.number, name, channel
             truth[group.name, channel] = backend.taken(*key), backend.begun[key]

@@ -11,13 +11,19 @@ from safedist._core.evidence.obstacle import Obstacle, Process
 from safedist._core.evidence.signs import Sign
 from safedist._core.snapshot import WORLD, Error, Evidence, Phase, Presence, Snapshot
 from safedist._findings.judge import judge
-from safedist._findings.machine import cause
+from safedist._findings.machine import cause, probe_disks
 from safedist._findings.machine.known_errors import KNOWN_ERRORS
+from safedist._findings.machine.probe_gpus import GpuWork
 from safedist._job.sinks import files
 from safedist._system.launchers.schedulers import detect_scheduler
+from safedist._system.proc import mounts
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
+PEER_ACCESS = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
+NO_SPACE = "OSError: [Errno 28] No space left on device"
+IO_ERROR = "OSError: [Errno 5] Input/output error"
+FULL = Sign(signs.DISK, "/data", 1 << 40, limit=1 << 40)
 
 
 def rank(number, waits=False, **fields):
@@ -40,8 +46,8 @@ def report_on(**fields):
     return judge([rank(0, waits=True), rank(1, **fields)]).report
 
 
-def xid(number, gpu="2"):
-    return Sign(signs.XID, gpu, number)
+def xid(number, gpu="2", **fields):
+    return Sign(signs.XID, gpu, number, **fields)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +55,9 @@ def xid(number, gpu="2"):
     [
         (ECC, "machine"),
         ("RuntimeError: CUDA error: uncorrectable NVLink error detected", "machine"),
-        ("OSError: [Errno 28] No space left on device", "machine"),
-        ("OSError: [Errno 5] Input/output error", "machine"),
+        ("pynvml.NVMLError_ResetRequired: GPU requires restart", "machine"),
+        (IO_ERROR, "unknown"),
+        (PEER_ACCESS, "unknown"),
         (ILLEGAL, "unknown"),
         ("RuntimeError: HIP error: an illegal memory access was encountered", "unknown"),
         ("RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED", "unknown"),
@@ -87,6 +94,19 @@ def test_a_chained_error_counts_and_a_line_of_source_does_not():
         (crashed(ILLEGAL), Sign(signs.LINK_DOWN, "mlx5_0:1"), "unknown"),
         (crashed(ILLEGAL), Sign(signs.REMAP_FAILED, "2"), "machine"),
         (crashed("KeyError: 'label'"), xid(79), "code"),
+        (crashed(PEER_ACCESS), xid(94), "unknown"),
+        (crashed(PEER_ACCESS), xid(137), "unknown"),
+        (crashed(PEER_ACCESS), xid(149), "machine"),
+        (crashed(ILLEGAL), xid(145), "unknown"),
+        (crashed(ILLEGAL), xid(109), "machine"),
+        (crashed(ILLEGAL), Sign(signs.NEEDS_RECOVERY, "2", 1), "machine"),
+        ({"gpu_worked_at": 50.0}, xid(79, at=50.0), "unknown"),
+        ({"gpu_worked_at": 50.0}, xid(79, at=52.0), "machine"),
+        ({"gpu_uuid": "GPU-a"}, xid(79, gpu="2", detail="GPU-b"), "unknown"),
+        ({"gpu_uuid": "GPU-a"}, xid(79, gpu="5", detail="GPU-a"), "machine"),
+        (crashed(NO_SPACE), FULL, "machine"),
+        (crashed(NO_SPACE), replace(FULL, detail="nfs4 mount /data"), "unknown"),
+        (crashed(IO_ERROR), Sign(signs.FAILED_PATH, "/scratch/shard"), "machine"),
         ({"presence": Presence.DEAD}, xid(48), "machine"),
         ({"presence": Presence.DEAD}, Sign(signs.REMAP_FAILED, "2"), "unknown"),
         ({}, xid(79), "machine"),
@@ -103,6 +123,73 @@ def test_a_fault_on_the_host_of_a_rank_that_only_waited_decides_nothing():
     report = judge([rank(0, True, signs=[xid(79)]), rank(1, **crashed(ILLEGAL))]).report
     assert (report.cause, report.culprit_hosts) == ("unknown", ["node-1"])
     assert "on node-0, GPU 2 reported Xid 79" in str(report)
+
+
+def test_a_gpu_that_went_on_working_is_said_to_and_a_later_fault_still_counts():
+    early, late = xid(79, at=10.0, seconds_ago=90), xid(79, at=99.0)
+    survivor = rank(1, signs=[early], gpu_worked_at=95.0)
+    assert "Xid 79 (it has fallen off the bus) 1m30s ago, and went on working" in str(
+        judge([rank(0, waits=True), survivor]).report
+    )
+    neighbour = replace(rank(0, waits=True, signs=[late]), host="node-1", gpu="3")
+    assert judge([neighbour, survivor]).report.cause == "machine"
+
+
+@pytest.mark.parametrize(
+    ("error", "xids", "cause"),
+    [
+        (PEER_ACCESS, [], "unknown"),
+        (PEER_ACCESS, [149, 154], "machine"),
+        (ILLEGAL, [145], "unknown"),
+    ],
+)
+def test_a_link_between_hosts_can_fail_on_several_at_once(error, xids, cause):
+    ranks = [rank(0, **crashed(error)), rank(1, **crashed(error), signs=list(map(xid, xids)))]
+    report = judge(ranks).report
+    assert report.cause == cause and "it is a bug" not in report.advice
+    assert cause != "machine" or report.culprit_hosts == ["node-1"]
+
+
+def test_a_gpu_has_worked_only_once_its_later_calls_are_through():
+    work = GpuWork()
+    for now, calls, longest_wait in [(10, 5, 0), (12, 6, 1), (14, 6, 3), (16, 6, 5)]:
+        work.look(now, calls, longest_wait)
+    assert work.worked_at == 0
+    work.look(18, 6, 0)
+    assert work.worked_at == 10
+    work.look(60, 6, 0)
+    assert work.worked_at == 10
+
+
+@pytest.mark.parametrize(
+    ("message", "is_own"),
+    [
+        (f"{IO_ERROR}: '{{}}/local/shard'", True),
+        (f"{IO_ERROR}: '{{}}/shared/shard'", False),
+        (f"{NO_SPACE}: '{{}}/link/last.pt'", False),
+        (f"{IO_ERROR}: '/dev/pts/3'", False),
+        (f"{NO_SPACE}: '{{}}/bucket/last.pt'", False),
+        (IO_ERROR, False),
+    ],
+)
+def test_a_disk_is_the_hosts_own_only_by_its_path(monkeypatch, tmp_path, message, is_own):
+    kinds = {"/": "ext4", "/dev/pts": "devpts", f"{tmp_path}/shared": "nfs4"}
+    kinds[f"{tmp_path}/bucket"] = "fuse"
+    table = "\n".join(f"source {folder} {kind} rw 0 0" for folder, kind in kinds.items())
+    monkeypatch.setattr(mounts, "read", lambda file: table)
+    (tmp_path / "link").symlink_to(tmp_path / "shared")
+    fields = crashed(message.format(tmp_path))
+    report = report_on(**fields, signs=probe_disks.signs_after(fields["error"], []))
+    advice = cause.with_exclusion(report, "").advice
+    assert (report.cause == "machine", "from the next run" in advice) == (is_own, is_own)
+
+
+def test_a_full_disk_excludes_no_host_if_it_is_unknown_or_on_several():
+    unknown = cause.with_exclusion(report_on(**crashed(NO_SPACE)), "slurm")
+    assert (unknown.cause, unknown.culprit_hosts) == ("machine", [])
+    assert "xclude" not in unknown.advice
+    several = judge([rank(n, **crashed(NO_SPACE), signs=[FULL]) for n in range(2)]).report
+    assert several.cause == "unknown" and "disk is full" in several.advice
 
 
 def test_a_kernel_that_fails_on_several_hosts_is_a_bug_unless_a_gpu_is_faulty():

@@ -390,6 +390,10 @@ class Snapshot:
     at_work: str = ""
     #: Whether it has lately moved data to or from a file or a connection, as a save does.
     moves_data: bool = False
+    #: The UUID of its GPU, or of the whole GPU of which it has a part.
+    gpu_uuid: str = ""
+    #: Followed after a GPU's fault: a time, as in `Sign.at`, after which its GPU has worked.
+    gpu_worked_at: float = 0.0
 
     def issued(self, group: str, channel: str) -> Count:
         """Bounds on its calls on a channel. They say nothing for a group that it has not made."""
@@ -410,7 +414,15 @@ class Snapshot:
 
     @property
     def has_faulty_gpu(self) -> bool:
-        return any(sign.is_gpu_fault and sign.is_about(self.gpu) for sign in self.signs)
+        faults = (sign for sign in self.signs if sign.is_gpu_fault and self.uses_gpu_of(sign))
+        return not all(map(self.has_worked_since, faults))
+
+    def uses_gpu_of(self, sign: Sign) -> bool:
+        return sign.is_about(self.gpu, self.gpu_uuid)
+
+    def has_worked_since(self, sign: Sign) -> bool:
+        """Whether this rank's GPU has gone on working after a sign on its host."""
+        return 0 < sign.at <= self.gpu_worked_at
 
     @property
     def has_failed(self) -> bool:

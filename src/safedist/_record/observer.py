@@ -20,6 +20,7 @@ from .._core.snapshot import (
     ON_OWN_CHANNEL,
     REGROUPING,
     UNRECORDED_WAITS,
+    WORLD,
     Clues,
     Error,
     Evidence,
@@ -87,7 +88,7 @@ class Observer:
         self.gpu_reads = GpuReads(recorder)
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
-        self._progress_at_error = 0
+        self._progress_at_error, self._has_new_groups = 0, False
         self._last_waits: list[ObservedWait] = []
 
     def waits(self) -> list[Wait]:
@@ -112,6 +113,11 @@ class Observer:
             and (wait.evidence == Evidence.BLOCKED or wait.cannot_be_dropped)
             for wait in waits
         )
+
+    def longest_wait(self) -> float:
+        """The age of the oldest call that was known to be unfinished, at the latest look."""
+        waits = (observed.wait for observed in self._last_waits)
+        return max((wait.seconds for wait in waits if wait.is_more_than_issued), default=0.0)
 
     @property
     def seconds_standing_still(self) -> float:
@@ -239,10 +245,12 @@ class Observer:
         """The number of the calling thread's stack, for `leave`."""
         return self._recorder.stacks.number_of(sys._getframe()) or None
 
-    def note_machine(self, gpu: str, signs: list[Sign]) -> None:
+    def note_machine(self, gpu: str, uuid: str, worked_at: float, signs: list[Sign]) -> None:
         """Put the machine's signs in the black box at once: their cause may kill this process."""
         with self._lock:
-            self.status.gpu, self.status.signs = gpu, signs
+            status = self.status
+            status.gpu, status.gpu_uuid, status.gpu_worked_at = gpu, uuid, worked_at
+            status.signs = signs
             self._look()
             self._write_state_without_stacks()
 
@@ -253,21 +261,33 @@ class Observer:
             self._write_state_without_stacks()
 
     def add_group(self, group: Group, process_group: Any) -> None:
-        """Put a new group in the black box before its first call, which may never return."""
+        """Put a new group in the black box before its first call, which may never return.
+
+        Each writing covers all groups, so it is put off until then: a job may make hundreds.
+        """
         with self._lock:
             self._finder.add_group(group, process_group, monotonic())
-            self._look()
-            self._write_state_without_stacks()
+            self._has_new_groups, group.before_next_call = True, self._write_new_groups
+            if group.name == WORLD:
+                self._write_new_groups()
 
     def update_box(self) -> None:
         """Keep the black box's counts fresh, in case this process is killed or frozen next."""
         self._recorder.box.beat()
         with self._lock:
+            self._write_new_groups()
             if self._box.are_stacks_due() and self.status.phase == Phase.RUNNING:
                 self._write_state_with_stacks()
             elif self._box.is_outdated(
                 self.status, self._signals.catches_sigterm(), len(self._finder.positions)
             ):
+                self._write_state_without_stacks()
+
+    def _write_new_groups(self) -> None:
+        with self._lock:
+            if self._has_new_groups:
+                self._has_new_groups = False
+                self._look()
                 self._write_state_without_stacks()
 
     def _look(self) -> list[ObservedWait]:

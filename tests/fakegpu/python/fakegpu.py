@@ -47,7 +47,7 @@ def fail_kernel(error=ILLEGAL_ADDRESS):
 def add_fault(kind, value=1):
     """Have NVML show a fault of the current GPU to every process of this host.
 
-    `kind` is "xid", "ecc", "lost", "remap", "throttle", "utilization" or "hang".
+    `kind` is "xid", "ecc", "lost", "remap", "recovery", "throttle", "utilization" or "hang".
     """
     if "FAKEGPU_FAULTS" not in os.environ:
         raise RuntimeError("fakegpu.add_fault() needs FAKEGPU_FAULTS, a file for each host")

@@ -149,8 +149,22 @@ int join(Comm* comm) {
   return comm->connects_late || connect_ring(*comm) ? kOk : kInternalError;
 }
 
+// The progress threads of GIN and RMA, which spin whether or not a call is under way.
+bool start_progress_threads() {
+  if (setting("FAKEGPU_PROGRESS_THREADS") != "1") return false;
+  for (const char* name : {"NCCL GIN Progre", "NCCL RMA Proxy "}) {
+    std::thread thread([] {
+      while (true) std::this_thread::yield();
+    });
+    if (setting("NCCL_SET_THREAD_NAME") == "1") pthread_setname_np(thread.native_handle(), name);
+    thread.detach();
+  }
+  return true;
+}
+
 Comm* new_comm(std::string id, int rank, int size, bool blocking) {
   open_context(current_device());
+  [[maybe_unused]] static bool has_progress_threads = start_progress_threads();
   Comm* comm = new Comm(id, rank, size);  // never freed: threads may still look at it
   std::string forced = setting("NCCL_COMM_BLOCKING");
   comm->blocking = forced == "0" || forced == "1" ? forced == "1" : blocking;

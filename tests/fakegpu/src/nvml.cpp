@@ -13,8 +13,10 @@ using namespace fakegpu;
 
 namespace {
 
-enum { kOk = 0, kInvalidArgument = 2, kNotSupported = 3, kTimeout = 10, kGpuIsLost = 15 };
+enum { kOk = 0, kInvalidArgument = 2, kNotSupported = 3, kNotFound = 6, kTimeout = 10, kGpuIsLost = 15 };
 constexpr unsigned long long kXidEvent = 0x8;
+constexpr unsigned kRecoveryAction = 230;
+constexpr int kParts = 100;  // the handles of MIG instances begin here
 
 struct Fault {
   int gpu;
@@ -33,6 +35,14 @@ struct EventData {
   unsigned gpu_instance, compute_instance;
 };
 
+struct FieldValue {
+  unsigned id, scope;
+  long long time, latency;
+  unsigned type, result;
+  unsigned long long value;
+};
+
+int gpu_with_number(int number) { return setting("FAKEGPU_NVML_ORDER") == "reversed" ? physical_device_count() - 1 - number : number; }
 std::string fault_file() { return setting("FAKEGPU_FAULTS"); }
 void* handle_of(intptr_t gpu) { return reinterpret_cast<void*>(gpu + 1); }
 int gpu_of(void* handle) { return reinterpret_cast<intptr_t>(handle) - 1; }
@@ -72,12 +82,28 @@ ANSWERS(nvmlDeviceGetGpuFabricInfoV(), kNotSupported)
 ANSWERS(nvmlDeviceGetNvLinkRemoteDeviceType(), kNotSupported)
 ANSWERS(nvmlDeviceGetNvLinkRemotePciInfo_v2(), kNotSupported)
 
-ANSWERS(nvmlDeviceGetHandleByIndex_v2(int gpu, void** device), gpu < physical_device_count() ? state_of(*device = handle_of(gpu)) : kInvalidArgument)
-ANSWERS(nvmlDeviceGetUUID(void* device, char* uuid, unsigned size), snprintf(uuid, size, "GPU-fa4e000%d", gpu_of(device)), state_of(device))
+ANSWERS(nvmlDeviceGetHandleByIndex_v2(int number, void** device), number < physical_device_count() ? state_of(*device = handle_of(gpu_with_number(number))) : kInvalidArgument)
+ANSWERS(nvmlDeviceGetUUID(void* device, char* uuid, unsigned size), snprintf(uuid, size, "GPU-fa4e000%d-0000-0000-0000-000000000000", gpu_of(device)), state_of(device))
+ANSWERS(nvmlDeviceGetDeviceHandleFromMigDeviceHandle(void* part, void** device), gpu_of(part) < kParts ? kInvalidArgument : (*device = handle_of(gpu_of(part) - kParts), kOk))
 ANSWERS(nvmlDeviceGetTotalEccErrors(void* device, int is_uncorrected, int, unsigned long long* count), *count = is_uncorrected ? total(device, "ecc") : 0, state_of(device))
 ANSWERS(nvmlDeviceGetRemappedRows(void* device, unsigned*, unsigned*, unsigned*, unsigned* failed), *failed = total(device, "remap"), state_of(device))
 ANSWERS(nvmlDeviceGetUtilizationRates(void* device, unsigned* percent), percent[0] = percent[1] = total(device, "utilization"), state_of(device))
 ANSWERS(nvmlDeviceGetCurrentClocksThrottleReasons(void* device, unsigned long long* reasons), *reasons = total(device, "throttle"), state_of(device))
+
+API int nvmlDeviceGetHandleByUUID(const char* uuid, void** device) {
+  int gpu;
+  if (sscanf(uuid, "GPU-fa4e000%d", &gpu) == 1) return *device = handle_of(gpu), kOk;
+  if (sscanf(uuid, "MIG-fa4e010%d", &gpu) == 1) return *device = handle_of(kParts + gpu), kOk;
+  return kNotFound;
+}
+
+API int nvmlDeviceGetFieldValues(void* device, int count, FieldValue* fields) {
+  for (FieldValue* field = fields; field < fields + count; field++) {
+    field->result = field->id == kRecoveryAction ? kOk : kNotSupported;
+    field->value = total(device, "recovery");
+  }
+  return state_of(device);
+}
 
 ANSWERS(nvmlEventSetCreate(EventSet** events), *events = new EventSet{faults().size(), {}}, kOk)
 ANSWERS(nvmlEventSetFree(EventSet* events), delete events, kOk)

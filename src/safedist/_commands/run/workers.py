@@ -7,6 +7,7 @@ import dataclasses
 import os
 import shutil
 import signal
+import threading
 from typing import Mapping, Sequence
 
 from ..._base.background import call_with_deadline, start_thread
@@ -15,6 +16,7 @@ from ..._base.text import name_signal
 from ..._base.timing import CLOCK
 from ..._core.snapshot import Presence, Snapshot
 from ..._findings.machine.probe_devices import Devices
+from ..._findings.machine.probe_gpus import PERIOD, GpuName
 from ..._job.sinks.agent_files import AgentFiles, WorkerInfo
 from ..._system.boxes.folder import make_own_folder, remove_files
 from ..._system.boxes.neighbours import Neighbour
@@ -51,6 +53,7 @@ class Workers:
         self._looked_at = CLOCK.now()
         self._progress = 0
         self._devices, self._driver_hangs = Devices(), False
+        self._is_over = threading.Event()
 
     def follow_gpus(self) -> None:
         """Begin to collect NVML's events. Call it only once the workers have been forked."""
@@ -58,6 +61,10 @@ class Workers:
         def follow() -> None:
             with log.guard("follow this host's GPUs"):
                 self._devices.follow_gpus()
+                while not self._devices.is_empty and not self._is_over.wait(PERIOD):
+                    if self._devices.has_new_fault(GpuName()):
+                        self._devices.gpu_signs()  # so that the counters get the Xid's time
+                self._devices.close()
 
         start_thread("gpus", follow)
 
@@ -152,8 +159,7 @@ class Workers:
             if is_dead:
                 remove_files(stem)
         self._boxes.clear()
-        if not self._devices.is_empty and not self._driver_hangs:
-            start_thread("gpus", self._devices.close)
+        self._is_over.set()
         shutil.rmtree(self.files.folder, ignore_errors=True)
 
     def _with_gpu_faults(self, snapshot: Snapshot) -> Snapshot:

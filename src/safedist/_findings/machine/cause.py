@@ -55,6 +55,11 @@ class HostSign(NamedTuple):
 
     host: str
     sign: Sign
+    #: Whether the GPU that it is about has gone on working since.
+    is_survived: bool = False
+
+    def __str__(self) -> str:
+        return describe_sign(self.sign) + ", and went on working" * self.is_survived
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,9 @@ class Cause:
 
     @property
     def faulty_hosts(self) -> list[str]:
-        if self.name != causes.MACHINE:
+        """Empty for a full disk that may be one which all hosts share."""
+        is_any_disk = self.error and self.error.part == known_errors.DISK and not self.deciding
+        if self.name != causes.MACHINE or is_any_disk:
             return []
         return sorted({seen.host for seen in self.deciding} or {s.host for s in self.raised_by})
 
@@ -89,7 +96,12 @@ def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
     if may_be_machine and not _is_held_up_on_host(finding):
         hosts = {snapshot.host for snapshot in cause.raised_by or culprits}
         near = [entry for entry in seen if entry.host in hosts or not hosts]
-        if faults := list(_faults(finding, cause.error, near, ranks)):
+        is_disk = cause.error is not None and cause.error.part == known_errors.DISK
+        is_shared = any(entry.sign.is_disk_fault and entry.sign.detail for entry in near)
+        if is_disk and (is_shared or len(hosts) > 1):
+            # Disks of several hosts fail at once if they are one, or if the script fills them.
+            cause = replace(cause, name=causes.UNKNOWN)
+        elif faults := list(_faults(finding, cause.error, near, ranks)):
             cause = replace(cause, name=causes.MACHINE, deciding=faults)
         elif cause.name == causes.UNKNOWN and _was_killed_for_memory(cause.error, culprits):
             leaks = [entry for entry in near if entry.sign.grower]
@@ -100,14 +112,14 @@ def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
 
 def slowing_signs(slow: Collection[int], ranks: Mapping[int, Snapshot]) -> list[HostSign]:
     """What may slow the hosts and GPUs of the `slow` ranks. Any rank of a host may have seen it."""
-    places = {(ranks[rank].host, ranks[rank].gpu) for rank in slow if rank in ranks}
+    snapshots = [ranks[rank] for rank in slow if rank in ranks]
     return [
         seen
         for seen in _signs_of_job(ranks)
         if seen.sign.kind in signs.SLOWING
         if any(
-            host == seen.host and (not seen.sign.is_about_gpu or seen.sign.is_about(gpu))
-            for host, gpu in places
+            s.host == seen.host and (not seen.sign.is_about_gpu or s.uses_gpu_of(seen.sign))
+            for s in snapshots
         )
     ]
 
@@ -124,15 +136,19 @@ def _from_errors(
         if own := snapshot.handling if isinstance(finding, BlockedInHandler) else snapshot.error:
             raised[_known_error_of(own)].append(snapshot)
     for error, raised_by in raised.items():
-        if error and error.cause == causes.MACHINE:
-            return Cause(causes.MACHINE, error, raised_by)
+        if error and (error.cause == causes.MACHINE or error.name == "disk-failed"):
+            return Cause(error.cause, error, raised_by)
     if finding.kind != kinds.RANK_CRASHED or not raised:
         return Cause(usual)
     error, raised_by = next(iter(raised.items()))
     if error is None:
         return Cause(usual)
-    # GPUs of several hosts do not break at the same moment.
-    is_widespread = error.name == "kernel-failed" and len({s.host for s in raised_by}) > 1
+    # GPUs of several hosts fail at the same moment only through a link that they share.
+    is_widespread = (
+        error.name == "kernel-failed"
+        and len({s.host for s in raised_by}) > 1
+        and not any(s.sign.is_gpu_link_error and not s.is_survived for s in _signs_of_job(ranks))
+    )
     return Cause(causes.CODE if is_widespread else error.cause, error, raised_by)
 
 
@@ -153,20 +169,26 @@ def _known_error_of(error: Error) -> KnownError | None:
 
 def _signs_of_job(ranks: Mapping[int, Snapshot]) -> list[HostSign]:
     """All ranks' signs, each once, without those of GPUs that belong to other jobs."""
-    gpus: dict[str, set[str]] = defaultdict(set)
-    found: dict[tuple[object, ...], HostSign] = {}
+    on_host: dict[str, list[Snapshot]] = defaultdict(list)
+    found: dict[tuple[object, ...], tuple[str, Sign]] = {}
     for snapshot in ranks.values():
-        gpus[snapshot.host].add(snapshot.gpu)
+        on_host[snapshot.host].append(snapshot)
         for sign in snapshot.signs:
-            xid = sign.value if sign.kind == signs.XID else 0
-            key = snapshot.host, sign.kind, sign.subject, sign.detail, xid
-            if key not in found or sign.grower or sign.is_full:
-                found[key] = HostSign(snapshot.host, sign)
-    return [
-        entry
-        for entry in found.values()
-        if not entry.sign.is_about_gpu or any(map(entry.sign.is_about, gpus[entry.host]))
-    ]
+            value = sign.value if sign.is_about_gpu else 0
+            key = snapshot.host, sign.kind, sign.subject, sign.detail, value
+            if key not in found or sign.grower or sign.is_full or _is_truer(sign, found[key][1]):
+                found[key] = snapshot.host, sign
+    seen = []
+    for host, sign in found.values():
+        users = [s for s in on_host[host] if sign.is_about_gpu and s.uses_gpu_of(sign)]
+        if users or not sign.is_about_gpu:
+            seen.append(HostSign(host, sign, any(s.has_worked_since(sign) for s in users)))
+    return seen
+
+
+def _is_truer(sign: Sign, known: Sign) -> bool:
+    """Whether its time is the better one: an Xid can come again, and a count is read late."""
+    return sign.at > known.at if sign.kind == signs.XID else sign.at < known.at
 
 
 def _faults(
@@ -176,7 +198,7 @@ def _faults(
     ranks: Mapping[int, Snapshot],
 ) -> Iterator[HostSign]:
     """The signs that explain this failure. A link that is down explains no failed write."""
-    part = error.part if error else ""
+    name, part = (error.name, error.part) if error else ("", "")
     is_of_transport = part == known_errors.NETWORK or not finding.culprits
     waited = max((wait.seconds for s in ranks.values() for wait in s.waits), default=0.0)
     for entry in seen:
@@ -184,13 +206,15 @@ def _faults(
         has_flapped = sign.kind == signs.LINK_FLAPPED and sign.seconds_ago <= waited + _LINK_SLACK
         if sign.kind == signs.REMAP_FAILED:
             explains = part == known_errors.GPU
+        elif sign.is_gpu_link_error:
+            explains = name in ("peer-access", "gpu-link")
         elif sign.is_gpu_fault:
             explains = part not in (known_errors.DISK, known_errors.HOST)
         elif sign.kind == signs.LINK_DOWN or has_flapped:
             explains = is_of_transport and not isinstance(finding, Killed)
         else:
-            explains = sign.is_full and part == known_errors.DISK
-        if explains:
+            explains = sign.is_disk_fault and not sign.detail and part == known_errors.DISK
+        if explains and not entry.is_survived:
             yield entry
 
 
@@ -201,16 +225,16 @@ def _was_killed_for_memory(error: KnownError | None, culprits: Sequence[Snapshot
 
 def with_cause(report: Report, cause: Cause) -> Report:
     """Add the cause to the report on a finding, with the advice that follows from it."""
-    hosts = cause.faulty_hosts or _hosts_of_culprits(report)
+    hosts = cause.faulty_hosts if cause.name == causes.MACHINE else _hosts_of_culprits(report)
     why = _why(cause)
     if cause.name == causes.MACHINE:
-        words = f"the machine {_list(hosts)}: {why}"
+        words = f"the machine {_list(hosts) or 'or a disk that it shares'}: {why}"
     else:
         words = IN_WORDS[cause.name] + (f": {why}" if cause.deciding else "")
     advice = _advice(cause, why)
     if advice and cause.is_in_handler:
         advice = f"{_IN_HANDLER} {advice}"
-    others = [f"on {host}, {describe_sign(sign)}" for host, sign in cause.others]
+    others = [f"on {seen.host}, {seen}" for seen in cause.others]
     shown = ["", *others[:_MOST_SIGNS]] if others else []
     return replace(
         report,
@@ -272,12 +296,12 @@ def _hosts_of_culprits(report: Report) -> list[str]:
 
 def _why(cause: Cause) -> str:
     """The deciding signs, or else what the error means. Empty if there is neither."""
-    if cause.deciding:
-        several = len({seen.host for seen in cause.deciding}) > 1
-        return "; ".join(
-            (f"on {host}, " if several else "") + describe_sign(sign)
-            for host, sign in cause.deciding[:_MOST_SIGNS]
-        )
+    # That a disk is the host's own says less than the error does.
+    if shown := [seen for seen in cause.deciding if seen.sign.kind != signs.FAILED_PATH]:
+        several = len({seen.host for seen in shown}) > 1
+        return "; ".join(f"on {s.host}, {s}" if several else str(s) for s in shown[:_MOST_SIGNS])
+    if cause.deciding and cause.error is not None and cause.error.name == "disk-failed":
+        return "a disk has failed"
     if cause.error is None or not cause.error.name:
         return ""
     gpus = sorted({f"GPU {snapshot.gpu}" for snapshot in cause.raised_by if snapshot.gpu})
@@ -303,15 +327,16 @@ def _advice(cause: Cause, why: str) -> str:
 
 
 def _advice_on_machine(cause: Cause) -> str:
-    """Advice for `with_exclusion` to complete. It ends in a comma if excluding may not help."""
+    """Advice for `with_exclusion` to complete. It ends in a comma if the sentence goes on."""
     hosts, error = _list(cause.faulty_hosts), cause.error
     if error is not None and error.part == known_errors.DISK:
-        error = known_error("disk-full") if cause.deciding else error
-        start = f"On {hosts}, {error.summary}. {error.advice}"
-        if len(cause.faulty_hosts) > _MOST_HOSTS:
-            return start
-        return f"{start} If other hosts do not share that disk,"
-    gpus = {f"GPU {s.subject}" for _, s in cause.deciding if s.is_about_gpu}
+        if error.name == "disk-failed" and not any(seen.sign.is_full for seen in cause.deciding):
+            return f"A disk of {hosts} has failed. Show the admins the file's path and `dmesg`."
+        full = known_error("disk-full")
+        if not hosts:
+            return f"{capitalized(full.summary)}: the one that this line writes to. {full.advice}"
+        return f"On {hosts}, {full.summary}. {full.advice} Until then,"
+    gpus = {f"GPU {seen.sign.subject}" for seen in cause.deciding if seen.sign.is_about_gpu}
     if error is not None and error.part == known_errors.GPU and not cause.deciding:
         gpus = {f"GPU {s.gpu}" if s.gpu else "a GPU" for s in cause.raised_by}
     if gpus:

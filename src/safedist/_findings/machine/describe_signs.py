@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._base.durations import format_duration
 from ..._base.text import plural
 from ..._core.evidence import signs
 from ..._core.evidence.signs import Sign
@@ -11,15 +12,27 @@ _XIDS = {
     31: "a bad memory access",
     43: "a kernel was stopped",
     48: "a double-bit memory error",
+    62: "its controller has halted",
     63: "a row of its memory is to be replaced",
     64: "a row of its memory could not be replaced",
     74: "an NVLink error",
     79: "it has fallen off the bus",
     94: "a contained memory error",
     95: "an uncontained memory error",
+    109: "a switch of contexts has timed out",
+    110: "a security fault",
     119: "its firmware does not answer",
     120: "an error of its firmware",
+    136: "an NVLink could not be trained",
+    137: "a forbidden access over NVLink",
+    140: "a memory error that it cannot recover from",
+    143: "it could not be initialised",
+    **dict.fromkeys(signs.LINK_XIDS, "an NVLink error"),
+    154: "its driver's call for a recovery has changed",
+    158: "a fatal timeout",
 }
+#: By NVML's number for them. The others are kinds of reset.
+_RECOVERIES = {2: "its host restarted", 5: "its NVLink domain recovered", 7: "its host restarted"}
 _GROWERS = {
     signs.RANK_ITSELF: "rank {} grows",
     signs.LOADER_WORKERS: "rank {}'s loader workers grow",
@@ -42,11 +55,14 @@ def describe_sign(sign: Sign) -> str:
     gpu = f"GPU {sign.subject}" + (f" [{sign.detail}]" if sign.detail else "")
     port, count = f"InfiniBand port {sign.subject}", sign.value
     meaning = f" ({_XIDS[count]})" if count in _XIDS else ""
+    ago = f" {format_duration(sign.seconds_ago)} ago" if sign.seconds_ago else ""
     by_nccl = f"NCCL's own monitor gets no answer from rank {sign.subject} at {sign.detail}"
     return {
-        signs.XID: f"{gpu} reported Xid {count}{meaning}",
+        signs.XID: f"{gpu} reported Xid {count}{meaning}{ago}",
         signs.ECC: f"{gpu} has had {plural(count, 'uncorrectable ECC error')}",
         signs.GPU_LOST: f"{gpu} no longer answers its driver",
+        signs.NEEDS_RECOVERY: f"{gpu} needs {_RECOVERIES.get(count, 'a reset')}, says its driver",
+        signs.FAILED_PATH: f"{sign.subject} is on the {sign.detail or 'disk of that host'}",
         signs.REMAP_FAILED: f"{gpu} has bad memory that it cannot replace",
         signs.GPU_THROTTLED: f"{gpu} is slowed down by heat or by its power supply",
         signs.CPU_THROTTLED: f"the CPU limit has held the job back {count}% of the time",
@@ -61,7 +77,7 @@ def describe_sign(sign: Sign) -> str:
 def describe_use(sign: Sign) -> str:
     what = {
         signs.MEMORY: f"the {sign.subject}'s memory",
-        signs.DISK: f"the disk of {sign.subject}",
+        signs.DISK: f"the {sign.detail or f'disk of {sign.subject}'}",
         signs.SHARED_MEMORY: sign.subject,
         signs.FILES: f"rank {sign.subject}'s count of open files",
     }[sign.kind]

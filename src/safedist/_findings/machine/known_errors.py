@@ -67,7 +67,7 @@ KNOWN_ERRORS = (
         "gpu-lost",
         MACHINE,
         GPU,
-        ("fallen off the bus", "gpu is lost", "gpu requires reset"),
+        ("fallen off the bus", "gpu is lost", "gpu requires reset", "gpu requires restart"),
         "a GPU no longer answers",
         _TELL_ADMINS,
     ),
@@ -119,9 +119,18 @@ KNOWN_ERRORS = (
             "an illegal instruction was",
             "unspecified launch failure",
             "error: misaligned address",
-            "invalid access of peer gpu memory",
             "memory access fault by gpu",
         ),
+    ),
+    # One NVLink domain can span hosts, so this can come on several at once.
+    KnownError(
+        "peer-access",
+        UNKNOWN,
+        GPU,
+        ("invalid access of peer gpu memory",),
+        "a kernel's access to another GPU's memory failed, by a wrong address or a faulty NVLink",
+        "Look for Xids in `dmesg` on the job's hosts: 74 and 144 to 150 are errors of NVLink, and "
+        "137 points to the script.",
     ),
     KnownError(
         "gpu-hung",
@@ -208,7 +217,7 @@ KNOWN_ERRORS = (
     ),
     KnownError(
         "disk-failed",
-        MACHINE,
+        UNKNOWN,
         DISK,
         (
             "] input/output error",
@@ -216,8 +225,9 @@ KNOWN_ERRORS = (
             "] transport endpoint is not connected: ",
             "cannot send after transport endpoint shutdown: ",
         ),
-        "a disk or a file server has failed",
-        "Show the admins the file's path and `dmesg`.",
+        "a read or a write failed: a disk or a file server has failed, or a terminal was closed",
+        "If that line prints, run the job in tmux or send its output to a file. Otherwise show the "
+        "admins the file's path and `dmesg`.",
     ),
     # torch.save does not pass on why a write failed.
     KnownError(

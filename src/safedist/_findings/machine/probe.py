@@ -24,13 +24,12 @@ from ..._record.observer import Observer
 from ..._system.boxes.neighbours import Neighbours
 from ..._system.torch import cuda
 from ..startup.probe_variables import nccl_setting
-from . import probe_resources
+from . import probe_disks, probe_resources
 from .probe_devices import RAS_ADDRESS, RAS_PATIENCE, Devices, missing_ranks
+from .probe_gpus import PERIOD, GpuName, GpuWork
 from .probe_resources import Forecast
 
-#: Seconds between two samples of memory and open files.
-_PERIOD = 2.0
-#: The same for disks and ports, where a sample may cost a call to a server or to firmware.
+#: Seconds between two samples of disks and ports, which may cost a call to a server or to firmware.
 _SLOW_PERIOD = 20.0
 #: A round waits no longer for this rank's evidence.
 _PATIENCE = 0.4
@@ -62,13 +61,17 @@ class MachineEvidence:
         #: Called once for each kind of resource that runs out, on one of the two threads.
         self.on_shortage: Callable[[Sign], None] = lambda sign: None
         self._devices, self._stopped = Devices(), threading.Event()
-        self._gpu = ""
+        #: This rank's GPU, as CUDA has it and as NVML does.
+        self._cudas_gpu = self._gpu = GpuName()
+        self._work = GpuWork()
         #: The latest signs of each source.
         self._signs: dict[str, list[Sign]] = {}
         self._announced: set[str] = set()
         self._lock = threading.Lock()
 
     def start(self) -> None:
+        if self._first_gpu is not None:
+            cuda.learn_uuid(self._first_gpu)
         start_thread("machine", self._follow_memory)
         if self._follows_host:
             start_thread("disks", self._follow_disks)
@@ -84,7 +87,7 @@ class MachineEvidence:
         if not self._devices.is_empty:
             probes = {"GPUs": self._devices.gpu_signs, "ports": self._devices.host_signs}
         if error is not None and not error.echo:
-            probes["full disks"] = self._full_disks
+            probes["failed disks"] = lambda: probe_disks.signs_after(error, self._disks())
         for source, probe in probes.items():
             task = functools.partial(self._read, source, probe)
             self._background.attempt(f"read the {source}", task, _PATIENCE)
@@ -125,8 +128,9 @@ class MachineEvidence:
             forecast = Forecast(followed, self._pids)
             while not self._stopped.is_set():
                 self._note_gpu()
+                self._follow_faults()
                 self._step("memory", forecast)
-                self._stopped.wait(_PERIOD)
+                self._stopped.wait(PERIOD)
             self._devices.close()
 
     def _follow_disks(self) -> None:
@@ -140,12 +144,30 @@ class MachineEvidence:
 
     def _note_gpu(self) -> None:
         """Notice a change of this rank's GPU, since a script may choose it after init."""
-        if (gpu := self._own_gpu()) != self._gpu:
-            with self._lock:
-                self._gpu = gpu
-                self._pass_on()
+        if (gpu := self._own_gpu()) != self._cudas_gpu:
+            self._cudas_gpu = gpu
+            self._name_gpu(GpuName(gpu.name))  # first, since NVML may hang
             with log.guard("follow this host's GPUs"):
                 self._devices.follow_gpus()
+                self._name_gpu(self._devices.identify(gpu))
+
+    def _name_gpu(self, gpu: GpuName) -> None:
+        with self._lock:
+            self._gpu = gpu
+            self._pass_on()
+
+    def _follow_faults(self) -> None:
+        """Give each fault its time, and from the first one on see whether this rank's GPU works."""
+        with log.guard("read the GPUs"):
+            if self._devices.has_new_fault(self._gpu):
+                self._update("GPUs", self._devices.gpu_signs())
+        if any(sign.at for sign in self._signs.get("GPUs", ())):
+            groups = (group for group in self._recorder.groups.all() if group.gpu is not None)
+            calls = sum(group.finished + group.backward_passes for group in groups)
+            self._work.look(CLOCK.now(), calls, self._observer.longest_wait())
+            if self._work.worked_at != self._observer.status.gpu_worked_at:
+                with self._lock:
+                    self._pass_on()
 
     def _step(self, source: str, forecast: Forecast) -> None:
         forecast.step(CLOCK.now())
@@ -164,18 +186,17 @@ class MachineEvidence:
     def _pass_on(self) -> None:
         if not self._stopped.is_set():
             found = [sign for signs in self._signs.values() for sign in signs]
-            self._observer.note_machine(self._gpu, found)
+            self._observer.note_machine(*self._gpu, self._work.worked_at, found)
 
     def _disks(self) -> list[probe_resources.Gauge]:
         return probe_resources.disk_gauges([STARTED_IN, self._report_root, tempfile.gettempdir()])
 
-    def _full_disks(self) -> list[Sign]:
-        return [reading for gauge in self._disks() if (reading := gauge.reading()).is_full]
-
-    def _own_gpu(self) -> str:
+    def _own_gpu(self) -> GpuName:
         in_use = self._recorder.groups.gpu_in_use()
         gpu = self._first_gpu if in_use is None else in_use
-        return "" if gpu is None else cuda.host_name_of_gpu(gpu, os.environ)
+        if gpu is None:
+            return GpuName()
+        return GpuName(cuda.host_name_of_gpu(gpu, os.environ), cuda.known_uuid(gpu))
 
     def _pids(self) -> dict[int, int]:
         others = {rank: n.pid for rank, n in self._neighbours.all().items() if n.pid}

@@ -21,7 +21,6 @@ from ..._core.evidence import pace
 from ..._core.evidence.pace import BLOCKS, RankPace, Share, Span
 from ..._core.snapshot import Announcement, Snapshot
 from ..machine.cause import slowing_signs
-from ..machine.describe_signs import describe_sign
 from ..report import paragraph
 from .excess import Excess, excess_by_phase, excess_of, lines_of_excess, name_excess
 
@@ -298,7 +297,7 @@ def straggler_summary(found: Stragglers) -> str:
 def with_machines(said: Announcement, ranks: Mapping[int, Snapshot]) -> Announcement:
     """Add to a notice on slow ranks what is amiss on their hosts and GPUs."""
     signs = slowing_signs(unpack_ranks(said.slow_ranks), ranks)[:_MOST_SIGNS]
-    clauses = " ".join(f"On {host}, {describe_sign(sign)}." for host, sign in signs)
+    clauses = " ".join(f"On {seen.host}, {seen}." for seen in signs)
     return replace(said, text="\n".join([said.text, *paragraph("Machine", clauses)]))
 
 

@@ -13,7 +13,8 @@ from ..._core.evidence import signs
 from ..._core.evidence.signs import Sign
 from ..machine import probe_resources
 from ..machine.describe_signs import describe_sign, describe_use
-from ..machine.probe_devices import CpuThrottling, Gpus, Ports
+from ..machine.probe_devices import CpuThrottling, Ports
+from ..machine.probe_gpus import GpuName, Gpus
 from ..machine.probe_resources import NEARLY_FULL
 from .checkin import Problem
 
@@ -32,15 +33,16 @@ class HealthCheck:
     def __init__(self, report_root: str, gpus_in_use: list[str]) -> None:
         """`gpus_in_use` are named as in CUDA_VISIBLE_DEVICES."""
         self._folders = [STARTED_IN, report_root, tempfile.gettempdir()]
-        self._gpus_in_use = gpus_in_use
         self._gpus = Gpus(counts_earlier_errors=True)
+        self._gpus_in_use = [self._gpus.identify(GpuName(name)) for name in gpus_in_use]
         self._ports, self._cpu = Ports(), CpuThrottling()
 
     def finish(self) -> Health:
         followed = [*probe_resources.memory_gauges(), *probe_resources.disk_gauges(self._folders)]
         used = [reading for gauge in followed if (reading := gauge.reading()).limit]
         found = [sign for sign in used if sign.value >= NEARLY_FULL * sign.limit]
-        found += [*self._gpus.signs(), *self._ports.signs(CLOCK.now()), *self._cpu.signs()]
+        now = CLOCK.now()
+        found += [*self._gpus.signs(now), *self._ports.signs(now), *self._cpu.signs()]
         self._gpus.close()
         readings = [*map(describe_use, used), self._on_gpus(), self._on_ports()]
         return Health(readings, list(map(self._problem, found)))
@@ -60,9 +62,9 @@ class HealthCheck:
     def _problem(self, sign: Sign) -> Problem:
         found = describe_sign(sign)
         if sign.is_about_gpu:
-            is_in_use = any(map(sign.is_about, self._gpus_in_use))
-            # A GPU can go on working after an ECC error.
-            is_fatal = sign.is_gpu_fault and sign.kind != signs.ECC
+            is_in_use = any(sign.is_about(*gpu) for gpu in self._gpus_in_use)
+            # A GPU can go on working after an ECC error, and while its reset is due.
+            is_fatal = sign.is_gpu_fault and sign.kind not in (signs.ECC, signs.NEEDS_RECOVERY)
             is_broken = is_in_use and (is_fatal or sign.kind == signs.REMAP_FAILED)
             why = "A job on that GPU may fail or be slow."
             return Problem("gpus", is_broken, found, why, "Show the admins `nvidia-smi -q`.")

@@ -75,8 +75,8 @@ def _checked(module: torch.nn.Module, given: Mapping[str, Any], verify: str) -> 
     if running is None or group is None:
         yield
         return
-    gpu = _only_gpu(module)
-    group.gpu = group.gpu if gpu is None else gpu
+    if (gpu := _only_gpu(module)) is not None:
+        group.note_gpu(gpu)
     check = ModelCheck(
         group,
         recorder=running.recorder,

@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections import defaultdict, deque
 from types import FrameType
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from ..._base.frames import Frame
 from ..._base.ranks import pack_ranks
@@ -14,7 +14,7 @@ from ..._core import channels
 from ..._core.snapshot import POINT_TO_POINT, Construction, Position, semantics_of
 from ..._core.state import Count
 from ..._system.boxes.blackbox import ISSUED, RETURNED, WAITING
-from ..._system.torch import groups, nccl_backend
+from ..._system.torch import cuda, groups, nccl_backend
 from ..._system.torch.traits import Traits, traits_of
 from .sites import CallSite, Routes
 from .transfer_counts import TransferCounts
@@ -23,6 +23,13 @@ _MOST_FIRSTS = 32
 _MOST_SITES = 1024
 #: A host runs ahead until CUDA's queue of about this many launches is full.
 _LOGGED_ON_DEVICE, _LOGGED_ON_HOST = 1024, 256
+
+
+class Bucket(NamedTuple):
+    """One of DDP's buckets on a GPU, which is the same tensor at every step until it is rebuilt."""
+
+    tensor: Callable[[], Any]
+    site: CallSite
 
 
 class Group:
@@ -63,6 +70,8 @@ class Group:
         #: Whether a call has completed when its wait returns.
         self.waits_on_host = True
         self.traits = Traits()
+        #: Called once, when the next call is described and before it is issued.
+        self.before_next_call: Callable[[], None] | None = None
         #: Called with the sends and receives that have been issued as one work, and that work.
         self.on_transfers_issued: Callable[[list[OpenCall], Any], None] = lambda calls, work: None
         #: The latest calls that a device carries out; on the host, those that C++ has issued.
@@ -72,6 +81,8 @@ class Group:
         #: The numbers that those hooks gave the latest calls.
         self.op_ids: deque[int] = deque(maxlen=8)
         self.native_in_progress: dict[int, OpenCall] = {}
+        #: The buckets that have been described, by their tensor's id and their backward's stack.
+        self.buckets: dict[tuple[int, int], Bucket] = {}
         #: The sends and receives of a batch that is being put together, and the count before it.
         self.batch: tuple[list[OpenCall], int] | None = None
         #: The sends and receives that nobody has waited on, and the count at the latest such wait.
@@ -234,6 +245,10 @@ class Group:
         """The position of the next collective. Only for a thread that is using the group."""
         return (self.count(self._process_group()) or 0) - self.baseline + 1
 
+    def note_gpu(self, gpu: int) -> None:
+        cuda.learn_uuid(gpu)
+        self.gpu = gpu
+
     def note_constructor(self, number: int) -> None:
         counter = self.next_position() - 1 if self.comparable else None
         self.construction = Construction(number, self.calls, counter)
@@ -277,6 +292,9 @@ class Group:
 
         `frame` is the script's own frame in that stack.
         """
+        if (prepare := self.before_next_call) is not None:
+            self.before_next_call = None
+            prepare()
         if max(len(self.sites), self.routes.size) >= _MOST_SITES:
             self.sites.clear()
             self.routes = Routes()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from threading import get_ident, main_thread
 from time import monotonic
 from types import FrameType
@@ -17,27 +18,33 @@ from ..._system.python import stacks
 from ..._system.torch import hooks, methods
 from ..._system.torch.flight_recorder import Entry
 from ..._system.torch_text import frames as torch_frames
-from .groups import Group, OpenCall
+from .groups import Bucket, Group, OpenCall
 from .recorder import Recorder
 from .sites import CallSite, is_on_device, name_tensor, signature_for
 from .steps import Steps
 
 #: The collectives whose size in gloo's record is the one that the other members must have too.
 _SIZED_ON_GLOO = ("all_reduce", "all_gather", "broadcast")
+_MOST_BUCKETS = 4096
 
 
 def follow(recorder: Recorder, steps: Steps, group: Group, process_group: Any) -> None:
     """Have each of the group's collectives noted on the thread that issues it, if torch can."""
 
-    current = recorder.current
+    current, table, buckets = recorder.current, recorder.stacks, group.buckets
 
     def before(arguments: Any) -> None:
         if not recorder.active:
             return
         try:
-            op_id, thread = arguments.op_id, get_ident()
+            op_id = arguments.op_id
             group.op_ids.append(op_id)
-            outer = current.get(thread)
+            if buckets and sys._getframe().f_back is None and (tensors := arguments.input_tensors):
+                known = buckets.get((id(tensors[0]), table.backward))
+                if known and known.tensor() is tensors[0] and group.is_counted:
+                    _log(group, known.site, steps.thread, op_id)
+                    return
+            outer = current.get(get_ident())
             if outer is not None and (outer.state != ISSUING or outer.group is not group):
                 outer = None
             elif outer and not outer.site.meeting and (group.waits_on_host or outer.op_id < 0):
@@ -90,15 +97,24 @@ def _note(
         site = group.sites.get(key) or _describe(
             group, key, tensor, frame_of_script or stacks.caller(stacks.frame_of(thread))
         )
+    call = _log(group, site, thread, op_id)
+    if frame is None and site.op == DDP_BACKWARD:
+        if len(group.buckets) >= _MOST_BUCKETS:
+            group.buckets.clear()
+        group.buckets[id(tensor), recorder.stacks.backward] = Bucket(weakref.ref(tensor), site)
+    if not (in_ddp or from_python or (outer is not None and outer.site.op == DDP_CONSTRUCTOR)):
+        # The black box has DDP's steps in place of its buckets, which would flood it.
+        recorder.note(site, 0, call.position, ISSUED)
+        call.count = site.tally[0]
+
+
+def _log(group: Group, site: CallSite, thread: int, op_id: int) -> OpenCall:
     call = OpenCall.of_backend(group, site, group.next_position(), thread, monotonic())
     call.op_id = op_id
     if group.traits.lists_failed_calls:
         call.state, group.native_in_progress = ISSUING, {op_id: call}
     group.log.append(call)
-    if not (in_ddp or from_python or (outer is not None and outer.site.op == DDP_CONSTRUCTOR)):
-        # The black box has DDP's steps in place of its buckets, which would flood it.
-        recorder.note(site, 0, call.position, ISSUED)
-        call.count = site.tally[0]
+    return call
 
 
 def _describe(group: Group, key: tuple[Any, ...], tensor: Any, at: FrameType | None) -> CallSite:
@@ -107,7 +123,7 @@ def _describe(group: Group, key: tuple[Any, ...], tensor: Any, at: FrameType | N
         method = method._replace(op=DDP_BACKWARD)
     signature = signature_for(method, tensor, "", None if root is None else group.member(root))
     if getattr(tensor, "is_cuda", False):
-        group.gpu = tensor.device.index
+        group.note_gpu(tensor.device.index)
     return group.add_site(key, method.op, at, detail=name_tensor(tensor), signature=signature)
 
 

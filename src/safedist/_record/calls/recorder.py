@@ -163,7 +163,7 @@ class Recorder:
                 options is None and (method.reduces or method.rooted)
             )
             if getattr(tensor, "is_cuda", False):
-                group.gpu = tensor.device.index
+                group.note_gpu(tensor.device.index)
             site.is_on_device = is_on_device(tensor)
             group.note_signature(site)
         # A call in a handler stays off the hot path, so that each new exception is noted.

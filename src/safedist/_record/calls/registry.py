@@ -28,6 +28,8 @@ class GroupRegistry:
         #: Each is called with a group that has been attached, and with torch's object.
         self.on_new_group: list[Callable[[Group, Any], None]] = []
         self._times_made: Counter[str] = Counter()
+        #: The count of groups at which the destroyed ones are next looked for.
+        self._sweep_at = 0
 
     def all(self) -> list[Group]:
         return list(self.by_name.values())
@@ -71,9 +73,8 @@ class GroupRegistry:
             self._times_made[name] += 1
             if self._times_made[name] > 1:
                 name += f".{self._times_made[name]}"
-        for destroyed in [group for group in self.all() if group.is_destroyed][:-_DESTROYED_KEPT]:
-            del self.by_name[destroyed.name]
-            self._on_forget(destroyed)
+        if len(self.by_name) >= self._sweep_at:
+            self._forget_destroyed()
         group = self.by_name[name] = Group(name, members, timeout)
         return group
 
@@ -87,6 +88,13 @@ class GroupRegistry:
                     self.by_name[part.name] = part
                     for callback in self.on_new_group:
                         callback(part, process_group)
+
+    def _forget_destroyed(self) -> None:
+        """This looks at every group, so it is done more rarely the more there are."""
+        for destroyed in [group for group in self.all() if group.is_destroyed][:-_DESTROYED_KEPT]:
+            del self.by_name[destroyed.name]
+            self._on_forget(destroyed)
+        self._sweep_at = len(self.by_name) * 9 // 8
 
 
 def unique_name(name: str, members: Sequence[int]) -> str:

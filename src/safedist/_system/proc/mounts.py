@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from .procfs import read
 
 _NETWORK = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|cifs|smb|weka|panfs|afs|fuse\.(?!.*overlay)")
+_LOCAL = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay")
 
 
 def network_mount(pid: int, path: str) -> str:
@@ -19,6 +20,13 @@ def network_mount(pid: int, path: str) -> str:
     return network_mount_among(_mount_table(f"/proc/{pid}/mounts"), path)
 
 
+def shared_mount(path: str) -> str:
+    """Name the mount of a path of this process, unless its kind is known to be a host's own."""
+    kinds, real = _mount_table("/proc/self/mounts"), os.path.realpath(path)
+    folder = _mount_of(kinds, real)
+    return "" if _LOCAL.fullmatch(kinds.get(folder, "")) else f"{kinds.get(folder)} mount {folder}"
+
+
 def is_on_network(path: str, mounts: str = "/proc/self/mounts") -> bool:
     """Whether one of this process's paths, with its links followed, lies on a network mount."""
     return bool(network_mount_among(_mount_table(mounts), os.path.realpath(path)))
@@ -26,9 +34,13 @@ def is_on_network(path: str, mounts: str = "/proc/self/mounts") -> bool:
 
 def network_mount_among(kinds: dict[str, str], path: str) -> str:
     """As `network_mount`, given the kind of file system that is mounted on each folder."""
-    file = PurePosixPath(os.path.normpath(path))
-    folder = next((str(above) for above in (file, *file.parents) if str(above) in kinds), "")
+    folder = _mount_of(kinds, path)
     return f"{kinds[folder]} mount {folder}" if folder and _NETWORK.match(kinds[folder]) else ""
+
+
+def _mount_of(kinds: dict[str, str], path: str) -> str:
+    file = PurePosixPath(os.path.normpath(path))
+    return next((str(above) for above in (file, *file.parents) if str(above) in kinds), "")
 
 
 def _mount_table(file: str) -> dict[str, str]:

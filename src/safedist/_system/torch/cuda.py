@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import re
+import uuid
 from typing import Any, Callable, Mapping
 
 import torch
@@ -20,6 +23,8 @@ from .patching import AnyFunction, Patches
 _MODE, _OLD_MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
 _CANCELS, _KEEPS_BLOCKED = "1", "3"
 _SET_BY_TORCHRUN = "TORCHELASTIC_RUN_ID"
+
+_uuids: dict[int, str] = {}
 
 
 def gpu_count() -> int:
@@ -90,6 +95,25 @@ def host_name_of_gpu(gpu: int, environ: Mapping[str, str]) -> str:
         if name.isdigit() and int(name) < len(listed) and all(listed):
             name = listed[int(name)]
     return name
+
+
+def learn_uuid(gpu: int) -> None:
+    """Ask the driver for a device's UUID, once. Only a thread of the script's may do that.
+
+    torch has it only from 2.5. The call opens no context, and fails if CUDA has not been started.
+    """
+    if gpu not in _uuids:
+        _uuids[gpu], device, data = "", ctypes.c_int(), ctypes.create_string_buffer(16)
+        with contextlib.suppress(OSError, AttributeError):
+            driver = ctypes.PyDLL("libcuda.so.1", os.RTLD_NOLOAD)
+            has_device = not driver.cuDeviceGet(ctypes.byref(device), gpu)
+            if has_device and not driver.cuDeviceGetUuid(data, device):
+                _uuids[gpu] = f"GPU-{uuid.UUID(bytes=data.raw)}"
+
+
+def known_uuid(gpu: int) -> str:
+    """What `learn_uuid` has found, if anything. Any thread may ask."""
+    return _uuids.get(gpu, "")
 
 
 def name_gpu(gpu: int, environ: Mapping[str, str]) -> str:

@@ -66,7 +66,11 @@ def exists(recorder: str) -> bool:
 
 
 def counters(recorder: str) -> dict[str, Counters]:
-    """Each group's counters, by a key local to the process. It takes no lock and calls no CUDA."""
+    """Each group's counters, by a key local to the process.
+
+    On NVIDIA's builds it takes no lock and calls no CUDA. A build for ROCm with NCCL_COMM_DUMP
+    takes a mutex and calls ncclCommDump for each communicator, at which RCCL logs a warning.
+    """
     if recorder == CLASSIC:
         text = bindings._dump_nccl_trace_json(includeCollectives=False)
     else:

@@ -16,6 +16,8 @@ from ..torch_text.frames import is_torchs
 from .patching import AnyFunction, Patches
 
 _GENERIC_STREAM = re.compile(r"(?<!cuda\.)\bStream\b")
+#: The arguments with which torch only wraps a stream that exists.
+_EXISTING_STREAM = {"stream_id", "device_index", "device_type"}
 #: FSDP's classes by module, with the fields that are set from a collective on one of its streams
 #: until the script's stream has been told to await that.
 _UNAWAITED = {
@@ -51,8 +53,13 @@ class OwnStreams:
         return len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1
 
     def _noting(self, original: AnyFunction) -> AnyFunction:
+        wrap = torch._C._CudaStreamBase.__new__
+
         def new(kind: type, *args: Any, **kwargs: Any) -> Any:
-            if "stream_id" not in kwargs:  # with it, torch only wraps a stream that exists
+            if kwargs.keys() == _EXISTING_STREAM and not args:
+                # FSDP asks for the current stream a hundred times a step. This spares it a frame.
+                return wrap(kind, **kwargs)
+            if "stream_id" not in kwargs:
                 is_torchs_own = is_torchs(sys._getframe(1).f_code.co_filename)
                 self._has_made_one |= kind is not torch.cuda.Stream or not is_torchs_own
             return original(kind, *args, **kwargs)

@@ -33,7 +33,7 @@ _IN_LOGS: dict[str, dict[str, Any]] = {
     "gpu-lost": {"advice": _HARDWARE},
     **{
         name: {"advice": f"{known_error(name).advice} {EITHER}"}
-        for name in ("gpu-hung", "gpu-failed")
+        for name in ("peer-access", "gpu-hung", "gpu-failed")
     },
 }
 
