@@ -164,3 +164,15 @@ def test_a_rank_may_poll_for_what_another_is_making(job, maker):
             dist.barrier()
 
     job.run(script, ranks=3).assert_healthy()
+
+
+def test_a_stall_timeout_that_cannot_be_measured_is_told_of_once(job):
+    def script():
+        from safedist._system.proc import procfs
+
+        procfs.Stat.cpu = 0.0  # a kernel that counts none
+        safedist.init(timeout=600, stall_timeout=60)
+        time.sleep(3)
+
+    assert job.run(script, 1).codes == [0]
+    assert job.log.count("the stall timeout has no effect") == 1

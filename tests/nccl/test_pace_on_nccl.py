@@ -77,6 +77,10 @@ def test_a_slow_host_that_stays_ahead_of_its_gpu_costs_nothing(gpu_job):
     gpu_job.run(script).assert_healthy()
 
 
+#: CUDA spins while it waits, and NCCL can have threads that spin all the time.
+SPINNING = {"FAKEGPU_SPIN": 1, "FAKEGPU_PROGRESS_THREADS": 1}
+
+
 def test_the_stall_timeout_ends_a_dead_read(gpu_job):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=600, stall_timeout=4).device)
@@ -87,7 +91,7 @@ def test_the_stall_timeout_ends_a_dead_read(gpu_job):
             dist.all_reduce(x)
             x.item()
 
-    gpu_job.run(script, nodes=[0, 1]).assert_verdict("rank-stuck", [1])
+    gpu_job.run(script, nodes=[0, 1], env=SPINNING).assert_verdict("rank-stuck", [1])
 
 
 @pytest.mark.parametrize("work", ["fill memory", "write"])
@@ -108,7 +112,7 @@ def test_a_host_may_work_on_after_it_has_issued_a_collective(gpu_job, work):
             cues.give("made")
         x.item()
 
-    gpu_job.run(script).assert_healthy()
+    gpu_job.run(script, env={"FAKEGPU_SPIN": 1}).assert_healthy()
 
 
 @pytest.mark.parametrize("polls", [False, pytest.param(True, marks=pytest.mark.rig_only)])
@@ -128,4 +132,4 @@ def test_a_rank_that_waits_for_its_own_gpu_is_not_idle(gpu_job, polls):
 
     if polls:
         pytest.importorskip("pynvml")
-    gpu_job.run(script).assert_healthy()
+    gpu_job.run(script, env={"FAKEGPU_SPIN": 1}).assert_healthy()

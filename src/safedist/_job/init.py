@@ -184,6 +184,8 @@ def _init_watched(
     os.environ.update(cuda.variables_for_rank(os.environ))
     if backend.uses_gpu:
         os.environ.update(flight_recorder.variables_to_turn_on(os.environ))
+        # Only their names tell NCCL's spinning threads from those that work for the script.
+        os.environ.setdefault("NCCL_SET_THREAD_NAME", "1")
     job = Job(plan.rank, plan.world_size, local_rank, backend.name, timeouts, device_type)
     member = membership_of(plan, settings, answer, connection.serves, connector.agent_hosts)
     started = Session(job, settings, member, connection, gpu)

@@ -30,7 +30,7 @@ from ..._record.observer import Observer
 from ..._record.waits.stack_reading import read_stack
 from ..._record.waits.threads import may_wait_for_gpu
 from ..._system.proc import procfs
-from ..._system.proc.activity import Activity
+from ..._system.proc.activity import Activity, can_measure
 from ..._system.torch import cuda
 from ..obstacles.probe_stack import hints_in_stack
 
@@ -38,6 +38,10 @@ from ..obstacles.probe_stack import hints_in_stack
 _PERIOD = 1.0
 #: A look that comes this late shows that the process was suspended.
 _SUSPENDED = 3.0
+_UNMEASURED = (
+    "the stall timeout has no effect on this host, whose /proc shows no CPU time, so that idleness "
+    "cannot be measured. The job's timeout still holds"
+)
 
 
 class _IdleLook(NamedTuple):
@@ -113,6 +117,8 @@ class Idleness:
 
     def _run(self) -> None:
         with log.guard("tell whether this rank is idle"):
+            if self._may_end_job and not can_measure():
+                log.warn_once("idleness", _UNMEASURED)
             calls = self._calls()
             while not self._stopped.wait(_PERIOD) and self._recorder.active:
                 if calls == (calls := self._calls()):

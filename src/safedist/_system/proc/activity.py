@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from time import monotonic
 from typing import Callable, Collection, NamedTuple
 
@@ -127,6 +128,12 @@ class Activity:
         return _Sample(monotonic(), processes, traffic, flushed)
 
 
+def can_measure() -> bool:
+    """Whether the kernel counts CPU time, which is all that a sandbox such as gVisor shows."""
+    own = procfs.stat_of(os.getpid())
+    return own is not None and own.cpu > 0
+
+
 def _counted(process: ProcessUsage) -> dict[int, ThreadUsage]:
     return {tid: thread for tid, thread in process.threads.items() if not thread.is_ignored}
 
@@ -148,7 +155,7 @@ def _is_at_work(
     pid: int, tid: int, before: ThreadUsage, now: ThreadUsage, seconds: float, sees_tcp: bool
 ) -> bool:
     """Whether one thread works, by the signs that need no sum over the threads."""
-    if now.state == "t" or not now.runs:  # a debugger holds it, or the kernel counts nothing
+    if now.state == "t" or not (now.runs or can_measure()):  # "t": a debugger holds it
         return True
     if (before.cpu, before.runs) == (now.cpu, now.runs):
         return now.state == "R"  # it is starved

@@ -67,6 +67,9 @@ _HOUSEKEEPING_THREADS = (
     "pt_nccl_heartbt",
     "pt_workerserver",
     "gloo_tcp_loop",
+    # These two spin for good once they have started. They have names with NCCL_SET_THREAD_NAME=1.
+    "NCCL GIN Progre",
+    "NCCL RMA Proxy",
 )
 #: Plain "wandb" is no service but the command line, which a script runs to get something done.
 _LOGGING_SERVICES = ("wandb-core", "wandb-service", "wandb-xpu", "wandb_internal")
