@@ -168,7 +168,7 @@ def test_one_rank_evaluates_alone_while_the_other_is_in_destroy(gpu_job):
     gpu_job.run(script).assert_healthy(quiet=False)
     if gpu_job.gpus.is_rig and IS_NCCL2:
         assert "destroy_process_group has not returned" in gpu_job.log
-        assert "rank 0 has not called it" in gpu_job.log
+        assert "rank 0 has not called it" in gpu_job.log and "CUDA graph" in gpu_job.log
 
 
 @pytest.mark.parametrize("call", ["send", "broadcast", "irecv"])

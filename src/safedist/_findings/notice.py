@@ -77,10 +77,12 @@ def wait_ended(place: str, seconds: float) -> str:
 
 def slow_teardown(seconds: float, running: Sequence[Snapshot]) -> Announcement:
     message = (
-        f"destroy_process_group has not returned for {format_duration(seconds)}: it can wait for "
-        f"the other ranks of its host, and {name_ranks([s.rank for s in running], 'has', 'have')} "
-        "not called it"
+        f"destroy_process_group has not returned for {format_duration(seconds)}. NCCL waits there "
+        "for its unfinished calls, and until every CUDA graph that has captured one is deleted"
     )
+    if running:
+        late = name_ranks([s.rank for s in running], "has", "have")
+        message += f". It can also wait for the other ranks of its host, and {late} not called it"
     lines = [f"  rank {s.rank}: {frame_line(s.frames[0])}" for s in running if s.frames]
     text = "\n".join([message, *lines[:3]])
     return Announcement("teardown", "long-wait", text, {"seconds": round(seconds, 1)})

@@ -97,14 +97,13 @@ class Notices:
         self.tell(Announcement(f"sparing rank {own.rank}", "no-abort", text))
 
     def consider_teardown(self, running: Callable[[], list[Snapshot]]) -> None:
-        """Tell of a slow destroy. It may wait for its host's `running` ranks, with no timeout."""
+        """Tell of a slow destroy. It has no timeout. `running` gives this host's other ranks."""
         now = self._clock.now()
         self._teardown_began = self._teardown_began or now
         waited = now - self._teardown_began
         if waited >= notice_after(self._timeout):
             self._teardown_began = math.inf
-            if late := running():
-                self.tell(notice.slow_teardown(waited, late))
+            self.tell(notice.slow_teardown(waited, running()))
 
     def update(self, waits: Sequence[Wait]) -> None:
         if self._current and _keys(waits, self._current.notice.group) != self._current.keys:
