@@ -7,9 +7,6 @@ MACHINE = "machine"  # a GPU, the network, a disk or a host
 OUTSIDE = "outside"  # the scheduler or a person
 UNKNOWN = "unknown"
 
-#: After these causes, the same job may well succeed the next time.
-WORTH_A_RETRY = (MACHINE, OUTSIDE)
-
 _OF_KIND = {
     kinds.RANK_CRASHED: CODE,
     kinds.RANK_EXITED: CODE,

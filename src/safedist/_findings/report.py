@@ -55,6 +55,13 @@ class Report:
     cause_summary: str = ""
     #: The sorted hosts of the culprits. Where the cause is "machine", the faulty hosts.
     culprit_hosts: List[str] = field(default_factory=list)
+    #: Whether a node's agent has vanished. That does not show whose fault it is.
+    node_was_lost: bool = False
+
+    @property
+    def is_worth_a_retry(self) -> bool:
+        """Whether the same job may well succeed the next time."""
+        return self.cause in (causes.MACHINE, causes.OUTSIDE) or self.node_was_lost
 
     def __str__(self) -> str:
         lines = [self.summary, *paragraph("Cause", self.cause_summary), ""]

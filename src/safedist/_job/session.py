@@ -13,8 +13,11 @@ from .._base.background import Background
 from .._base.log import log
 from .._base.settings import Settings
 from .._base.timing import SHORTEST_WINDOW, notice_after
+from .._core.evidence import signs
+from .._core.evidence.signs import Sign
 from .._core.snapshot import Announcement, Phase, Snapshot
 from .._findings.idle.probe import Idleness
+from .._findings.machine.describe_signs import describe_sign
 from .._findings.machine.probe import MachineEvidence
 from .._findings.notice import shortage
 from .._findings.obstacles.probe import ObstacleFinder
@@ -223,7 +226,7 @@ class Session:
             self._store_ports,
         )
         observer.probes += [self.sampler.add_to, self.idleness.add_to, self._rest.add_to]
-        self._machine.on_shortage = lambda sign: self._tell_node(shortage(settings.host, sign))
+        self._machine.on_shortage = self._warn_of_shortage
 
     def _build_exchange(self) -> None:
         """Build the parts that call the store."""
@@ -364,6 +367,11 @@ class Session:
         status = self.observer.status
         status.announcements = [*status.announcements, said]
         self._exchange.request_round()
+
+    def _warn_of_shortage(self, sign: Sign) -> None:
+        if sign.kind == signs.MEMORY:
+            self.publisher.agent_files.put_memory_warning(describe_sign(sign))
+        self._tell_node(shortage(self.settings.host, sign))
 
     def _warn_of_mismatch(self, said: Announcement) -> None:
         if not self.reporter.has_failed:

@@ -15,7 +15,6 @@ from ..._base.settings import is_disabled, read_settings, variable
 from ..._base.text import excerpt
 from ..._base.timing import CLOCK, margin_for
 from ..._findings import kinds
-from ..._findings.causes import WORTH_A_RETRY
 from ..._findings.report import Report
 from ..._job import attach
 from ..._job.attach import protection
@@ -35,7 +34,7 @@ _ON_STALL = (
 )
 _ON_RETRY = (
     "--retry-exit-code N: exit with N in place of 1 if a machine or something outside the job has "
-    "caused the failure."
+    "caused the failure, or a node was lost."
 )
 _OWN_FLAGS = ("--timeout", "--stall-timeout", "--retry-exit-code")
 
@@ -68,6 +67,7 @@ def main(argv: list[str]) -> int:
         if report is not None:
             report = supervisor.conclude(report, arguments.rdzv_id)
     except (ValueError, AssertionError, FileNotFoundError, PermissionError) as error:
+        supervisor.fail_by_itself()
         if supervisor.has_started_workers:
             raise
         raise ConfigError(f"torchrun cannot start with this command line: {error}") from None
@@ -75,7 +75,7 @@ def main(argv: list[str]) -> int:
         supervisor.close()
     code = 0
     if report is not None:
-        code = retry_code if report.cause in WORTH_A_RETRY else 1
+        code = retry_code if report.is_worth_a_retry else 1
     if supervisor.store_hangs:
         # At exit, torch would wait for its heartbeat thread, which hangs in the same store.
         sys.stderr.flush()

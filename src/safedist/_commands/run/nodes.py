@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import replace
 from typing import Any, Callable, Sequence
 
@@ -30,6 +31,12 @@ _SILENCE_AFTER_ECHO, _SILENCE_AFTER_FAILURE = 3.0, 8.0
 
 #: The time for torch's exit barrier when every agent is known to be on its way there.
 _SHORT_EXIT_BARRIER = 10.0
+#: An agent reads the messages right after each sign of life, and then its peers' flags.
+_TIME_TO_READ = 0.7
+_WHY_SILENT = (
+    "The out-of-memory killer can end a whole container, and a host or its network can fail. The "
+    "scheduler's log and `dmesg` there tell which."
+)
 
 
 def silence_allowed(settings: Settings, info: WorkerInfo | None) -> float:
@@ -56,6 +63,7 @@ class Nodes:
         self._rendezvous, self._settings = rendezvous, settings
         #: The nodes whose loss has made the agents regroup, until the next attempt.
         self.lost: list[Peer] = []
+        self._warning_sent = ""
 
     def find_lost(self, is_echo: bool) -> list[Peer]:
         return self.peers.find_lost(_SILENCE_AFTER_ECHO if is_echo else _SILENCE_AFTER_FAILURE)
@@ -116,7 +124,8 @@ class Nodes:
         silent = [node for node in gone if not node.left]
         summary, advice = _name_loss(gone), f"A signal stopped the agent on {gone[0].host}."
         if silent:
-            advice = f"The agent on {gone[0].host} no longer answers: look at the scheduler's log."
+            first = next(peer for peer in lost if not peer.has(AgentFlag.LEAVING))
+            advice = _advice_on_silence(silent[0].host, self._memory_warning_of(first))
         if not self._rendezvous.is_elastic:
             advice += f" A job that is started with {USE_ELASTIC_RANGE} survives this."
         elif self.has_enough_without(lost):
@@ -135,24 +144,59 @@ class Nodes:
         culprits = sorted(rank for node in silent for rank in node.ranks)
         known = seen or Report(kind, [], "", "")
         report = replace(known, kind=kind, culprits=culprits, summary=summary, advice=advice)
-        cause = causes.MACHINE if silent else causes.OUTSIDE
+        cause = causes.UNKNOWN if silent else causes.OUTSIDE
+        report = replace(report, node_was_lost=bool(silent))
         return blaming(report, cause, [node.host for node in silent])
+
+    def host_of_lost_store(self) -> list[Peer]:
+        """The first node of a static job, if its store has gone and it never said that it would."""
+        if not self._rendezvous.is_static or not self.peers.store.is_lost:
+            return []
+        if any(peer.has(AgentFlag.ENDED) for peer in self.peers.others):
+            return []
+        return [peer for peer in self.peers.others if peer.name == "0" and peer.count]
+
+    def pass_on_memory_warning(self, workers: Workers) -> None:
+        """Tell the others now, since a container that runs out of memory takes its agent along."""
+        warning = workers.files.memory_warning()
+        if warning and warning != self._warning_sent:
+            self._warning_sent = warning
+            self.peers.send({"memory": warning, "of": self._rendezvous.name, "at": time.time()})
+
+    def _memory_warning_of(self, peer: Peer) -> str:
+        """A sentence on the last warning of memory that the peer has passed on, if there is one."""
+        for message in reversed(self.peers.messages):
+            if message.get("of") == peer.name:
+                age = format_duration(max(round(time.time() - message["at"]), 1))
+                return f"{age} ago it warned: {message['memory']}."
+        return ""
 
     def send_final_report(self, report: Report) -> None:
         number = self._rendezvous.round
         message = {"final_report": report, "round": number}
         self.peers.send(message, once=f"final report/{number}/{report.kind}")
 
+    def wait_until_heard(self) -> None:
+        """Let the others read this agent's messages and flags. The store may end with it."""
+        self.find_lost(is_echo=True)
+        CLOCK.sleep(_TIME_TO_READ)
+
+    def final_reports(self) -> list[Report]:
+        """The reports with which agents have ended this round."""
+        return [
+            replace(Report.from_dict(message["final_report"]), path="")
+            for message in self.peers.messages
+            if "final_report" in message and message["round"] == self._rendezvous.round
+        ]
+
     def why_roll_call_cannot_complete(self, workers: Workers) -> Report | None:
         """The final report of another node's agent, if this node's workers wait for its ranks."""
         if self._settings.abort != "proof":
             return None
-        for message in self.peers.messages:
-            if "final_report" in message and message["round"] == self._rendezvous.round:
-                report = Report.from_dict(message["final_report"])
-                others_go_on = report.kind == kinds.TERMINATED and self._rendezvous.is_elastic
-                if not others_go_on and workers.all_wait_in_roll_call():
-                    return replace(report, path="")
+        for report in self.final_reports():
+            others_go_on = report.kind == kinds.TERMINATED and self._rendezvous.is_elastic
+            if not others_go_on and workers.all_wait_in_roll_call():
+                return report
         return None
 
     def wait_for_others(self, timeout: float, has_failed: Callable[[], bool]) -> float | None:
@@ -193,8 +237,14 @@ def rendezvous_host_lost(seen: Report | None, endpoint: str) -> Report:
     )
     kind = kinds.RANK_DIED if seen is None or seen.kind in kinds.WITHOUT_CAUSE else seen.kind
     report = replace(seen or Report(kind, [], "", ""), kind=kind, summary=summary, advice=advice)
-    was_stopped = seen is not None and seen.cause == causes.OUTSIDE
-    return blaming(report, causes.OUTSIDE if was_stopped else causes.MACHINE, report.culprit_hosts)
+    if seen is not None and seen.cause == causes.OUTSIDE:
+        return blaming(report, causes.OUTSIDE, report.culprit_hosts)
+    report = replace(report, advice=f"{_WHY_SILENT} {advice}", node_was_lost=True)
+    return blaming(report, causes.UNKNOWN, report.culprit_hosts)
+
+
+def _advice_on_silence(host: str, warning: str) -> str:
+    return " ".join(filter(None, [f"The agent on {host} no longer answers.", warning, _WHY_SILENT]))
 
 
 def _name_loss(lost: Sequence[LostNode]) -> str:

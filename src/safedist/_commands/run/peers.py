@@ -14,6 +14,7 @@ from ..._base.store import StoreClient, StoreWorker
 
 _PERIOD = 0.5
 #: At rest each agent follows only the next few in a ring, so that the store's load stays linear.
+#: All follow the first node too, of which nothing more can be read if the store goes with it.
 _FOLLOWED = 2
 
 
@@ -197,8 +198,10 @@ class Peers:
     def _cycle(self) -> None:
         self.store.add(f"beat/{self._name}")
         self._read_messages()
-        for peer in self.others if self.is_alert else self.others[:_FOLLOWED]:
-            self._read(peer)
+        first = min((peer.name for peer in self.others), default="")
+        for place, peer in enumerate(self.others):
+            if self.is_alert or place < _FOLLOWED or peer.name == first:
+                self._read(peer)
 
     def _read(self, peer: Peer) -> None:
         now = self._clock.now()

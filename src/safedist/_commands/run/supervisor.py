@@ -144,6 +144,7 @@ class Supervisor:
         attempt.look()
         if nodes is None:
             return Action.REGROUP if self.rendezvous.nodes_waiting() else Action.CARRY_ON
+        nodes.pass_on_memory_warning(attempt.workers)
         if report is not None:
             nodes.peers.is_alert = self._looked_at - self._untroubled_at < _ALERT_AFTER_REPORT
         if (final_report := nodes.why_roll_call_cannot_complete(attempt.workers)) is not None:
@@ -213,6 +214,10 @@ class Supervisor:
         if self._attempt is not None:
             self._attempt.workers.wait_until_ended()
             report = self._stop_idle_start() or self._attempt.find_report({})
+        if self._nodes is not None and (report is None or report.kind == kinds.TERMINATED):
+            # Some launchers stop every node as soon as one has failed.
+            failures = (r for r in self._nodes.final_reports() if r.kind != kinds.TERMINATED)
+            report = next(failures, report)
         self._set_flag(AgentFlag.GONE)
         if hasattr(self, "rendezvous") and not self.store_hangs:
             self.rendezvous.withdraw()
@@ -226,13 +231,20 @@ class Supervisor:
         report = self._save(report, run_id)
         with log.guard("write the termination message"):
             files.write_termination_message(report)
-        if self._nodes is not None and self._nodes.peers.others:
-            self._nodes.send_final_report(report)
-            if self._attempt is not None and self._attempt.workers.info is None:
-                CLOCK.sleep(1.0)  # the store may end with this process, and nobody has heard yet
+        attempt, nodes = self._attempt, self._nodes
+        if nodes is not None and nodes.peers.others:
+            nodes.send_final_report(report)
+            if attempt is not None and attempt.workers.info is None:
+                nodes.wait_until_heard()
         self.close()
         _print(report)
         return report
+
+    def fail_by_itself(self) -> None:
+        """This agent ends with an exception. The others must not take it for a lost node."""
+        self._set_flag(AgentFlag.FAILED)
+        if self._nodes is not None and self._nodes.peers.others:
+            self._nodes.wait_until_heard()
 
     def close(self) -> None:
         self._stop_idle_start()
@@ -285,6 +297,8 @@ class Supervisor:
         is_echo = self.report is None or self.report.kind in kinds.ECHOES_OF_LOST_NODE
         lost = nodes.find_lost(is_echo)
         if not self.rendezvous.is_elastic:
+            # If the store has carried news of a failure, its agent may have given up since.
+            lost = lost or ([] if attempt.has_failed_elsewhere() else nodes.host_of_lost_store())
             if lost and is_echo:
                 self.report = nodes.report_on_loss(self.report, lost)
             return None

@@ -106,6 +106,12 @@ class AgentFiles:
     def has_webhook(self) -> bool:
         return bool(self.folder) and bool(self._read("webhook"))
 
+    def put_memory_warning(self, text: str) -> None:
+        self._write("memory", text)
+
+    def memory_warning(self) -> str:
+        return str(next(iter(self._read("memory")), ""))
+
     def put_report(self, report: Report) -> None:
         self._write("report", report)
 
