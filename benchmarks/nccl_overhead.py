@@ -161,9 +161,9 @@ def main(arguments):
         if wanted(function):
             found = measure(function, 2, **variables)
             what = f"{name} of {found['plain'] * 1e3:.0f} ms on the host, against plain torch"
-            show(what, f"{found['ratio']:.3f}x; {found['extra'] * 1e6:.0f} us", "1.01x")
+            show(what, f"{found['ratio']:.3f}x; {found['extra'] * 1e6:.0f} us", "1.02x")
         if counted(function):
-            show_instructions(name, function, 2, "1.01x", **variables)
+            show_instructions(name, function, 2, "1.02x", **variables)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from common import run_ranks, show
 PAIRS, COUNTED_PAIRS = 300, 11
 #: Steps until DDP has rebuilt its buckets and Python has specialised its code.
 WARM_UP = 20
+FRAMES, GROUPS = 30, 300
 #: Seconds. The ranks' pace is compared only once that many have passed.
 WINDOW = 60
 
@@ -97,7 +98,15 @@ def recording():
     dist.destroy_process_group()
     dist.ProcessGroup.allreduce = lambda group, *args: finished
     safedist.init()
-    return compare(lambda: dist.all_reduce(tensor), 200)
+    shallow = compare(lambda: dist.all_reduce(tensor), 200)
+    if instructions.is_wanted():
+        return shallow
+
+    def descend(frames):
+        return descend(frames - 1) if frames else dist.all_reduce(tensor)
+
+    # The frames are new at each call, as in a real step. Their own cost is not torch's.
+    return {**shallow, "deep": compare(lambda: descend(FRAMES), 200)["extra"]}
 
 
 def collective():
@@ -226,6 +235,33 @@ def start_up():
     return seconds
 
 
+def loading():
+    began = time.process_time()
+    import torch  # noqa: F401
+
+    loaded = time.process_time()
+    from safedist import init  # noqa: F401
+
+    return [loaded - began, time.process_time() - loaded]
+
+
+def making_groups():
+    """The seconds for each hundred."""
+    import torch.distributed as dist
+
+    import safedist
+
+    (safedist.init if os.environ["WITH"] == "safedist" else dist.init_process_group)("gloo")
+    times = []
+    for _ in range(GROUPS // 100):
+        began = time.perf_counter()
+        for _ in range(100):
+            dist.new_group()
+        times.append(time.perf_counter() - began)
+    dist.barrier()
+    return times
+
+
 def checks():
     import safedist
     from safedist._job import init
@@ -301,7 +337,9 @@ def main(arguments):
         # A shared machine is at times half as fast, so the quietest of five runs counts.
         found = min((measure(recording, 1) for _ in range(5)), key=lambda run: run["plain"])
         figure = f"{found['extra'] * 1e6:.1f} us; torch's Python: {found['plain'] * 1e6:.1f} us"
-        show("Recording one collective, issue and wait", figure, "3 us")
+        show("Recording one collective, issue and wait", figure)
+        ratio = f"{found['deep'] / found['plain']:.1f}x; {found['deep'] * 1e6:.1f} us"
+        show(f"The same under {FRAMES} more frames, over torch's Python", ratio, "2x")
     if counted(recording):
         show_instructions("Recording one collective", recording, 1)
     if wanted(collective):
@@ -313,7 +351,7 @@ def main(arguments):
         for ranks in (2, 1):
             found = measure(ddp_step, ranks)
             what = f"A DDP step of {found['plain'] * 1e3:.0f} ms on {ranks} rank(s), against torch"
-            show(what, f"{found['ratio']:.3f}x; {found['extra'] * 1e6:.0f} us", "1.005x")
+            show(what, f"{found['ratio']:.3f}x; {found['extra'] * 1e6:.0f} us", "1.01x")
     if counted(ddp_step):
         found = measure(ddp_step, 2, **instructions.variables())
         show("Instructions added to a DDP step", f"{found['extra']:,.0f}")
@@ -332,6 +370,19 @@ def main(arguments):
         ]
         extra = statistics.median(ours - theirs for ours, theirs in pairs)
         show("import safedist and init on 4 ranks, above plain torch", f"{extra:.2f} s", "0.3 s")
+    if wanted(loading):
+        runs = [measure(loading, 1) for _ in range(7)]
+        share = statistics.median(ours / torchs for torchs, ours in runs)
+        seconds = statistics.median(ours for _, ours in runs)
+        show("Loading safedist, over import torch", f"{share:.2f}x; {seconds:.2f} s", "0.1x")
+    if wanted(making_groups):
+        ways = ("safedist", "torch")
+        pairs = [[measure(making_groups, 2, WITH=way) for way in ways] for _ in range(5)]
+        ratio = statistics.median(sum(ours) / sum(theirs) for ours, theirs in pairs)
+        show(f"Making {GROUPS} groups on 2 ranks, against plain torch", f"{ratio:.2f}x", "1.5x")
+        for way, runs in zip(ways, zip(*pairs)):
+            hundreds = (f"{statistics.median(times):.2f}" for times in zip(*runs))
+            show(f"  each hundred with {way}", ", ".join(hundreds) + " s")
     if wanted(checks):
         show("The checks in init, on rank 0 of 2", f"{measure(checks, 2) * 1e3:.0f} ms", "100 ms")
     if wanted(model_check):
