@@ -13,7 +13,7 @@ RELEASES = {
     "2.8": ("3.11", "torch==2.8.0"),
     "2.13": ("3.11", "torch==2.13.0"),
     "2.14": ("3.11", "torch==2.14.1"),
-    "2.16": ("3.12", "torch==2.16.0"),
+    "2.16": ("3.15", "torch==2.16.0"),
 }
 # One release for each of torch's NCCL backends: ProcessGroupNCCL and ProcessGroupNCCL2.
 NCCL_RELEASES = ("2.14", "2.16")
@@ -22,7 +22,8 @@ NCCL_TESTS = ("--override-ini=testpaths=tests/nccl", "--numprocesses=6")
 
 # pyenv's shims run only the selected version, so look behind them.
 pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-installed = map(str, sorted(pyenv.glob("versions/3.*/bin")))
+installed = [*map(str, sorted(pyenv.glob("versions/3.*/bin")))]
+installed += map(str, Path(".nox").resolve().glob("python-*/bin"))  # from .ci/run
 os.environ["PATH"] = os.pathsep.join([*installed, os.environ["PATH"]])
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
