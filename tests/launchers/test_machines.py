@@ -2,9 +2,6 @@
 
 import os
 import pty
-import shutil
-import subprocess
-import sys
 import time
 
 import pytest
@@ -50,28 +47,3 @@ def test_a_closed_terminal_is_no_failed_disk(job):
     job.run(script).assert_verdict("rank-crashed", [1])
     assert job.report["cause"] == "unknown"
     assert "tmux" in job.report["advice"] and "xclude" not in job.report["advice"]
-
-
-def test_the_stall_timeout_works_in_gvisor(job):
-    def script(rank):
-        safedist.init(timeout=600, stall_timeout=5)
-        dist.barrier()
-        end = time.monotonic() + 12
-        while rank == 1 and time.monotonic() < end:
-            pass
-        dist.barrier()
-        print("has computed", flush=True)
-        if rank == 1:
-            time.sleep(3600)
-        dist.barrier()
-
-    sandbox = ["runsc", f"--root={job.folder}/runsc", "--network=none", "--ignore-cgroups", "do"]
-    if not shutil.which("runsc") or subprocess.run([*sandbox, "true"], timeout=60).returncode:
-        pytest.skip("needs gVisor's runsc, and root")
-    job.write(script)
-    job.folder.chmod(0o755)  # the sandbox starts with no rights
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
-    job.start_command([*sandbox, *launch, "--master_addr=127.0.0.1", str(job.script)])
-    job.wait()
-    assert job.output.count("has computed") == 2
-    assert "safedist: rank 1 has been idle" in job.log

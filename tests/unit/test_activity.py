@@ -210,3 +210,16 @@ def test_a_child_whose_call_is_hidden_may_go_on(monkeypatch):
         wait_until(lambda: busy_children.seconds_until_child_goes_on(child, ()), "its read")
         monkeypatch.setattr(syscalls, "read", hiding)
         assert busy_children.seconds_until_child_goes_on(child, ()) == 0
+
+
+def test_where_no_runs_are_counted_a_sleeping_process_is_idle(monkeypatch):
+    read_bytes = procfs.read_bytes
+
+    def without_schedstat(path, **options):
+        return None if path.endswith("/schedstat") else read_bytes(path, **options)
+
+    monkeypatch.setattr(procfs, "read_bytes", without_schedstat)
+    monkeypatch.setattr(syscalls, "wakeups", lambda pid, thread: 0)
+    with subprocess.Popen("cat", stdin=subprocess.PIPE) as reader:
+        activity = Activity(reader.pid)
+        assert wait_until(lambda: not activity.has_worked(), "an idle look", 20)
