@@ -138,7 +138,7 @@ def test_a_frozen_rank_that_computes_is_killed_where_its_launcher_would_stop_it(
     job.write(script)
     job.torchrun()
     job.wait().assert_verdict("rank-frozen", [1])
-    assert "SIGKILL" in job.log
+    assert re.search(r"SIGKILL|exitcode: -9\b", job.log)  # torch 1.9 may give only the number
 
 
 def test_a_frozen_rank_on_a_busy_host_has_time_to_give_its_line(job):
