@@ -32,6 +32,6 @@ def train_one_epoch(model, loader):
 
 
 job = safedist.init(timeout="15s")
-network = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(800, 4))
+network = nn.Sequential(nn.Flatten(), nn.Linear(144, 32), nn.ReLU(), nn.Linear(32, 4))
 model = safedist.wrap_ddp(network.to(job.device))
 train_one_epoch(model, DataLoader(Pictures(), 32))

@@ -24,9 +24,9 @@ torch.manual_seed(0)
 pictures = striped_pictures(3072)
 sampler = DistributedSampler(pictures)
 loader = DataLoader(pictures, batch_size=32, sampler=sampler)
-network = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(800, 4))
+network = nn.Sequential(nn.Flatten(), nn.Linear(144, 32), nn.ReLU(), nn.Linear(32, 4))
 model = safedist.wrap_ddp(network.to(job.device))  # was DistributedDataParallel(...)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.005)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
 
 for epoch in range(3):
     sampler.set_epoch(epoch)

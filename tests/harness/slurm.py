@@ -9,12 +9,13 @@ import sys
 import pytest
 
 NODES = ("node-a", "node-b", "node-c")
+_SIZE = "CPUs=64 RealMemory=1000000"
 _NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge,cred_expire=15
+AuthInfo=socket={folder}/munge,cred_expire=10
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
@@ -26,7 +27,11 @@ MessageTimeout=60
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1
 ReturnToService=2
-PartitionName=all Nodes=ALL Default=YES
+KillWait=10
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=all Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 _RUN = """\
 set -e
@@ -57,11 +62,11 @@ def submit(job, batch_script):
     folder, host = job.folder / "slurm", socket.gethostname().partition(".")[0]
     folder.mkdir()
     nodes = "".join(
-        f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port}\n"
+        f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} {_SIZE}\n"
         for port, name in enumerate(NODES, 17001)
     )
     (folder / "slurm.conf").write_text(nodes + _CONFIG.format(host=host, folder=folder))
     (folder / "hosts").write_text(f"127.0.0.1 localhost {host} {' '.join(NODES)}\n")
     (job.folder / "batch.sh").write_text(batch_script)
-    variables = {"SLURM_CONF": folder / "slurm.conf", "PATH": search}
+    variables = {"SLURM_CONF": folder / "slurm.conf", "PATH": search, "SAFEDIST_HOST": None}
     return job.start_command([*_NAMESPACES, "sh", "-c", _RUN, "sh", *NODES], env=variables)

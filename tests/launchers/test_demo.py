@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 
 @pytest.mark.demo
@@ -12,3 +13,5 @@ def test_the_demo(job):
     assert demo.wait(380) == 0, job.output
     for text in ("epoch 2: accuracy", "They part at", "head.weight", "time.sleep(3600)"):
         assert text in job.output
+    last_line = job.output.splitlines()[-1]
+    assert last_line == f"4 of 4 checks held on torch {torch.__version__}, gloo and the CPU"

@@ -8,32 +8,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from harness import cues, manual, servers, slurm
-
-
-def on_cpus(recipe):
-    return re.sub("#SBATCH --(gpus|cpus|mem).*\n", "", recipe).replace("node=8", "node=1")
-
-
-def test_slurm_requeues_without_the_faulty_node_and_not_after_a_bug(job):
-    def script(rank):
-        dist.init_process_group("gloo")
-        node, attempt = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_RESTART_COUNT", 0)
-        cues.give(f"{attempt}-{node}")
-        dist.barrier()
-        if node == "node-b":
-            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        if node == "node-c":
-            raise KeyError("label")
-        dist.barrier()
-
-    job.write(script)
-    slurm.submit(job, on_cpus(manual.recipe("SLURM")))
-    assert job.wait().codes == [0]
-    cued = sorted(path.name for path in job.folder.glob("cue-*"))
-    log = (job.folder / "batch.log").read_text()
-    assert cued == ["cue-0-node-a", "cue-0-node-b", "cue-1-node-a", "cue-1-node-c"], log
-    assert {"ExcNodeList=node-b", "Restarts=1", "ExitCode=1:0"} <= set(job.output.split())
+from harness import manual, servers
 
 
 def test_each_pod_exits_with_the_retry_code_and_leaves_a_message(job):
@@ -45,7 +20,7 @@ def test_each_pod_exits_with_the_retry_code_and_leaves_a_message(job):
         dist.barrier()
 
     job.write(script)
-    manifest = on_cpus(manual.recipe("Kubernetes"))
+    manifest = manual.recipe("Kubernetes").replace("node=8", "node=1")
     command = " ".join(re.search(r"- (exec .*?train\.py)", manifest, re.DOTALL).group(1).split())
     command = command.replace("train-0.train", f"127.0.0.1 --master_port={job.port}")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

@@ -1,13 +1,15 @@
 """From variables and arguments to a rank's place. test_launchers.py runs the real launchers."""
 
+import os
 import subprocess
 
 import pytest
 
 from safedist._base.errors import ConfigError
 from safedist._job.start.plan import make_plan
-from safedist._system.launchers import detect
+from safedist._system.launchers import detect, slurm
 from safedist._system.launchers.slurm import first_host
+from safedist._system.torch import torchrun
 
 BATCH = {
     "SLURM_JOB_ID": "81234",
@@ -125,3 +127,28 @@ def test_the_tasks_of_submitits_local_executor_are_one_job():
     found = plan({**task, "SUBMITIT_EXECUTOR": "local"})
     assert (found.rank, found.world_size, found.store_address.address) == (1, 2, "127.0.0.1")
     assert plan({**task, "SUBMITIT_EXECUTOR": "slurm"}).world_size == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        ("", {}, {"nnodes": "3", "node_rank": 2, "master_addr": "gpu08", "master_port": 10707}),
+        ("", {"MASTER_ADDR": "ib0", "MASTER_PORT": "7"}, {"master_addr": "ib0", "master_port": 7}),
+        ("--master-addr=a --node_rank=1", {}, {"master_addr": "a", "node_rank": 1, "nnodes": "3"}),
+        ("--rdzv_backend=c10d --nnodes=2:3", {}, {"rdzv_endpoint": "gpu08:10707", "nnodes": "2:3"}),
+        ("--standalone", {}, {"nnodes": "1:1", "node_rank": 0}),
+        ("--rdzv_endpoint=localhost:0", {}, {"nnodes": "1:1", "node_rank": 0}),
+        ("--nnodes=1", {}, {"nnodes": "1", "node_rank": 0}),
+        ("", {"PET_NNODES": "4"}, {"nnodes": "4", "node_rank": 0}),
+        ("", {"SLURM_STEP_NUM_TASKS": "24"}, {"nnodes": "1:1", "node_rank": 0}),
+    ],
+)
+def test_an_agent_takes_from_srun_what_is_not_given(monkeypatch, flags, variables, expected):
+    step = {"JOB_ID": "7", "STEP_ID": "0", "PROCID": "2", "STEP_NODELIST": "gpu[08-10]"}
+    step.update(STEP_NUM_TASKS="3", STEP_NUM_NODES="3")
+    environ = {**{f"SLURM_{name}": value for name, value in step.items()}, **variables}
+    monkeypatch.setattr(os, "environ", environ)
+    line = torchrun.read_command_line(torchrun.make_parser(), [*flags.split(), "train.py"], ())
+    if (place := slurm.place_of_agent(environ)) is not None:
+        torchrun.take_nodes_from(place, line)
+    assert {name: getattr(line.arguments, name) for name in expected} == expected

@@ -58,7 +58,7 @@ def read_settings(
         abort=_choice(environ, "SAFEDIST_ABORT", ("proof", "timeout", "never")),
         host=f"{host}/{nccl_host}" if nccl_host else host,
         log_format=_choice(environ, "SAFEDIST_LOG", ("console", "json")),
-        detect_scheduler=_choice(environ, "SAFEDIST_DETECT", _YES + _NO) in _YES,
+        detect_scheduler=detects_scheduler(environ),
         webhook=_webhook(environ),
         stall_timeout=_stall_timeout(environ, stall_timeout),
     )
@@ -77,6 +77,10 @@ def report_umask(environ: Mapping[str, str]) -> int:
 def report_root(environ: Mapping[str, str]) -> str:
     root = os.path.expanduser(variable(environ, "SAFEDIST_DIR") or DEFAULT_ROOT)
     return os.path.normpath(os.path.join(STARTED_IN, root))
+
+
+def detects_scheduler(environ: Mapping[str, str]) -> bool:
+    return _choice(environ, "SAFEDIST_DETECT", _YES + _NO) in _YES
 
 
 def is_disabled(environ: Mapping[str, str]) -> bool:

@@ -7,7 +7,7 @@ import os
 import secrets
 import signal
 import time
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 from ..._base.codec import decode
 from ..._base.durations import format_duration
@@ -60,6 +60,8 @@ class Attempt:
         self._spare_folder, self._retry_code = spare_folder, retry_code
         self._unresponsive: dict[int, Snapshot] = {}
         self._has_answered = False
+        #: Gives the codes of the workers that have ended, also after a signal to the agent.
+        self.exit_codes: Callable[[], Collection[int]] = tuple
         #: The report folder, if the agents have reached a verdict of their own.
         self.agreed_folder = ""
 
@@ -74,6 +76,11 @@ class Attempt:
 
     def has_failed_elsewhere(self) -> bool:
         return bool(self._messages())
+
+    def asks_for_retry(self, codes: Collection[int]) -> bool:
+        """Whether all workers that failed by themselves have exited with the retry code."""
+        # Any failure may give 1, and the agent itself ends the other workers with SIGTERM.
+        return self._retry_code != 1 and set(codes) - {0, -signal.SIGTERM} == {self._retry_code}
 
     def look(self) -> None:
         """While the workers run: end those that cannot end themselves, and report their state."""
@@ -96,8 +103,7 @@ class Attempt:
         if report is None and codes:
             had_joined = self.workers.info is not None
             report = _workers_failed(codes, self._settings.host, had_joined)
-            # Any failure may give 1.
-            if self._retry_code != 1 and codes[report.culprits[0]] == self._retry_code:
+            if self.asks_for_retry(codes.values()):
                 report = dataclasses.replace(
                     report,
                     cause=causes.OUTSIDE,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -11,17 +12,21 @@ from typing import Callable
 from ..._base.durations import format_duration
 from ..._base.errors import ConfigError
 from ..._base.log import log
-from ..._base.settings import is_disabled, read_settings, variable
+from ..._base.secrets.redaction import redact
+from ..._base.settings import detects_scheduler, is_disabled, read_settings, variable
 from ..._base.text import excerpt
 from ..._base.timing import CLOCK, margin_for
 from ..._findings import kinds
 from ..._findings.report import Report
 from ..._job import attach
 from ..._job.attach import protection
+from ..._system.launchers import slurm
+from ..._system.launchers.scontrol import SlurmJob
 from ..._system.torch import torchrun
 from ..protect import export_timeouts
 from . import ABOUT
 from .nodes import rendezvous_host_lost
+from .requeue import Requeuer
 from .supervisor import Supervisor
 
 _ON_TIMEOUT = (
@@ -36,17 +41,25 @@ _ON_RETRY = (
     "--retry-exit-code N: exit with N in place of 1 if a machine or something outside the job has "
     "caused the failure, or a node was lost."
 )
-_OWN_FLAGS = ("--timeout", "--stall-timeout", "--retry-exit-code")
+_ON_REQUEUE = (
+    "--requeue N: under SLURM, requeue the job at most N times after a machine's fault, a lost "
+    "node, a preemption or the time limit, without the hosts that are known to be faulty."
+)
+_OWN_FLAGS = ("--timeout", "--stall-timeout", "--retry-exit-code", "--requeue")
+#: What torchrun raises for a mistake in its command line.
+_OF_COMMAND_LINE = (ValueError, AssertionError, FileNotFoundError, PermissionError)
 
 
 def main(argv: list[str]) -> int:
     """Takes the command line as it is, since the parser is torch's."""
     parser = torchrun.make_parser()
     parser.prog, parser.description = "safedist run", ABOUT
-    parser.epilog = f"{_ON_TIMEOUT} {_ON_STALL} {_ON_RETRY}"
-    arguments, own = torchrun.read_command_line(parser, argv, _OWN_FLAGS)
+    parser.epilog = f"{_ON_TIMEOUT} {_ON_STALL} {_ON_RETRY} {_ON_REQUEUE}"
+    line = torchrun.read_command_line(parser, argv, _OWN_FLAGS)
+    arguments, own = line.arguments, line.own
     retry_code = _exit_code(own.get("--retry-exit-code", "1"))
     export_timeouts(own.get("--timeout"), own.get("--stall-timeout"))
+    _use_place_in_slurm(line)
     if is_disabled(os.environ):
         torchrun.launch_plainly(arguments)
         return 0
@@ -59,18 +72,21 @@ def main(argv: list[str]) -> int:
     if arguments.run_path:
         protection.install(for_good=True)  # its workers may be forks of this process
     exit_timeout = getattr(arguments, "exit_barrier_timeout", None) or timeout
-    supervisor = Supervisor(settings, exit_timeout, retry_code)
+    requeuer = _requeuer(own["--requeue"], settings.host) if "--requeue" in own else None
+    supervisor = Supervisor(settings, exit_timeout, retry_code, requeuer)
     try:
         if timeout is not None:
             torchrun.apply_timeout(arguments, timeout)
         report = _run_agent(arguments, supervisor)
         if report is not None:
             report = supervisor.conclude(report, arguments.rdzv_id)
-    except (ValueError, AssertionError, FileNotFoundError, PermissionError) as error:
-        supervisor.fail_by_itself()
-        if supervisor.has_started_workers:
+    except Exception as error:
+        if supervisor.has_started_workers or not isinstance(error, _OF_COMMAND_LINE):
+            supervisor.fail_by_itself()
             raise
-        raise ConfigError(f"torchrun cannot start with this command line: {error}") from None
+        message = f"torchrun cannot start with this command line: {error}"
+        supervisor.fail_by_itself(redact(message))
+        raise ConfigError(message) from None
     finally:
         supervisor.close()
     code = 0
@@ -89,6 +105,25 @@ def _exit_code(text: str) -> int:
             f"--retry-exit-code={text!r} is not accepted. Use a number from 1 to 255, such as 75."
         )
     return int(text)
+
+
+def _requeuer(text: str, host: str) -> Requeuer:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise ConfigError(
+            f"--requeue={text!r} is not accepted. Give the most requeues, as in --requeue=5."
+        )
+    return Requeuer(SlurmJob(os.environ, "--requeue"), int(text), host)
+
+
+def _use_place_in_slurm(line: torchrun.CommandLine) -> None:
+    place = slurm.place_of_agent(os.environ) if detects_scheduler(os.environ) else None
+    if place is None:
+        return
+    # A node can be excluded only by SLURM's name for it, which need not be the host's own.
+    if node := variable(os.environ, "SLURMD_NODENAME"):
+        os.environ["SAFEDIST_HOST"] = variable(os.environ, "SAFEDIST_HOST") or node
+    with contextlib.suppress(ValueError, RuntimeError):  # torchrun tells of a bad --nnodes itself
+        torchrun.take_nodes_from(place, line)
 
 
 def _run_agent(arguments: argparse.Namespace, supervisor: Supervisor) -> Report | None:

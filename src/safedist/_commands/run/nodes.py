@@ -33,6 +33,8 @@ _SILENCE_AFTER_ECHO, _SILENCE_AFTER_FAILURE = 3.0, 8.0
 _SHORT_EXIT_BARRIER = 10.0
 #: An agent reads the messages right after each sign of life, and then its peers' flags.
 _TIME_TO_READ = 0.7
+#: For nodes whose end cannot be seen: as long as torch's agents wait for each other.
+_TIME_TO_SAVE_UNSEEN = 300.0
 _WHY_SILENT = (
     "The out-of-memory killer can end a whole container, and a host or its network can fail. The "
     "scheduler's log and `dmesg` there tell which."
@@ -156,6 +158,10 @@ class Nodes:
             return []
         return [peer for peer in self.peers.others if peer.name == "0" and peer.count]
 
+    def has_one_vanished(self) -> bool:
+        lost = self.find_lost(is_echo=True) or self.host_of_lost_store()
+        return any(not peer.has(AgentFlag.LEAVING) for peer in lost)
+
     def pass_on_memory_warning(self, workers: Workers) -> None:
         """Tell the others now, since a container that runs out of memory takes its agent along."""
         warning = workers.files.memory_warning()
@@ -198,6 +204,32 @@ class Nodes:
             if not others_go_on and workers.all_wait_in_roll_call():
                 return report
         return None
+
+    def wait_until_all_ended(self, gives_up: Callable[[], bool]) -> None:
+        """Wait until no other node has workers left. Without the store, allow them a fixed time."""
+        peers = self.peers
+        peers.is_alert = True
+
+        def is_over() -> bool:
+            # The agent that has taken the store along is one of those not seen to end.
+            return gives_up() or len(self._unfinished()) <= peers.store.is_lost
+
+        if not CLOCK.wait_until(is_over, _SILENCE_AFTER_FAILURE, 0.1):
+            log.warning("requeue", "the requeue waits for the other nodes, which may be saving")
+            CLOCK.wait_until(lambda: is_over() or peers.store.is_cut_off(), math.inf, 0.1)
+            CLOCK.wait_until(is_over, _TIME_TO_SAVE_UNSEEN, 0.1)
+
+    def have_finished_without_us(self) -> bool:
+        has_one_finished = any(peer.has(AgentFlag.FINISHED) for peer in self.peers.others)
+        return self._rendezvous.is_elastic and has_one_finished
+
+    def _unfinished(self) -> list[Peer]:
+        counting = (peer for peer in self.peers.others if not peer.never_counts)
+        return [
+            peer
+            for peer in counting
+            if not peer.has(AgentFlag.ENDED) and not peer.is_lost(_SILENCE_AFTER_FAILURE)
+        ]
 
     def wait_for_others(self, timeout: float, has_failed: Callable[[], bool]) -> float | None:
         """This node has finished. Returns the time for torch's exit barrier, or None to skip it."""

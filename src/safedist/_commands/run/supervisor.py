@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Collection, Mapping, Sequence
 
 from ..._base.background import Background
 from ..._base.log import log
@@ -24,6 +24,7 @@ from .attempt import Attempt, report_folder, stuck_in_kernel
 from .idle_start import IdleStart, stall_timeout_in
 from .nodes import LONGEST_SILENCE, Nodes, rendezvous_host_lost
 from .peers import AgentFlag, Peers
+from .requeue import Requeuer
 from .workers import Workers
 
 #: How long the workers must have stood still before a job whose rendezvous is gone is ended.
@@ -41,7 +42,14 @@ class Supervisor:
     `_system.torch.torchrun.Supervision` says when torchrun's agent calls which method.
     """
 
-    def __init__(self, settings: Settings, exit_timeout: float | None, retry_code: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        exit_timeout: float | None,
+        retry_code: int,
+        requeuer: Requeuer | None,
+    ) -> None:
+        self._requeuer = requeuer
         self._settings, self._exit_timeout, self._retry_code = settings, exit_timeout, retry_code
         #: Unset while torch connects to a c10d rendezvous, which it does before it makes its agent.
         self.rendezvous: Rendezvous
@@ -111,9 +119,12 @@ class Supervisor:
             workers, peers if ring else None, self._settings, folder, self._retry_code
         )
 
-    def workers_started(self, pids: Sequence[int]) -> Callable[[], float]:
+    def workers_started(
+        self, pids: Sequence[int], exit_codes: Callable[[], Collection[int]]
+    ) -> Callable[[], float]:
         attempt = self._attempt
         assert attempt is not None
+        attempt.exit_codes = exit_codes
         attempt.workers.pids, self.has_started_workers = list(pids), True
         attempt.workers.follow_gpus()
 
@@ -206,6 +217,9 @@ class Supervisor:
         return self.report.summary if self.report else None
 
     def begin_leaving(self) -> None:
+        if self._requeuer is not None:
+            own = self._attempt.workers.files.report() if self._attempt else None
+            self._requeuer.on_signal(own or self.report, self._nodes)
         self.rendezvous.keep_open()  # the other nodes may go on
         self._set_flag(AgentFlag.LEAVING)
 
@@ -234,16 +248,24 @@ class Supervisor:
         attempt, nodes = self._attempt, self._nodes
         if nodes is not None and nodes.peers.others:
             nodes.send_final_report(report)
-            if attempt is not None and attempt.workers.info is None:
+            if self._requeuer is not None or (attempt and attempt.workers.info is None):
                 nodes.wait_until_heard()
-        self.close()
+        if self._webhook is not None:
+            self._webhook.wait()
         _print(report)
+        if self._requeuer is not None:
+            has_asked = attempt is not None and attempt.asks_for_retry(attempt.exit_codes())
+            self._requeuer.after_failure(report, has_asked, nodes)
         return report
 
-    def fail_by_itself(self) -> None:
+    def fail_by_itself(self, config_error: str = "") -> None:
         """This agent ends with an exception. The others must not take it for a lost node."""
         self._set_flag(AgentFlag.FAILED)
         if self._nodes is not None and self._nodes.peers.others:
+            if config_error:
+                summary = f"on {self._settings.host}, {config_error}"
+                report = Report(kinds.BAD_CONFIG, [], summary, "Mend the command on that node.")
+                self._nodes.send_final_report(files.with_cause_and_exclusion(report))
             self._nodes.wait_until_heard()
 
     def close(self) -> None:

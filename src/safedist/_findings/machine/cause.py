@@ -35,7 +35,7 @@ IN_WORDS = {
     causes.OUTSIDE: "outside the job: the scheduler or a person",
     causes.UNKNOWN: "unknown: the evidence does not say whether it is the code or the machine",
 }
-_MOST_HOSTS, _MOST_SIGNS = 8, 4
+MOST_HOSTS, _MOST_SIGNS = 8, 4
 _EXCLUDE = {
     schedulers.SLURM: "exclude {names} from the next run: `sbatch --exclude={nodes} ...`.",
     schedulers.KUBERNETES: "exclude {names} from the next run: `kubectl cordon {words}`.",
@@ -262,7 +262,7 @@ def with_exclusion(report: Report, scheduler: str) -> Report:
     """Add how to keep the job off its faulty hosts, unless that has been done."""
     # NCCL_HOSTID follows the slash.
     hosts = list(dict.fromkeys(host.partition("/")[0] for host in report.culprit_hosts))
-    if report.cause != causes.MACHINE or not 0 < len(hosts) <= _MOST_HOSTS:
+    if report.cause != causes.MACHINE or not 0 < len(hosts) <= MOST_HOSTS:
         return report
     nodes = shlex.quote(",".join(host.partition(".")[0] for host in hosts))
     how = _EXCLUDE[scheduler].format(names=_list(hosts), nodes=nodes, words=shlex.join(hosts))
@@ -345,5 +345,5 @@ def _advice_on_machine(cause: Cause) -> str:
 
 
 def _list(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_HOSTS} more" if len(names) > _MOST_HOSTS else ""
-    return ", ".join(names[:_MOST_HOSTS]) + more
+    more = f" and {len(names) - MOST_HOSTS} more" if len(names) > MOST_HOSTS else ""
+    return ", ".join(names[:MOST_HOSTS]) + more

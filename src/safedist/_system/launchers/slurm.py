@@ -40,6 +40,13 @@ def detect(environ: Mapping[str, str]) -> Placement | None:
     )
 
 
+def place_of_agent(environ: Mapping[str, str]) -> Placement | None:
+    """This process's place, if srun has started one task on each of its nodes."""
+    place = detect(environ)
+    has_one_each = place is not None and place.world_size == number(environ, "SLURM_STEP_NUM_NODES")
+    return place if has_one_each else None
+
+
 def first_host(node_list: str, name: str) -> str:
     """The first of "gpu[08-11,14],login-a", which is where srun puts task 0."""
     match = _HOST.match(node_list)
@@ -72,7 +79,7 @@ def _is_batch_script(environ: Mapping[str, str]) -> bool:
         return ".batch" in title
     # In a container the daemon may be out of sight.
     node, nodes = variable(environ, "SLURMD_NODENAME"), variable(environ, "SLURM_STEP_NODELIST")
-    return bool(node and _HOST.match(nodes)) and node not in _all_hosts(nodes)
+    return bool(node and _HOST.match(nodes)) and node not in all_hosts(nodes)
 
 
 def _title_of_step_daemon(environ: Mapping[str, str]) -> str:
@@ -82,7 +89,7 @@ def _title_of_step_daemon(environ: Mapping[str, str]) -> str:
     return procfs.read(f"/proc/{stat.parent}/cmdline") if stat else ""
 
 
-def _all_hosts(node_list: str) -> Iterator[str]:
+def all_hosts(node_list: str) -> Iterator[str]:
     for host in _HOST.findall(node_list):
         parts = re.split(r"\[(.*?)\]", host)
         choices = [_numbers(part) if at % 2 else [part] for at, part in enumerate(parts)]

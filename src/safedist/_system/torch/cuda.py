@@ -120,6 +120,10 @@ def name_gpu(gpu: int, environ: Mapping[str, str]) -> str:
     return f"GPU {host_name_of_gpu(gpu, environ)} (cuda:{gpu})"
 
 
+def model_of_gpu(gpu: int) -> str:
+    return torch.cuda.get_device_name(gpu)
+
+
 def nccl_library() -> str:
     return "librccl.so.1" if getattr(torch.version, "hip", None) else "libnccl.so.2"
 

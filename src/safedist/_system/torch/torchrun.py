@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import enum
+import functools
 import inspect
 import math
 import os
+import re
 import signal
 import socket
 from datetime import timedelta
 from time import monotonic
-from typing import Any, Callable, Mapping, NoReturn, Protocol, Sequence
+from typing import Any, Callable, Collection, Mapping, NamedTuple, NoReturn, Protocol, Sequence
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic import rendezvous as errors
@@ -24,6 +26,8 @@ from torch.distributed.launcher import api as launcher_api
 
 from ..._base.errors import SafedistError
 from ..._base.log import log
+from ..._base.settings import variable
+from ..launchers.placement import Placement, number
 from . import cuda
 from .rendezvous import Rendezvous
 
@@ -35,6 +39,7 @@ _SLOWEST_LOOK = 0.5
 #: What `launch` raises when the workers have failed, or the supervisor has given up on them.
 JOB_FAILURES = (ChildFailedError, SafedistError)
 _torchs_signal_error = getattr(multiprocessing_api, "SignalException", None)
+_LOOPBACK = re.compile(r"localhost\b(?!-)|127\.|\[?::1\b")
 _NO_SHARING = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 #: The socket that holds the port for the workers' store.
 _reserved: list[socket.socket] = []
@@ -62,7 +67,9 @@ class Supervision(Protocol):
 
     def begin_attempt(self, ranks: Sequence[int], world_size: int, restarts: int) -> None: ...
 
-    def workers_started(self, pids: Sequence[int]) -> Callable[[], float]:
+    def workers_started(
+        self, pids: Sequence[int], exit_codes: Callable[[], Collection[int]]
+    ) -> Callable[[], float]:
         """Returns a function for the seconds that they may take from SIGTERM to their end."""
 
     def while_healthy(self) -> Action: ...
@@ -82,6 +89,16 @@ class Supervision(Protocol):
         """A signal has come, and the agent is about to stop its workers."""
 
 
+class CommandLine(NamedTuple):
+    """What `safedist run` was started with."""
+
+    arguments: argparse.Namespace
+    #: The names of those arguments that a flag or a variable has set.
+    given: set[str]
+    #: The values of safedist's own flags.
+    own: dict[str, str]
+
+
 class StoppedError(Exception):
     """A signal has ended the agent. The error's text is its name."""
 
@@ -99,8 +116,8 @@ class NoRendezvousError(Exception):
 class _SignalError(Exception):
     """For torch 1.9, whose agent dies of a signal and leaves its workers running."""
 
-    def __init__(self, number: int) -> None:
-        self.sigval = signal.Signals(number)
+    def __init__(self, received: int) -> None:
+        self.sigval = signal.Signals(received)
 
 
 _SIGNALS: Any = (_torchs_signal_error or _SignalError, KeyboardInterrupt)
@@ -113,13 +130,14 @@ def make_parser() -> argparse.ArgumentParser:
 
 def read_command_line(
     parser: argparse.ArgumentParser, argv: list[str], own_flags: Sequence[str]
-) -> tuple[argparse.Namespace, dict[str, str]]:
-    """torchrun's arguments, and the values of those of `own_flags` that are given.
+) -> CommandLine:
+    """Read torchrun's flags and `own_flags`.
 
     torch's parser never sees these flags, which would make a script's own `--t` ambiguous. Old
     torch also knows its flags only with underscores.
     """
     actions, words, rest, own = parser._option_string_actions, [], list(argv), {}
+    given = {name[4:].lower() for name in os.environ if name.startswith("PET_")}
     while rest and rest[0].startswith("-") and rest[0] != "--":
         flag, equals, value = rest.pop(0).partition("=")
         if (dashed := flag.replace("_", "-")) in own_flags:
@@ -131,9 +149,35 @@ def read_command_line(
             (a for n, a in actions.items() if n.startswith(flag)), None
         )
         words.append(flag + equals + value)
+        given.add(meant.dest if meant else "")
         if meant is not None and meant.nargs != 0 and not equals and rest:
             words.append(rest.pop(0))
-    return parser.parse_args(words + rest), own
+    return CommandLine(parser.parse_args(words + rest), given, own)
+
+
+def take_nodes_from(place: Placement, line: CommandLine) -> None:
+    """Fill in the count of nodes, this one's rank and their address, where those are not given.
+
+    `place` is this agent's among all that a scheduler has started.
+    """
+    arguments, given, nodes = line.arguments, line.given, place.world_size or 1
+    if "nnodes" in given:
+        least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
+        nodes = nodes if least <= nodes <= most else 1  # the job is not made of these agents
+    has_address = bool(given & {"master_addr", "rdzv_endpoint"})
+    is_local = arguments.standalone or (has_address and _LOOPBACK.match(_endpoint(arguments)))
+    if nodes == 1 or is_local:
+        return
+    found = {"nnodes": str(nodes), "node_rank": place.rank}
+    if not has_address:
+        host = place.master_addr or variable(os.environ, "MASTER_ADDR")
+        port = number(os.environ, "MASTER_PORT") or place.master_port
+        port = arguments.master_port if "master_port" in given else port
+        if arguments.rdzv_backend == "static":
+            found.update(master_addr=host, master_port=port)
+        else:
+            found.update(rdzv_endpoint=f"{host}:{port}")
+    vars(arguments).update({name: value for name, value in found.items() if name not in given})
 
 
 def apply_timeout(arguments: argparse.Namespace, seconds: float) -> None:
@@ -223,7 +267,9 @@ def _supervised(
             if _torchs_signal_error is None:
                 signal.signal(signal.SIGTERM, _raise_for_signal)
             pids = super()._start_workers(group)
-            _allow_time_to_end(self._pcontext, supervisor.workers_started(list(pids.values())))
+            codes = functools.partial(_exit_codes, self._pcontext)
+            grace = supervisor.workers_started(list(pids.values()), codes)
+            _allow_time_to_end(self._pcontext, grace)
             self._next_look = monotonic() + interval
             return pids
 
@@ -266,6 +312,12 @@ def _supervised(
     return Agent
 
 
+def _exit_codes(context: Any) -> list[int]:
+    """The codes of the workers that have ended. With --run_path, torch keeps none."""
+    workers = getattr(context, "subprocess_handlers", {}).values()
+    return [code for worker in workers if (code := worker.proc.poll()) is not None]
+
+
 def _unhealthy_workers(agent: Any, group: Any) -> tuple[list[int], float]:
     """The ranks that are in state D, and the limit that they have passed. torch names neither."""
     limit, now = agent._uninterruptible_state_timeout, monotonic()
@@ -294,8 +346,8 @@ def _fail_to_meet(error: BaseException, rendezvous: Rendezvous) -> NoReturn:
     raise kind(text) from error
 
 
-def _raise_for_signal(number: int, frame: object) -> NoReturn:
-    raise _SignalError(number)
+def _raise_for_signal(received: int, frame: object) -> NoReturn:
+    raise _SignalError(received)
 
 
 def _configuration(arguments: argparse.Namespace) -> dict[str, str]:
