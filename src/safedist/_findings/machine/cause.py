@@ -87,7 +87,8 @@ class Cause:
 
 def find_cause(finding: Finding, ranks: Mapping[int, Snapshot]) -> Cause:
     culprits = [ranks[rank] for rank in finding.culprits if rank in ranks]
-    cause, seen = _from_errors(finding, culprits, ranks), _signs_of_job(ranks)
+    seen = _signs_of_job(ranks)
+    cause = _from_errors(finding, culprits or list(ranks.values()), seen)
     # A failed kernel looks like the script's fault on several hosts, unless a GPU says otherwise.
     is_kernel = cause.error is not None and cause.error.name == "kernel-failed"
     # A script that catches its GPU's errors goes another way than the rest.
@@ -124,15 +125,13 @@ def slowing_signs(slow: Collection[int], ranks: Mapping[int, Snapshot]) -> list[
     ]
 
 
-def _from_errors(
-    finding: Finding, culprits: Sequence[Snapshot], ranks: Mapping[int, Snapshot]
-) -> Cause:
-    """The cause as the finding and the ranks' exceptions show it, without the signs of hosts."""
+def _from_errors(finding: Finding, suspects: Sequence[Snapshot], seen: Sequence[HostSign]) -> Cause:
+    """The cause as the finding and the ranks' exceptions show it. A sign blames no host here."""
     usual = finding.cause
     if usual != causes.UNKNOWN and finding.kind != kinds.RANK_CRASHED:
         return Cause(usual)
     raised: dict[KnownError | None, list[Snapshot]] = defaultdict(list)
-    for snapshot in culprits or ranks.values():
+    for snapshot in suspects:
         if own := snapshot.handling if isinstance(finding, BlockedInHandler) else snapshot.error:
             raised[_known_error_of(own)].append(snapshot)
     for error, raised_by in raised.items():
@@ -147,7 +146,7 @@ def _from_errors(
     is_widespread = (
         error.name == "kernel-failed"
         and len({s.host for s in raised_by}) > 1
-        and not any(s.sign.is_gpu_link_error and not s.is_survived for s in _signs_of_job(ranks))
+        and not any(s.sign.is_gpu_link_error and not s.is_survived for s in seen)
     )
     return Cause(causes.CODE if is_widespread else error.cause, error, raised_by)
 
