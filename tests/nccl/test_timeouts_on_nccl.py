@@ -80,6 +80,22 @@ def test_a_save_has_the_time_that_torch_lets_pass_before_it_aborts(gpu_job, save
     assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
 
 
+def test_an_endless_loop_does_not_put_off_the_end(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        dist.all_reduce(x)
+        x.item()
+        while rank == 1:
+            pass
+        dist.all_reduce(x)
+        x.item()
+
+    job = gpu_job.start(script)
+    wait_until(lambda: job.codes[0] is not None, "the waiter to end")
+    assert job.codes[0] == ABORTED and "Watchdog caught" not in job.log
+    assert (job.report["kind"], job.report["culprits"]) == ("rank-stuck", [1])
+
+
 def test_a_host_that_runs_ahead_does_not_restart_the_clock(gpu_job):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=6).device)

@@ -11,12 +11,10 @@ from typing import Any, Callable, Protocol
 
 from .._base.frames import Frame
 from .._base.log import log
-from .._base.platform import PACKAGE_FOLDER
 from .._core.evidence.obstacle import Obstacle
 from .._core.evidence.signs import Sign
 from .._core.evidence.trail import Trail
 from .._core.snapshot import (
-    IN_UNRECORDED,
     ON_OWN_CHANNEL,
     REGROUPING,
     UNRECORDED_WAITS,
@@ -30,25 +28,20 @@ from .._core.snapshot import (
 )
 from .._system.boxes.replay import add_calls
 from .._system.proc import procfs
-from .._system.proc.busy_children import seconds_until_stack_dump
 from .._system.python import stacks
 from .._system.torch import cuda
-from .._system.torch_text.frames import awaits_only_workers, may_wait_for_collective
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
 from .calls.steps import Steps
 from .clues import find_clues
 from .past_calls import add_nearby_calls, current_trail, final_trail, may_yet_be_refused
-from .rest import ScriptAtRest
+from .script_at_rest import ScriptAtRest, ScriptReader
 from .signals.handlers import Signals
 from .waits.finder import WaitFinder
 from .waits.gpu_reads import GpuReads
 from .waits.of_calls import ObservedWait
-from .waits.threads import is_parked, may_wait_for_gpu
-
-#: A loop over a wait with a limit pauses no longer than this between two tries.
-_RETRY_GAP = 2.0
+from .waits.threads import has_left_call
 
 
 class ObstacleProbe(Protocol):
@@ -86,6 +79,7 @@ class Observer:
         #: Each adds its topic's evidence to a snapshot. It must return at once.
         self.probes: list[Callable[[Snapshot], None]] = []
         self.gpu_reads = GpuReads(recorder)
+        self._script = ScriptReader(recorder, self._finder, signals, self.gpu_reads)
         #: The wait in which the backend has raised.
         self._broken: Wait | None = None
         self._progress_at_error, self._has_new_groups = 0, False
@@ -204,28 +198,7 @@ class Observer:
     def script_at_rest(self) -> ScriptAtRest:
         """Whether the trainer is blocked, and what the script's other threads do."""
         with self._lock:
-            found, threads, script = self._look(), stacks.all_stacks(), self._finder.threads
-            waiting = self._waiting_threads(found, threads)
-            working = script.at_work(threads, waiting)
-            trainer, stack = script.trainer, threads.get(script.trainer, [])
-            if not self.status.can_wait:
-                is_blocked = _has_nothing_to_do(trainer, stack)
-            elif trainer in waiting:
-                is_blocked = True
-            else:
-                is_in_torch = bool(stack) and may_wait_for_collective(stack[-1].file)
-                stands_still = self._finder.seconds_standing_still() > 0
-                is_blocked = stands_still and (is_in_torch or may_wait_for_gpu(trainer))
-                is_blocked = is_blocked and not self._may_read_end(trainer, threads)
-            name = f"thread {script.name_of(working[0])}" if working else ""
-            alarm = self._signals.seconds_until_alarm()
-            name = name or _timer_before_timeout(alarm, [seen.wait for seen in found])
-            if cuda.is_in_use() and script.may_trainer_have_spun() and is_blocked:
-                waiting.add(trainer)
-            is_loading = awaits_only_workers(stacks.frame_of(trainer))
-            active = working if is_loading else [trainer, *working]
-            awaits_backend = trainer in waiting or self._may_await_backend(trainer, stack)
-            return ScriptAtRest(is_blocked, name, waiting, active, 0.0 if awaits_backend else alarm)
+            return self._script.read(self.status, self._look())
 
     def with_clues(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""
@@ -333,7 +306,7 @@ class Observer:
             and not snapshot.frames
         ):
             snapshot.frames = stacks.own_frames(stack)
-            snapshot.activity = self._activity(script.trainer, stack)
+            snapshot.activity = script.trainers_activity(stack)
             snapshot.side_frames = script.side_frames(threads)
             if _waits_for_no_rank(snapshot):
                 snapshot.obstacle = self._obstacles.glance(script.expected_to_call(threads))
@@ -356,30 +329,6 @@ class Observer:
     def _write_state_without_stacks(self) -> None:
         self._box.write(self._without_stacks([]), self._finder.counted_to)
 
-    def _waiting_threads(
-        self, found: list[ObservedWait], threads: dict[int, list[Frame]]
-    ) -> set[int]:
-        """The threads that are blocked in a call of torch's."""
-        in_calls = {call.thread for call in self._recorder.open_calls()}
-        in_calls |= {seen.thread for seen in found if seen.wait.evidence == Evidence.BLOCKED}
-        return {thread for thread in in_calls if not _has_left_call(threads.get(thread, []))}
-
-    def _may_await_backend(self, trainer: int, stack: list[Frame]) -> bool:
-        """Whether a thread of torch's, or the GPU, may end a wait that shows no time limit."""
-        if self.status.phase != Phase.RUNNING or not stack:
-            return False
-        return (
-            may_wait_for_collective(stack[-1].file)
-            or self._activity(trainer, stack) in UNRECORDED_WAITS
-            or (cuda.is_in_use() and may_wait_for_gpu(trainer))
-        )
-
-    def _may_read_end(self, trainer: int, threads: dict[int, list[Frame]]) -> bool:
-        """Whether a trainer that stands still may await GPU work that no collective holds up."""
-        since = self._finder.standing_still_since()
-        lines = (seen.issued_from for seen in self._last_waits if seen.issued_from)
-        return cuda.is_in_use() and self.gpu_reads.may_end(trainer, threads, since, lines)
-
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):
             return current_trail(self._recorder, snapshot, self._finder.threads.trainer)
@@ -399,18 +348,11 @@ class Observer:
         if observed.issued_from:
             first = stacks.with_code(observed.issued_from)
             frames = [first, *(frame for frame in frames if frame != first)]
-        if wait.evidence == Evidence.BLOCKED and _has_left_call(threads.get(observed.thread, [])):
+        if wait.evidence == Evidence.BLOCKED and has_left_call(threads.get(observed.thread, [])):
             wait = dataclasses.replace(
                 wait, evidence=Evidence.ISSUED, blocks_script=False, timeout=None
             )
         return dataclasses.replace(wait, frames=frames)
-
-    def _activity(self, trainer: int, stack: list[Frame]) -> str:
-        is_retrying = monotonic() - self._recorder.gave_up_at.get(trainer, 0.0) < _RETRY_GAP
-        unrecorded = self._recorder.unrecorded_waits.get(
-            trainer, IN_UNRECORDED if is_retrying else ""
-        )
-        return stacks.activity_of(stack) or unrecorded
 
     def _with_backends_reason(self, error: Error) -> Error:
         """The error with the backend's own reason. The script is only told of an abort."""
@@ -440,30 +382,3 @@ def _waits_for_no_rank(snapshot: Snapshot) -> bool:
     """Whether the trainer is in no call of torch's, whose socket would be no obstacle."""
     in_call = any(w.evidence != Evidence.ISSUED and not w.in_background for w in snapshot.waits)
     return not in_call and snapshot.activity not in UNRECORDED_WAITS
-
-
-def _timer_before_timeout(alarm: float, waits: list[Wait]) -> str:
-    """The name of a timer of the script's that fires while plain torch would still wait, or ""."""
-    left = max((wait.timeout - wait.seconds for wait in waits if wait.timeout), default=0.0)
-    timers = {"its SIGALRM handler": alarm, "faulthandler": seconds_until_stack_dump()}
-    return next((f"the timer of {name}" for name, due in timers.items() if due < left), "")
-
-
-def _has_nothing_to_do(thread: int, stack: list[Frame]) -> bool:
-    """Whether the trainer of a rank that has left is gone or parked.
-
-    A wait inside safedist does not count, since more of the script may run after it.
-    """
-    if not stack and thread != threading.main_thread().ident:
-        return True
-    return is_parked(thread, stack) and not any(f.file.startswith(PACKAGE_FOLDER) for f in stack)
-
-
-def _has_left_call(stack: list[Frame]) -> bool:
-    """Whether the script's code runs inside a recorded call, as a signal's handler does."""
-    for frame in reversed(stack):
-        if frame.file.startswith(PACKAGE_FOLDER):
-            return False
-        if stacks.is_script(frame.file) or stacks.is_package(frame.file):
-            return any(outer.file.startswith(PACKAGE_FOLDER) for outer in stack)
-    return False

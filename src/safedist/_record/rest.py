@@ -18,6 +18,7 @@ from .._core.snapshot import Snapshot
 from .._system.proc import busy_children, procfs
 from .._system.proc.activity import Activity
 from .._system.proc.busy_children import Child
+from .script_at_rest import ScriptAtRest
 
 _PERIOD = 0.4
 #: A reading that is older than this says nothing, as when the process was suspended.
@@ -36,20 +37,6 @@ class Rest(NamedTuple):
     seconds_until_going_on: float = 0.0
     #: Whether it has lately moved data to or from a file or a connection, as a save does.
     moves_data: bool = False
-
-
-class ScriptAtRest(NamedTuple):
-    """What the stacks show of the script's threads."""
-
-    is_trainer_blocked: bool
-    #: A thread beside the trainer, or a timer, that may yet save or upload something.
-    at_work: str
-    #: The threads that wait for the backend, where CUDA may spin.
-    waiting: Collection[int]
-    #: The threads that are not known to wait only for another thread or for a child.
-    active: Collection[int]
-    #: How soon the script may be woken by what no thread's wait shows: a timer, or the backend.
-    seconds_until_woken: float
 
 
 class RestMeter:

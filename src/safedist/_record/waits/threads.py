@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import threading
 from time import monotonic
@@ -9,7 +10,9 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..._base.background import all_threads, is_started_by_script, native_id_of
 from ..._base.frames import Frame
+from ..._base.platform import PACKAGE_FOLDER
 from ..._base.secrets.redaction import redact
+from ..._core.snapshot import IN_UNRECORDED
 from ..._system.boxes.blackbox import SLOTS
 from ..._system.proc import descriptors, procfs, syscalls
 from ..._system.python import stacks
@@ -32,10 +35,31 @@ from .stack_reading import read_stack
 _SUSPENDED = 3.0
 #: A thread that has used no CPU for this many seconds is asleep.
 _ASLEEP = 0.15
+#: The share of a core that a thread may use while it polls for something.
+_POLLING = 0.04
+#: A loop over a wait with a limit pauses no longer than this between two tries.
+_RETRY_GAP = 2.0
 
 #: Only another thread or a child can end such a wait.
 _PARKED = (Awaited.THREAD, Awaited.TASK, Awaited.CHILD)
 _MOST_SIDE_FRAMES = 3
+
+
+class CpuUse(enum.Enum):
+    """For what a thread has used a core, between two looks."""
+
+    #: It has run Python, even if both looks have found it at the same instruction.
+    PYTHON = enum.auto()
+    #: Any use may be CUDA's, which waits by spinning.
+    SPIN = enum.auto()
+    #: It has used next to none, or has computed in native code.
+    OTHER = enum.auto()
+
+
+class _Usage(NamedTuple):
+    at: float
+    cpu: float
+    sleeps: int
 
 
 class Spot(NamedTuple):
@@ -106,7 +130,7 @@ class ScriptThreads:
         self._threads: dict[int, threading.Thread] = {}
         #: The thread that communicates. Ray Train, servers and executors train off the main one.
         self.trainer = still.main
-        self._trainers_sleeps = -1
+        self._trainers_usage = _Usage(0.0, 0.0, -1)
 
     def look(self) -> None:
         """List the script's threads anew, and choose the trainer among them."""
@@ -156,15 +180,27 @@ class ScriptThreads:
             if not is_parked(ident, stack)
         ]
 
-    def may_trainer_have_spun(self) -> bool:
-        """Whether the CPU that the trainer has used since the last call may be CUDA's spin.
+    def trainers_cpu_use(self) -> CpuUse:
+        """For what the trainer has used a core since the last call.
 
-        A loop of Python's is often seen twice at one instruction, but it sleeps for the GIL
-        whenever safedist looks, and a spin never sleeps.
+        A loop of Python's sleeps for the GIL whenever safedist looks, and native code does not.
         """
-        before = self._trainers_sleeps
-        self._trainers_sleeps = syscalls.sleeps(os.getpid(), native_id_of(self.trainer))
-        return before == self._trainers_sleeps and _is_reading_from_gpu(self.trainer)
+        pid, thread = os.getpid(), native_id_of(self.trainer)
+        stat, before = procfs.stat_of(pid, thread), self._trainers_usage
+        now = _Usage(monotonic(), stat.cpu if stat else 0.0, syscalls.sleeps(pid, thread))
+        self._trainers_usage = now
+        if now.sleeps == before.sleeps:
+            is_reading = cuda.is_in_use() and _is_reading_from_gpu(self.trainer)
+            return CpuUse.SPIN if is_reading else CpuUse.OTHER
+        is_busy = now.cpu - before.cpu > _POLLING * (now.at - before.at) + procfs.CPU_TICK
+        return CpuUse.PYTHON if is_busy else CpuUse.OTHER
+
+    def trainers_activity(self, stack: list[Frame]) -> str:
+        """What the trainer does that no recorded call shows, or ""."""
+        recorder = self._recorder
+        is_retrying = monotonic() - recorder.gave_up_at.get(self.trainer, 0.0) < _RETRY_GAP
+        unrecorded = recorder.unrecorded_waits.get(self.trainer, IN_UNRECORDED * is_retrying)
+        return stacks.activity_of(stack) or unrecorded
 
     def expected_to_call(self, threads: Mapping[int, Sequence[Frame]]) -> int:
         """The trainer, unless it only awaits another thread, which has made the latest call."""
@@ -239,6 +275,16 @@ def _is_reading_from_gpu(thread: int) -> bool:
     if spot is None:
         return False
     return never_computes(spot[0].co_filename) or bool(READ_FROM_GPU.fullmatch(operation_at(*spot)))
+
+
+def has_left_call(stack: list[Frame]) -> bool:
+    """Whether the script's code runs inside a recorded call, as a signal's handler does."""
+    for frame in reversed(stack):
+        if frame.file.startswith(PACKAGE_FOLDER):
+            return False
+        if stacks.is_script(frame.file) or stacks.is_package(frame.file):
+            return any(outer.file.startswith(PACKAGE_FOLDER) for outer in stack)
+    return False
 
 
 def is_parked(thread: int, stack: Sequence[Frame]) -> bool:
