@@ -103,6 +103,24 @@ def test_an_ended_pass_of_ddp_raises_the_words_of_torchs_timeout(job, where):
     assert job.gave("saved")
 
 
+@from_torch(2, 5)
+@pytest.mark.parametrize("caller", ["eager code", "compiled code"])
+def test_an_ended_functional_collective_raises_the_words_of_torchs_timeout(job, caller):
+    def script(rank):
+        operators = torch.ops._c10d_functional
+        wait = operators.wait_tensor if caller == "eager code" else operators.wait_tensor.default
+        safedist.init(timeout=4)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+                wait(operators.all_reduce(torch.ones(2), "sum", dist.group.WORLD.group_name))
+            cues.give("saved")
+        cues.wait_for("saved")
+
+    job.run(script).assert_verdict("rank-stuck", [1])
+    assert job.gave("saved")
+
+
 def test_a_finished_rank_that_has_to_stay_writes_out_its_files(job):
     def script(rank):
         safedist.init(timeout=600)

@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader
 
 import safedist
 from harness import cues
+from harness.releases import from_torch
 
 
 def test_training_is_the_same_bit_for_bit(job):
@@ -292,6 +293,23 @@ def test_a_compiled_collective_needs_no_graph_break(job):
 
     job.run(script).assert_healthy()
     assert "graph break" not in job.log.lower()
+
+
+@from_torch(2, 5)
+def test_the_operator_that_waits_is_still_known_to_torchscript(job):
+    def script():
+        def wait(tensor):
+            return torch.ops._c10d_functional.wait_tensor(tensor)
+
+        operator = torch.ops._c10d_functional.wait_tensor
+        native, name = operator.op, operator.__qualname__
+        safedist.init()
+        assert "_c10d_functional::wait_tensor" in str(torch.jit.script(wait).graph)
+        assert operator.__qualname__ == name
+        safedist.shutdown()
+        assert operator.op is native
+
+    job.run(script, ranks=1).assert_healthy()
 
 
 def test_barrier_works_everywhere(job):

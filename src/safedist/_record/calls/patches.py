@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ..._base.log import log
 from ..._core.snapshot import IN_FUTURE, IN_STORE, IN_UNRECORDED
 from ..._system.boxes.blackbox import ISSUED, RETURNED, WAITING
-from ..._system.torch import ddp, groups, hooks, methods
+from ..._system.torch import ddp, groups, hooks, methods, operators
 from ..._system.torch.methods import Method
 from ..._system.torch.patching import (
     AnyFunction,
@@ -68,7 +68,9 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
         partial(_expecting_backward, steps),
         "noticing a skipped backward",
     )
-    patches.wrap(reducer, "_rebuild_buckets", partial(_rebuilding_buckets, recorder))
+    natively = partial(_waiting_natively, recorder)
+    patches.wrap(reducer, "_rebuild_buckets", lambda original: ddp.as_its_own(natively(original)))
+    operators.wrap_waits(patches, natively)
     patches.wrap(*methods.BACKWARD, partial(_running_backward, recorder, steps))
 
 
@@ -312,18 +314,23 @@ def _expecting_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
     return prepare_for_backward
 
 
-def _rebuilding_buckets(recorder: Recorder, original: AnyFunction) -> AnyFunction:
-    """DDP's second forward pass waits for the other ranks in C++, with no recorded call."""
+def _waiting_natively(recorder: Recorder, original: AnyFunction) -> AnyFunction:
+    """The patch on a function that waits for other ranks in C++, with no recorded call."""
 
-    def rebuild(self: Any) -> Any:
+    def wait(*args: Any, **kwargs: Any) -> Any:
         try:
-            return original(self)
+            return original(*args, **kwargs)
         except RuntimeError as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            recorder.on_unrecorded_error(error)
+            _pass_on(recorder, error)
             raise
 
-    return ddp.as_its_own(rebuild)
+    return wait
+
+
+def _pass_on(recorder: Recorder, error: BaseException) -> None:
+    """Prepare an error from C++ for the script, and take the patch's frame out of its traceback."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+    recorder.on_unrecorded_error(error)
 
 
 def _running_backward(recorder: Recorder, steps: Steps, original: AnyFunction) -> AnyFunction:
@@ -332,9 +339,7 @@ def _running_backward(recorder: Recorder, steps: Steps, original: AnyFunction) -
         try:
             return original(*args, **kwargs)
         except BaseException as error:
-            # An error in backward is hardly ever safedist's business, so this frame is left out.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            recorder.on_unrecorded_error(error)
+            _pass_on(recorder, error)
             steps.fail_backward(error)
             raise
         finally:

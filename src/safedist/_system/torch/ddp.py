@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 from types import FrameType
-from typing import Any, Callable, List, Mapping, Tuple
+from typing import Any, List, Mapping, Tuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel, distributed
+
+from .patching import AnyFunction, as_part_of
 
 # Ranks that differ in one of these issue different collectives.
 _MUST_AGREE = (
@@ -64,11 +66,8 @@ def running_in(frame: FrameType) -> Any:
     return frame.f_locals.get("self")
 
 
-def as_its_own(patch: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a patch DDP's file, since a thread's innermost file shows where it waits."""
-    file = distributed.__file__
-    patch.__code__ = patch.__code__.replace(co_filename=file, co_firstlineno=1)
-    return patch
+def as_its_own(patch: AnyFunction) -> AnyFunction:
+    return as_part_of(distributed, patch)
 
 
 def is_evaluating(wrapper: Any, in_step: bool) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Callable
 
 import torch
@@ -22,7 +22,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._made: list[tuple[object, str, object, object]] = []
-        self._actions: list[Callable[[], None]] = []
+        self._actions: list[Callable[[], object]] = []
 
     def wrap(
         self, owner: object, name: str, make: Callable[[Any], AnyFunction], feature: str = ""
@@ -62,7 +62,7 @@ class Patches:
         elif feature:
             missing(feature, name)
 
-    def on_undo(self, action: Callable[[], None]) -> None:
+    def on_undo(self, action: Callable[[], object]) -> None:
         self._actions.append(action)
 
     def undo(self) -> None:
@@ -73,6 +73,12 @@ class Patches:
             # If someone has wrapped ours since, it stays in their chain and passes calls on.
             if vars(owner).get(name) is wrapper:
                 setattr(owner, name, saved)
+
+
+def as_part_of(module: ModuleType, patch: AnyFunction) -> AnyFunction:
+    """Give a patch the module's file, since a thread's innermost file shows where it waits."""
+    patch.__code__ = patch.__code__.replace(co_filename=module.__file__ or "", co_firstlineno=1)
+    return patch
 
 
 def missing(feature: str, name: str) -> None:
