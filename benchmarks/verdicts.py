@@ -1,4 +1,4 @@
-"""How soon a verdict comes: python benchmarks/verdicts.py [--nccl] [--provable]"""
+"""How soon a hang is named and ended: python benchmarks/verdicts.py [--nccl] [--provable]"""
 
 import argparse
 import ctypes
@@ -56,13 +56,20 @@ def rank_main(fault):
     x.sum().item()
 
 
-def seconds_to_verdict(fault, variables):
+def time_job(fault, variables):
+    """The seconds from the hang to the verdict, and from there until every rank is gone."""
     results = run_ranks(__file__, [fault], 3, {**variables, "SAFEDIST_LOG": "json"})
+    gone = time.time()
     lines = [line for *_, stderr in results for line in stderr.splitlines()]
     reports = [json.loads(line) for line in lines if '"event": "report"' in line]
     assert reports and all(report["culprits"] == [2] for report in reports), "\n".join(lines)
     printed = min(datetime.fromisoformat(r["timestamp"].replace("Z", "+00:00")) for r in reports)
-    return printed.timestamp() - max(float(stdout) for _, stdout, _ in results)
+    hung = max(float(stdout) for _, stdout, _ in results)
+    return printed.timestamp() - hung, gone - printed.timestamp()
+
+
+def show_seconds(what, times, target):
+    show(what, f"{statistics.median(times):.1f} s, at most {max(times):.1f} s", target)
 
 
 def main():
@@ -74,11 +81,13 @@ def main():
     for fault in PROVABLE if options.provable else (*PROVABLE, *AT_TIMEOUT):
         if options.nccl and fault in GLOO_ONLY:
             continue
-        wait, target = (0, "3 s") if fault in PROVABLE else (TIMEOUT, "2 s")
-        times = [seconds_to_verdict(fault, variables) - wait for _ in range(RUNS)]
-        since = "the timeout" if wait else "the hang"
-        figure = f"{statistics.median(times):.1f} s, at most {max(times):.1f} s"
-        show(f"From {since} to the verdict: {fault}", figure, target)
+        verdicts, endings = zip(*(time_job(fault, variables) for _ in range(RUNS)))
+        if fault in PROVABLE:
+            show_seconds(f"From the hang to the verdict: {fault}", verdicts, "3 s")
+            show_seconds("  and from there until every rank is gone", endings, "10 s")
+        else:
+            late = [seconds - TIMEOUT for seconds in verdicts]
+            show_seconds(f"From the timeout to the verdict: {fault}", late, "2 s")
 
 
 if __name__ == "__main__":
