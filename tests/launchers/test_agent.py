@@ -63,18 +63,18 @@ def test_a_failed_job_in_a_ranks_subprocess_is_not_the_agents(job):
     assert "files: ['joining-0', 'seat-0']" in job.output
 
 
-def test_a_model_mismatch_is_not_retried(job):
+def test_a_restart_may_cure_a_model_mismatch(job):
     def script(rank):
         safedist.init()
-        cues.give(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}")
-        safedist.wrap_ddp(nn.Linear(2, 2 + rank))
+        has_stale_labels = rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        safedist.wrap_ddp(nn.Linear(2, 2 + has_stale_labels))
 
     job.write(script)
-    job.agent("--max_restarts=3")
-    assert job.wait().codes == [1]
-    assert not job.gave("attempt-1")
+    job.agent("--max_restarts=1")
+    assert job.wait().codes == [0]
+    assert "restarting (0 more after this)" in job.log
     assert job.report["kind"] == "model-mismatch"
-    assert "bias" in job.node(0).last_word
+    assert "bias" in job.log
 
 
 @pytest.mark.parametrize("guilty", [0, 1])

@@ -87,6 +87,7 @@ def test_a_faulty_node_is_left_out_after_the_others_have_saved_and_a_bug_ends_th
     runs, state = run_batch(job)
     assert runs == ["ab", "ac"] and job.gave("saved-node-a")
     assert {"ExcNodeList=node-b", "Restarts=1", "ExitCode=1:0"} <= state
+    assert "SignalException" not in (job.folder / "batch.log").read_text()
 
 
 def test_killed_agents_exclude_no_node_and_use_up_the_requeues(job):
@@ -94,7 +95,8 @@ def test_killed_agents_exclude_no_node_and_use_up_the_requeues(job):
     runs, state = run_batch(job, ("--requeue=5", "--requeue=1"))
     assert runs == ["ab", "ab"]
     assert {"ExcNodeList=(null)", "Restarts=1", "JobState=FAILED"} <= state
-    assert "--requeue=1 is used up" in (job.folder / "batch.log").read_text()
+    log = (job.folder / "batch.log").read_text()
+    assert "--requeue=1 is used up" in log and "srun's 2 nodes make one job" in log
 
 
 @pytest.mark.parametrize(
@@ -145,3 +147,12 @@ def test_a_command_that_one_node_cannot_start_is_no_lost_node(job):
 def test_a_requeue_that_cannot_work_is_refused_at_once(job, flag, says):
     job.agent(flag, "--max_restarts=0")
     assert job.wait().codes == [2] and says in job.log
+
+
+def test_a_later_node_that_names_itself_as_the_master_is_refused_at_once(job):
+    step = {"JOB_ID": 7, "STEP_ID": 0, "PROCID": 1, "STEP_NODELIST": "gpu[08-09]"}
+    step.update(STEP_NUM_TASKS=2, STEP_NUM_NODES=2)
+    env = {f"SLURM_{name}": value for name, value in step.items()}
+    command = [sys.executable, "-m", "safedist", "run", "--master_addr=gpu09.invalid", "train.py"]
+    job.start_command(command, env={**env, "SLURMD_NODENAME": "gpu09"})
+    assert job.wait().codes == [2] and "pass --nnodes=1" in job.log

@@ -134,6 +134,7 @@ def test_the_tasks_of_submitits_local_executor_are_one_job():
     [
         ("", {}, {"nnodes": "3", "node_rank": 2, "master_addr": "gpu08", "master_port": 10707}),
         ("", {"MASTER_ADDR": "ib0", "MASTER_PORT": "7"}, {"master_addr": "ib0", "master_port": 7}),
+        ("", {"MASTER_ADDR": "localhost"}, {"nnodes": "3", "master_addr": "gpu08"}),
         ("--master-addr=a --node_rank=1", {}, {"master_addr": "a", "node_rank": 1, "nnodes": "3"}),
         ("--rdzv_backend=c10d --nnodes=2:3", {}, {"rdzv_endpoint": "gpu08:10707", "nnodes": "2:3"}),
         ("--standalone", {}, {"nnodes": "1:1", "node_rank": 0}),

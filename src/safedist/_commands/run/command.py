@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import signal
 import sys
@@ -45,6 +44,7 @@ _ON_REQUEUE = (
     "--requeue N: under SLURM, requeue the job at most N times after a machine's fault, a lost "
     "node, a preemption or the time limit, without the hosts that are known to be faulty."
 )
+_FOR_SEPARATE_JOBS = "For one job on each node, pass --nnodes=1."
 _OWN_FLAGS = ("--timeout", "--stall-timeout", "--retry-exit-code", "--requeue")
 #: What torchrun raises for a mistake in its command line.
 _OF_COMMAND_LINE = (ValueError, AssertionError, FileNotFoundError, PermissionError)
@@ -59,12 +59,14 @@ def main(argv: list[str]) -> int:
     arguments, own = line.arguments, line.own
     retry_code = _exit_code(own.get("--retry-exit-code", "1"))
     export_timeouts(own.get("--timeout"), own.get("--stall-timeout"))
-    _use_place_in_slurm(line)
+    has_joined_nodes = _use_place_in_slurm(line)
     if is_disabled(os.environ):
         torchrun.launch_plainly(arguments)
         return 0
     settings = read_settings(os.environ)
     log.configure(settings.log_format, agent=settings.host)
+    if has_joined_nodes and arguments.node_rank == 0:
+        log.info("nodes", f"srun's {arguments.nnodes} nodes make one job. {_FOR_SEPARATE_JOBS}")
     timeout = None
     if variable(os.environ, "SAFEDIST_TIMEOUT"):
         timeout = settings.timeout + margin_for(settings.timeout)
@@ -115,15 +117,25 @@ def _requeuer(text: str, host: str) -> Requeuer:
     return Requeuer(SlurmJob(os.environ, "--requeue"), int(text), host)
 
 
-def _use_place_in_slurm(line: torchrun.CommandLine) -> None:
+def _use_place_in_slurm(line: torchrun.CommandLine) -> bool:
+    """Returns whether srun's nodes have become one job although no flag says so."""
     place = slurm.place_of_agent(os.environ) if detects_scheduler(os.environ) else None
     if place is None:
-        return
+        return False
     # A node can be excluded only by SLURM's name for it, which need not be the host's own.
     if node := variable(os.environ, "SLURMD_NODENAME"):
         os.environ["SAFEDIST_HOST"] = variable(os.environ, "SAFEDIST_HOST") or node
-    with contextlib.suppress(ValueError, RuntimeError):  # torchrun tells of a bad --nnodes itself
-        torchrun.take_nodes_from(place, line)
+    try:
+        has_joined_nodes = torchrun.take_nodes_from(place, line)
+    except (ValueError, RuntimeError):
+        return False  # torchrun tells of a bad --nnodes itself
+    address = line.arguments.master_addr
+    if has_joined_nodes and line.arguments.node_rank and address.partition(".")[0] == node:
+        raise ConfigError(
+            f"the master's address {address} is this node's own, but srun's first node is another. "
+            f"For one job on all nodes, leave the address out. {_FOR_SEPARATE_JOBS}"
+        )
+    return has_joined_nodes
 
 
 def _run_agent(arguments: argparse.Namespace, supervisor: Supervisor) -> Report | None:

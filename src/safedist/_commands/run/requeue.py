@@ -41,12 +41,11 @@ class Requeuer:
                 if state.is_ending and state.ended_by and not _has_bug(report, nodes):
                     self._requeue(state, state.ended_by, _faulty_hosts(report), nodes)
 
-        self._outlast_sigterm()
+        self.outlast_sigterm()
         self._on_signal = start_thread("requeue", requeue_if_ending)
 
     def after_failure(self, report: Report, has_asked: bool, nodes: Nodes | None) -> None:
         """`has_asked` says that the script has exited with the retry code."""
-        self._outlast_sigterm()
         if self._on_signal is not None:
             self._on_signal.join()
         if not report.is_worth_a_retry and self._on_signal is None:
@@ -68,8 +67,8 @@ class Requeuer:
         except SlurmError as error:
             _tell(f"the job may not be requeued: {error}")
 
-    def _outlast_sigterm(self) -> None:
-        """SLURM sends that signal several times, and also at the requeue itself."""
+    def outlast_sigterm(self) -> None:
+        """SLURM sends that signal several times, and also when another agent requeues the job."""
 
         def note(number: int, frame: object) -> None:
             self._has_signal = True

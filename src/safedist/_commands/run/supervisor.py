@@ -173,9 +173,7 @@ class Supervisor:
         attempt.workers.wait_until_ended()
         self.report = self._stop_idle_start() or attempt.find_report(codes)
         action = Action.RETRY if restarts_left else Action.GIVE_UP
-        if self.report is not None and self.report.kind in kinds.NOT_WORTH_A_RESTART:
-            action = Action.GIVE_UP
-        elif nodes is not None and nodes.peers.others:
+        if nodes is not None and nodes.peers.others:
             action = self._look_for_lost_nodes(nodes, attempt, restarts_left) or action
         if self.report is not None and action is not Action.REGROUP:
             self._save(self.report)
@@ -240,6 +238,8 @@ class Supervisor:
 
     def conclude(self, report: Report, run_id: str) -> Report:
         """Make `report` the final one: save it, send it to the other agents, and print it last."""
+        if self._requeuer is not None:
+            self._requeuer.outlast_sigterm()
         if self._attempt is not None:
             self._attempt.workers.wait_until_ended()
         report = self._save(report, run_id)

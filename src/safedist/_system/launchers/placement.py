@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Mapping
 
 from ..._base.errors import ConfigError
 from ..._base.settings import variable
+
+#: The start of an address, with or without a port, that no other node can reach.
+LOOPBACK = re.compile(r"localhost\b(?!-)|127\.|\[?::1\b")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Iterator, Mapping
 from ..._base.errors import ConfigError
 from ..._base.settings import variable
 from ..proc import procfs
-from .placement import Placement, number, port_for
+from .placement import LOOPBACK, Placement, number, port_for
 
 # SLURM numbers the batch script and salloc's shell as steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -42,6 +42,9 @@ def detect(environ: Mapping[str, str]) -> Placement | None:
 
 def place_of_agent(environ: Mapping[str, str]) -> Placement | None:
     """This process's place, if srun has started one task on each of its nodes."""
+    # torchrun ignores MASTER_ADDR, so the value for a job of one node may be left in it.
+    if LOOPBACK.match(variable(environ, "MASTER_ADDR")):
+        environ = {**environ, "MASTER_ADDR": ""}
     place = detect(environ)
     has_one_each = place is not None and place.world_size == number(environ, "SLURM_STEP_NUM_NODES")
     return place if has_one_each else None

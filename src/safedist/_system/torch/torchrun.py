@@ -8,7 +8,6 @@ import functools
 import inspect
 import math
 import os
-import re
 import signal
 import socket
 from datetime import timedelta
@@ -27,7 +26,7 @@ from torch.distributed.launcher import api as launcher_api
 from ..._base.errors import SafedistError
 from ..._base.log import log
 from ..._base.settings import variable
-from ..launchers.placement import Placement, number
+from ..launchers.placement import LOOPBACK, Placement, number
 from . import cuda
 from .rendezvous import Rendezvous
 
@@ -39,7 +38,6 @@ _SLOWEST_LOOK = 0.5
 #: What `launch` raises when the workers have failed, or the supervisor has given up on them.
 JOB_FAILURES = (ChildFailedError, SafedistError)
 _torchs_signal_error = getattr(multiprocessing_api, "SignalException", None)
-_LOOPBACK = re.compile(r"localhost\b(?!-)|127\.|\[?::1\b")
 _NO_SHARING = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 #: The socket that holds the port for the workers' store.
 _reserved: list[socket.socket] = []
@@ -155,19 +153,20 @@ def read_command_line(
     return CommandLine(parser.parse_args(words + rest), given, own)
 
 
-def take_nodes_from(place: Placement, line: CommandLine) -> None:
+def take_nodes_from(place: Placement, line: CommandLine) -> bool:
     """Fill in the count of nodes, this one's rank and their address, where those are not given.
 
-    `place` is this agent's among all that a scheduler has started.
+    `place` is this agent's among all that a scheduler has started. Returns whether that has made
+    one job of what torchrun would have run as one on each node.
     """
     arguments, given, nodes = line.arguments, line.given, place.world_size or 1
     if "nnodes" in given:
         least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
         nodes = nodes if least <= nodes <= most else 1  # the job is not made of these agents
     has_address = bool(given & {"master_addr", "rdzv_endpoint"})
-    is_local = arguments.standalone or (has_address and _LOOPBACK.match(_endpoint(arguments)))
+    is_local = arguments.standalone or (has_address and LOOPBACK.match(_endpoint(arguments)))
     if nodes == 1 or is_local:
-        return
+        return False
     found = {"nnodes": str(nodes), "node_rank": place.rank}
     if not has_address:
         host = place.master_addr or variable(os.environ, "MASTER_ADDR")
@@ -178,6 +177,7 @@ def take_nodes_from(place: Placement, line: CommandLine) -> None:
         else:
             found.update(rdzv_endpoint=f"{host}:{port}")
     vars(arguments).update({name: value for name, value in found.items() if name not in given})
+    return "nnodes" not in given
 
 
 def apply_timeout(arguments: argparse.Namespace, seconds: float) -> None:
