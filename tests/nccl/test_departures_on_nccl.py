@@ -127,6 +127,31 @@ def test_the_users_own_mode_stays_under_torchrun(gpu_job):
     assert gpu_job.wait().codes == [0]
 
 
+@from_torch(2, 15)
+@pytest.mark.rig_only
+def test_in_the_mode_that_cancels_a_handler_behind_a_blocked_teardown_still_saves(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=20).device)
+        try:
+            try:
+                dist.barrier()
+                if rank == 1:
+                    raise KeyError("label")
+                dist.all_reduce(x)
+                x.item()
+            finally:
+                dist.destroy_process_group()
+        except KeyError:
+            time.sleep(3)
+            cues.give("saved")
+            raise
+
+    gpu_job.write(script)
+    gpu_job.torchrun(env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1})
+    assert gpu_job.wait().codes == [1]
+    assert gpu_job.gave("saved") and gpu_job.report["culprits"] == [1]
+
+
 @pytest.mark.rig_only
 def test_a_rank_that_a_cuda_error_aborts_is_the_cause(gpu_job):
     def script(rank):

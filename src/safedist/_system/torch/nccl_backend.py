@@ -111,9 +111,13 @@ def aborts_after_error(process_group: Any) -> bool:
     return mode in ("", "1", "3") and not is_recoverable
 
 
-def raises_errors() -> bool:
-    """Whether the user has chosen a mode in which the script gets an exception at the timeout."""
-    return not has_watchdog() or nccl_variable(os.environ, "ASYNC_ERROR_HANDLING")[1] == "2"
+def raises_errors(is_nccl2: bool) -> bool:
+    """Whether the user has chosen a mode in which the script gets control back at the timeout.
+
+    In mode 1 the newer backend cancels the call well before it aborts, unlike the classic one.
+    """
+    mode = nccl_variable(os.environ, "ASYNC_ERROR_HANDLING")[1]
+    return not has_watchdog() or mode == "2" or (is_nccl2 and mode == "1")
 
 
 def result_of(work: Any) -> Any:

@@ -22,7 +22,7 @@ class Traits(NamedTuple):
     #: Whether a thread of torch's notes errors, and whether it then ends the process.
     notes_errors: bool = False
     aborts_after_error: bool = False
-    #: Whether a call that cannot complete ends, in time, with an exception in the script.
+    #: Whether a call that cannot complete ends in time, so that the script can react.
     raises_errors: bool = False
 
 
@@ -43,5 +43,5 @@ def traits_of(process_group: Any, backends: Collection[str]) -> Traits:
         lists_failed_calls=is_nccl2,
         notes_errors=has_watchdog,
         aborts_after_error=has_watchdog and nccl_backend.aborts_after_error(process_group),
-        raises_errors=nccl_backend.raises_errors(),
+        raises_errors=nccl_backend.raises_errors(is_nccl2),
     )
