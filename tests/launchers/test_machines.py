@@ -47,3 +47,14 @@ def test_a_closed_terminal_is_no_failed_disk(job):
     job.run(script).assert_verdict("rank-crashed", [1])
     assert job.report["cause"] == "unknown"
     assert "tmux" in job.report["advice"] and "xclude" not in job.report["advice"]
+
+
+def test_a_full_disk_with_no_path_excludes_no_host_when_rank_0_writes(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 0:
+            os.write(os.open("/dev/full", os.O_WRONLY), b"weights")
+        dist.barrier()
+
+    job.run(script).assert_verdict("rank-crashed", [0])
+    assert job.report["culprit_hosts"] == [] and "xclude" not in job.report["advice"]

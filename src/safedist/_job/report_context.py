@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .._base.store import StoreClient
 from .._core.snapshot import Presence
-from .._findings import kinds
+from .._findings import causes, kinds
 from .._findings.report import Report
 from .._system.torch import cuda
 from .._system.torch.nccl_backend import NcclLog
@@ -35,8 +35,9 @@ class ReportContext:
     def annotate(self, report: Report) -> Report:
         member = self._member
         report = replace(report, warnings=self.warnings())
-        if report.culprits == [0] and not report.culprit_hosts:
-            report.culprit_hosts = [member.first_host]  # it has gone with the store
+        # Rank 0's state may have gone with the store. A host is faulty only by evidence, though.
+        if report.culprits == [0] and not report.culprit_hosts and report.cause != causes.MACHINE:
+            report.culprit_hosts = [member.first_host]
         if not member.several_agents or self._agent_files.folder:
             return report
         store_host = member.first_host if self._client.is_lost else ""

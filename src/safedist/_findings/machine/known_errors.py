@@ -75,7 +75,13 @@ KNOWN_ERRORS = (
         "gpu-driver",
         MACHINE,
         GPU,
-        ("driver/library version mismatch", "system not yet initialized"),
+        (
+            "driver/library version mismatch",
+            # These words alone could be any program's, so each has CUDA's or NCCL's frame.
+            "cuda error: system not yet initialized",
+            "802: system not yet initialized",
+            "'system not yet initialized'",
+        ),
         "the GPU driver is not ready, or was replaced",
         _TELL_ADMINS,
     ),
