@@ -152,6 +152,27 @@ def test_in_the_mode_that_cancels_a_handler_behind_a_blocked_teardown_still_save
     assert gpu_job.gave("saved") and gpu_job.report["culprits"] == [1]
 
 
+@from_torch(2, 15)
+@pytest.mark.rig_only
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_script_that_ends_after_a_cancelled_collective_has_failed(gpu_job, destroys):
+    def script(rank, destroys):
+        x = torch.ones(1, device=safedist.init(timeout=15).device)
+        dist.barrier()
+        if rank == 1:
+            cues.wait_for("ran-on")
+        else:
+            dist.all_reduce(x)
+            x.item()
+            cues.give("ran-on")
+        if destroys:
+            dist.destroy_process_group()
+
+    gpu_job.write(script, destroys=destroys)
+    gpu_job.torchrun(env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1})
+    assert gpu_job.wait().codes == [1] and gpu_job.gave("ran-on")
+
+
 @pytest.mark.rig_only
 def test_a_rank_that_a_cuda_error_aborts_is_the_cause(gpu_job):
     def script(rank):

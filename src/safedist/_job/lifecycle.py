@@ -218,7 +218,9 @@ class Lifecycle:
         noted, self._trainers_error, report = self._trainers_error, None, self._reporter.report
         if noted is not None and noted[1] == self._observer.progress:
             return noted[0]
-        if report is not None and self._releaser.has_script_missed_error():
+        failed = self._observer.failed_group
+        was_cancelled = failed is not None and failed.traits.cancels_before_abort
+        if report is not None and (was_cancelled or self._releaser.has_script_missed_error()):
             return SafedistError(report.summary)
         return None
 

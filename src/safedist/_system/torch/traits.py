@@ -25,6 +25,11 @@ class Traits(NamedTuple):
     #: Whether a call that cannot complete ends in time, so that the script can react.
     raises_errors: bool = False
 
+    @property
+    def cancels_before_abort(self) -> bool:
+        """Whether a failed call looks done to the script, which may end before torch aborts it."""
+        return self.raises_errors and self.aborts_after_error
+
 
 def traits_of(process_group: Any, backends: Collection[str]) -> Traits:
     if set(backends) == {"gloo"}:
