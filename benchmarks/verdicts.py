@@ -41,7 +41,10 @@ def rank_main(fault):
         if fault in ("mismatch", "deadlock", "deadlock in backward"):
             dist.barrier(main if fault == "mismatch" else side)
         elif fault == "uneven batches":
-            model(x).sum().backward()
+            loss = model(x).sum()
+            loss.backward()
+            # On NCCL only a read blocks the host, and a script that runs on is not ended.
+            loss.item()
         elif fault in ("exit", "crash"):
             sys.exit(0 if fault == "exit" else 1 / 0)
         elif "frozen" in fault:
