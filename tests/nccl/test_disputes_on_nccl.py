@@ -42,6 +42,29 @@ def test_a_mismatch_is_proved_wherever_the_host_has_gone_since(gpu_job, ending):
     assert "rank 2 issued all_reduce float32[8] where ranks 0-1 issued" in gpu_job.log
 
 
+@pytest.mark.parametrize("work", ["sleeps", "writes"])
+def test_a_host_that_runs_on_past_a_proven_hang_is_named_and_awaited(gpu_job, work):
+    def script(rank):
+        x = torch.ones(4, device=safedist.init(timeout=600).device)
+        dist.all_reduce(x)
+        dist.all_reduce(torch.ones(8 if rank == 2 else 4, device="cuda"))
+        if rank == 2:
+            with open("last.pt", "wb", buffering=0) as file:
+                while not cues.was_given("seen"):
+                    if work == "writes":
+                        file.write(bytes(4096))
+                    time.sleep(0.1)
+            cues.give("saved")
+        x.sum().item()
+
+    job = gpu_job.start(script, 3, work=work)
+    job.wait_for_log("rank 2 is still running at")
+    assert job.codes == [None] * 3
+    job.give("seen")
+    job.wait_for("saved")
+    assert job.wait().codes == [ABORTED] * 3
+
+
 @from_torch(2, 6)
 def test_a_mismatch_is_proved_in_a_group_that_also_sends(gpu_job):
     def script(rank):

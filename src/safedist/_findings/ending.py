@@ -92,7 +92,9 @@ def _early_ending(case: Case) -> EndingPlan:
             if s.at_work or s.presence != Presence.LIVE or s.rank not in proof.waits
         ]
         recheck = _LATER if at_work else _SOON
-        return EndingPlan(False, awaited=at_work, seconds_left=door.seconds_left, recheck=recheck)
+        # A script can run on past its endless wait. One that has come to rest is soon quiet.
+        named = at_work or [s for s in awaited if not s.seconds_at_rest]
+        return EndingPlan(False, awaited=named, seconds_left=door.seconds_left, recheck=recheck)
     keys = {(rank, wait.key) for rank, own in proof.waits.items() for wait in own}
     waits = {r: [w for w in case.ranks[r].waits if (r, w.key) in keys] for r in proof.waits}
     return EndingPlan(False, waits, door.seconds_left, recheck=_LATER)
