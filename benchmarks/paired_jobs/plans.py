@@ -21,6 +21,8 @@ PAUSE = 6
 LATENESS = TIMEOUT + 10
 #: How long ranks take to exit where that must leave time for two short saves.
 SLOW_EXIT = 5
+#: On NCCL, a sleep that ends between the timeout and torch's abort.
+PAST_TIMEOUT = TIMEOUT + 7
 
 HANGS = ("extra barrier", "other group", "both receive", "fewer batches, then barrier")
 DEPARTURES = ("raise", "kill", "fewer batches")
@@ -73,6 +75,8 @@ class Plan:
     on_sigterm: str | None
     gets_sigusr1: bool
     ending: list[str]
+    #: The stuck rank first saves, in the time that torch lets pass after NCCL's timeout.
+    saves_past_timeout: bool = False
 
     @property
     def is_healthy(self):
@@ -93,6 +97,7 @@ class Plan:
             self.pause and f"pause: {self.pause}",
             self.probe and f"probe: {self.probe}",
             self.long_save and f"long save{stalls}: {self.long_save} on rank {self.saver}",
+            self.saves_past_timeout and "saves past the timeout",
             self.handler and f"handler: {self.handler}",
             self.saves_at_exit and "saves at exit",
             self.on_sigterm and f"on SIGTERM: {self.on_sigterm}",
@@ -160,9 +165,10 @@ def _fit_backend(plan):
     # NCCL has no tags and no recv from anyone, and a spare irecv blocks it.
     plan.pipeline, plan.micro_batches = "one tag", 4
     plan.parts = [part for part in plan.parts if part != "recv from anyone"]
-    # The others have been aborted when a late rank returns, so it would only hang once more.
+    # The others have timed out when a late rank returns, so it would only hang once more.
     if plan.fault == "late":
         plan.fault = "stuck"
+        plan.saves_past_timeout = plan.long_save != "foreground"
 
 
 def _fit_fault(plan):

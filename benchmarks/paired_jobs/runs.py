@@ -28,12 +28,6 @@ _AFTERMATH = plans.LONG_SAVE + 4
 _SPACING = 0.4
 _TURN_TO_START = threading.Lock()
 
-_VARIABLES = {
-    "SAFEDIST_LOG": "json",
-    # By default torch waits for a minute between NCCL's timeout and its abort.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 500,
-}
-
 
 @dataclass
 class Outcome:
@@ -73,7 +67,7 @@ def run(plan, is_protected, make_job, copy_to):
         job.script.write_text(write_script(plan, is_protected) + "\n")
         with _TURN_TO_START, job.together():
             for rank in range(plan.ranks):
-                job.start_rank(rank, plan.ranks, rank * plan.nodes // plan.ranks, _VARIABLES)
+                job.start_rank(rank, plan.ranks, rank * plan.nodes // plan.ranks, _variables(plan))
             time.sleep(_SPACING)
         was_cancelled = _supervise(job, plan)
         codes = job.codes
@@ -82,6 +76,12 @@ def run(plan, is_protected, make_job, copy_to):
         shutil.copytree(job.folder, copy_to, symlinks=True, ignore=shutil.ignore_patterns("tmp"))
         files = {path.name: path.read_text() for path in saved.iterdir()}
         return Outcome(codes, was_cancelled, files, _reports(job.log), left_behind)
+
+
+def _variables(plan):
+    # torch waits four times this long between NCCL's timeout and its abort: by default a minute.
+    before_abort = 5000 if plan.saves_past_timeout else 500
+    return {"SAFEDIST_LOG": "json", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": before_abort}
 
 
 def _supervise(job, plan):

@@ -412,7 +412,10 @@ def _training(plan):
 
 def _events(plan):
     # The culprit first lets the others finish the step before, and get into their next call.
-    misdeed = plan.fault in _FAULTS and _lines("time.sleep(1)", _FAULTS[plan.fault])
+    late_save = f'time.sleep({plans.PAST_TIMEOUT})\nsave("late.pt", state, SHORT_SAVE)'
+    misdeed = plan.fault in _FAULTS and _lines(
+        "time.sleep(1)", plan.saves_past_timeout and late_save, _FAULTS[plan.fault]
+    )
     is_slow_already = plan.long_save == "foreground" and plan.saver == plan.culprit
     if plan.signal and not is_slow_already:
         misdeed = "time.sleep(4)  # a slow batch, during which the signal comes"
