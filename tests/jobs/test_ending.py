@@ -179,8 +179,8 @@ def test_work_puts_off_the_end_and_is_named(job, worker):
     job.wait().assert_verdict("collective-mismatch", [1, 2])
     assert job.gave("saved") and job.codes == [ABORTED] * 3
     message = job.nodes[0].message_with(PUT_OFF)
-    assert ("rank 0 is still running at" if worker == "rank" else "child process") in message
-    assert "at the timeout in 9m" in message
+    assert ("rank 0 may still go on at" if worker == "rank" else "child process") in message
+    assert "after the timeout, which is in 9m" in message
 
 
 def test_helpers_that_wait_for_work_do_not_put_off_the_end(job):

@@ -18,7 +18,7 @@ from torch.distributed import destroy_process_group
 import safedist
 from harness import cues
 from harness.job import ABORTED
-from harness.releases import from_torch
+from harness.releases import classic_nccl_only, from_torch
 
 
 def test_a_crash_is_named_although_the_destroy_in_its_finally_blocks(gpu_job):
@@ -306,3 +306,26 @@ def test_a_long_pass_on_the_cpu_is_not_taken_for_a_spin(gpu_job):
 
     gpu_job.run(script).assert_verdict("collective-mismatch", [0])
     assert gpu_job.gave("saved")
+
+
+@classic_nccl_only
+@from_torch(2, 14)
+@pytest.mark.parametrize(
+    ("peer", "verdict"), [("leaves", ("rank-exited", [1])), ("is stuck", ("terminated", []))]
+)
+def test_a_rank_whose_exit_times_out_in_a_collective_is_not_blamed(gpu_job, peer, verdict):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 1:
+            sys.exit(0) if peer == "leaves" else time.sleep(600)
+        dist.all_reduce(x, async_op=True)
+        if peer == "leaves":
+            cues.wait_for_log("has waited")
+
+    gpu_job.write(script, peer=peer)
+    gpu_job.agent()
+    report = gpu_job.wait().report
+    assert (report["kind"], report["culprits"]) == verdict and report["cause"] != "outside"
+    assert "async_op=True" in "".join(report["evidence"]) and "ended after" not in gpu_job.log

@@ -58,7 +58,7 @@ def test_a_host_that_runs_on_past_a_proven_hang_is_named_and_awaited(gpu_job, wo
         x.sum().item()
 
     job = gpu_job.start(script, 3, work=work)
-    job.wait_for_log("rank 2 is still running at")
+    job.wait_for_log("rank 2 may still go on at")
     assert job.codes == [None] * 3
     job.give("seen")
     job.wait_for("saved")

@@ -80,7 +80,27 @@ def test_a_save_has_the_time_that_torch_lets_pass_before_it_aborts(gpu_job, save
     assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
 
 
-def test_an_endless_loop_does_not_put_off_the_end(gpu_job):
+@from_torch(2, 14)
+@pytest.mark.parametrize("sleeper", ["waiter", "late rank"])
+def test_a_sleep_that_ends_before_torchs_abort_is_awaited(gpu_job, sleeper):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 0:
+            dist.all_reduce(x)
+        if rank == ["waiter", "late rank"].index(sleeper):
+            time.sleep(15)
+            cues.give("saved")
+        time.sleep(600 * rank)
+        x.item()
+
+    gpu_job.start(script, sleeper=sleeper).wait_for("saved")
+    assert gpu_job.codes == [None, None] and "is not ended yet" in gpu_job.log
+    assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
+
+
+def test_an_endless_loop_gets_little_more_than_a_short_timeout(gpu_job):
     def script(rank):
         x = torch.ones(1, device=safedist.init(timeout=6).device)
         dist.all_reduce(x)

@@ -53,6 +53,28 @@ def test_on_nccl_two_groups_in_opposite_order_are_no_transport_stall():
     assert judge(ranks).report.kind == "deadlock"
 
 
+@pytest.mark.parametrize(
+    ("timeout", "late", "script", "is_awaited"),
+    [
+        (600, 64, {"runs_on": True}, True),
+        (600, 66, {"runs_on": True}, False),
+        (600, 1, {}, False),
+        (600, 1, {"runs_on": True, "sleep_left": 3000}, False),
+        (10, 2, {"runs_on": True}, False),
+        (10, 2, {"runs_on": True, "sleep_left": 50}, True),
+        (10, 30, {"runs_on": True, "sleep_left": 50}, False),
+    ],
+)
+def test_after_nccls_timeout_a_script_that_may_go_on_is_awaited(timeout, late, script, is_awaited):
+    waiting = waiter(0, "nccl", Evidence.STALLED, seconds=timeout + late)
+    facts = {"timeout": timeout, "runs_on_device": True, "is_unfinished": True}
+    waiting.waits = [replace(waiting.waits[0], **facts)]
+    stuck = Snapshot(1, positions={WORLD: position_after(0, "0-1", "nccl")}, **script)
+    verdict = judge([waiting, stuck])
+    assert verdict.report.culprits == [1]
+    assert (bool(verdict.put_off), bool(verdict.ending)) == (is_awaited, not is_awaited)
+
+
 def test_the_transport_is_not_blamed_while_a_member_waits_on_another_group_too():
     ranks = [waiter(rank, "nccl") for rank in (0, 1)]
     ranks[0].waits[0].in_background = True

@@ -390,6 +390,10 @@ class Snapshot:
     at_work: str = ""
     #: Whether it has lately moved data to or from a file or a connection, as a save does.
     moves_data: bool = False
+    #: Whether its script was seen to compute, poll or sleep, and so may go on by itself.
+    runs_on: bool = False
+    #: What is left of a sleep that is no mere poll, with a moment for what follows it. Else 0.
+    sleep_left: float = 0.0
     #: The UUID of its GPU, or of the whole GPU of which it has a part.
     gpu_uuid: str = ""
     #: Followed after a GPU's fault: a time, as in `Sign.at`, after which its GPU has worked.

@@ -16,7 +16,7 @@ from .case import Case, LostStore, first_finding
 from .departures.crashed import Crashed
 from .departures.died import DeviceFailed, Died
 from .departures.exited import Exited
-from .departures.stopped import Stopped
+from .departures.stopped import Stopped, StoppedOrExitTimedOut
 from .ending import EndingPlan, decide_ending, have_waiters_gone
 from .finding import Finding
 from .hangs.long_waits import LongWait, find_long_wait, next_timeout
@@ -34,6 +34,7 @@ RULES = (
     Exited.find,
     Mismatched.find,
     Deadlocked.find,
+    StoppedOrExitTimedOut.find,
     Stopped.find,
     find_timeout,
     find_backend_error,

@@ -7,6 +7,7 @@ from typing import Iterable, Mapping, Sequence
 
 from .._base.durations import format_duration
 from .._base.frames import name_place
+from .._base.timing import QUIET_FOR
 from .._core.ending import door_for
 from .._core.snapshot import Announcement, Evidence, Phase, Presence, Snapshot, Wait
 from .._core.waits.graph import WaitSet
@@ -17,6 +18,9 @@ from .case import Case
 _SOON, _LATER = 0.4, 2.0
 #: The longest time from a timeout on NCCL to torch's abort, with the margin for its watchdog.
 _UNTIL_TORCH_ABORTS = 65.0
+#: A script that merely runs on may be an endless loop, so it gets at most this share of the timeout
+#: on top. From a timeout of ten minutes, that is all of torch's time.
+_SHARE_FOR_RUNNING_ON = 1 / 9
 
 RAISING = "ending the hang: each call that waits now raises the error that torch has for a timeout"
 _MOST_NAMED = 3
@@ -57,13 +61,20 @@ def decide_ending(case: Case) -> EndingPlan:
 
 def _saving_before_abort(case: Case, expired: Sequence[Wait]) -> list[Snapshot]:
     """The ranks that may save something in the time that torch lets pass after NCCL's timeout."""
-    if not all(
-        wait.runs_on_device and wait.seconds < (wait.timeout or 0) + _UNTIL_TORCH_ABORTS
-        for wait in expired
-    ):
+    late, timeout = max((wait.seconds - (wait.timeout or 0), wait.timeout or 0) for wait in expired)
+    left = _UNTIL_TORCH_ABORTS - late
+    if left <= 0 or not all(wait.runs_on_device for wait in expired):
         return []
+
+    def may_save(snapshot: Snapshot) -> bool:
+        if snapshot.at_work or snapshot.moves_data:
+            return True
+        if snapshot.sleep_left:
+            return snapshot.sleep_left - QUIET_FOR < left
+        return snapshot.runs_on and late < timeout * _SHARE_FOR_RUNNING_ON
+
     live = (s for s in case.ranks.values() if s.presence == Presence.LIVE and not is_over(s))
-    return [snapshot for snapshot in live if snapshot.at_work or snapshot.moves_data]
+    return list(filter(may_save, live))
 
 
 def have_waiters_gone(case: Case) -> bool:
@@ -86,15 +97,14 @@ def _early_ending(case: Case) -> EndingPlan:
     if any(map(_has_set_off_launcher, case.ranks.values())):
         awaited = [snapshot for snapshot in awaited if snapshot.presence == Presence.LIVE]
     if awaited:
-        at_work = [
+        # The others have come to rest, or are not measured yet, and may soon be quiet.
+        busy = [
             s
             for s in awaited
-            if s.at_work or s.presence != Presence.LIVE or s.rank not in proof.waits
+            if s.at_work or s.runs_on or s.presence != Presence.LIVE or s.rank not in proof.waits
         ]
-        recheck = _LATER if at_work else _SOON
-        # A script can run on past its endless wait. One that has come to rest is soon quiet.
-        named = at_work or [s for s in awaited if not s.seconds_at_rest]
-        return EndingPlan(False, awaited=named, seconds_left=door.seconds_left, recheck=recheck)
+        recheck = _LATER if busy else _SOON
+        return EndingPlan(False, awaited=busy, seconds_left=door.seconds_left, recheck=recheck)
     keys = {(rank, wait.key) for rank, own in proof.waits.items() for wait in own}
     waits = {r: [w for w in case.ranks[r].waits if (r, w.key) in keys] for r in proof.waits}
     return EndingPlan(False, waits, door.seconds_left, recheck=_LATER)
@@ -125,9 +135,9 @@ def put_off(awaited: Sequence[Snapshot], seconds_left: float) -> Announcement:
     more = len(awaited) - len(named)
     what = "; ".join(named) + (f"; and {more} more" if more else "")
     until = (
-        f"once that is over, or at the timeout in {format_duration(seconds_left)}"
+        f"once that is over, or after the timeout, which is in {format_duration(seconds_left)}"
         if seconds_left
-        else "at the latest when torch aborts it"
+        else "once that is over, and at the latest when torch aborts it"
     )
     text = f"the job is not ended yet, since that could cut work short: {what}. It ends {until}"
     topic = ", ".join(str(snapshot.rank) for snapshot in awaited[:_MOST_NAMED])
@@ -140,5 +150,5 @@ def _what_of(snapshot: Snapshot) -> str:
     if snapshot.at_work:
         return f"on rank {snapshot.rank}, {snapshot.at_work} is still at work"
     line = f" at {name_place(snapshot.frames[0])}" if snapshot.frames else ""
-    doing = "waits for a rank that may yet come" if snapshot.seconds_at_rest else "is still running"
+    doing = "waits for a rank that may yet come" if snapshot.seconds_at_rest else "may still go on"
     return f"rank {snapshot.rank} {doing}{line}"

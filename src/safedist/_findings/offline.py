@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterable, Mapping, Sequence
+from typing import Collection, Iterable, Mapping, Sequence
 
 from .._base.ranks import name_ranks
 from .._base.timing import SETTLED
 from .._core.migration import read_snapshot
-from .._core.snapshot import Phase, Presence, Snapshot
+from .._core.snapshot import Phase, Presence, Snapshot, Wait
 from .._core.waits.graph import Graph
 from . import causes, kinds
 from .case import LostStore
@@ -36,6 +36,28 @@ def diagnose_from_boxes(seen: Mapping[int, Snapshot], world_size: int) -> Report
     if finding is None and (dead := _dead(graph.ranks.values(), graph)):
         finding = Died(dead, [])
     return report_on(finding, graph) if finding else None
+
+
+def diagnose_death_in_exit(
+    final: Mapping[int, Snapshot], killed: Collection[int], world_size: int
+) -> Report | None:
+    """The verdict on a job in which a signal has `killed` ranks whose scripts had ended.
+
+    torch's exit can await a call on the GPU, and crashes at its timeout. Such a rank only waited.
+    """
+    held = {
+        rank: replace(state, phase=Phase.LEAVING, has_ended=False, waits=waits)
+        for rank, state in final.items()
+        if state.phase == Phase.EXITED and (waits := _expired_on_device(state))
+    }
+    if held.keys().isdisjoint(killed):
+        return None
+    return diagnose_from_boxes({**final, **held}, world_size)
+
+
+def _expired_on_device(state: Snapshot) -> list[Wait]:
+    expired = (wait for wait in state.waits if wait.runs_on_device and wait.has_expired)
+    return [replace(wait, is_awaited=True) for wait in expired]
 
 
 def diagnose_killed_job(seen: Mapping[int, Snapshot], world_size: int) -> Report:

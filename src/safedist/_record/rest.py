@@ -37,6 +37,9 @@ class Rest(NamedTuple):
     seconds_until_going_on: float = 0.0
     #: Whether it has lately moved data to or from a file or a connection, as a save does.
     moves_data: bool = False
+    #: As in `Snapshot`.
+    runs_on: bool = False
+    sleep_left: float = 0.0
 
 
 class RestMeter:
@@ -84,7 +87,8 @@ class RestMeter:
     def add_to(self, snapshot: Snapshot) -> None:
         rest = self.read()
         snapshot.seconds_at_rest, snapshot.at_work = rest.seconds, rest.at_work or snapshot.at_work
-        snapshot.moves_data = rest.moves_data
+        snapshot.moves_data, snapshot.runs_on = rest.moves_data, rest.runs_on
+        snapshot.sleep_left = rest.sleep_left
 
     def _rest_in(self, stage: object) -> Rest | None:
         """The latest reading, if it is fresh and was taken in this stage of the script."""
@@ -109,7 +113,7 @@ class RestMeter:
         children: dict[int, Activity] = {}
         activity.has_worked()  # the first reading, with which the next is compared
         unblocked_at = worked_at = monotonic()
-        moved_at = -math.inf
+        moved_at = wakes_at = -math.inf
         # One reading can find every thread waiting for another, as work is handed over.
         wakeups = deque([0.0], maxlen=round(QUIET_FOR / _PERIOD))
         while self._is_wanted.is_set() and not self._is_closed:
@@ -127,8 +131,17 @@ class RestMeter:
             if has_moved_data:
                 moved_at = now
             wakeups.append(min(childs_wakeup, _seconds_until_going_on(script)))
-            moves_data = now - moved_at < QUIET_FOR
-            rest = Rest(now - unblocked_at, now - worked_at, at_work, min(wakeups), moves_data)
+            is_long_sleep, due = QUIET_FOR < wakeups[-1] < math.inf, now + wakeups[-1]
+            wakes_at = due if is_long_sleep else min(wakes_at, due)
+            rest = Rest(
+                seconds=now - unblocked_at,
+                seconds_without_work=now - worked_at,
+                at_work=at_work,
+                seconds_until_going_on=min(wakeups),
+                moves_data=now - moved_at < QUIET_FOR,
+                runs_on=not script.is_trainer_blocked and wakeups[-1] < math.inf,
+                sleep_left=max(wakes_at + QUIET_FOR - now, 0.0),
+            )
             self._latest = now, stage, rest
         self._latest = 0.0, None, Rest()
 

@@ -21,7 +21,13 @@ from ..._findings import causes, kinds
 from ..._findings.case import LostStore
 from ..._findings.judge import judge
 from ..._findings.machine.cause import blaming
-from ..._findings.offline import add_box_evidence, diagnose_from_boxes, diagnose_killed_job, fill_in
+from ..._findings.offline import (
+    add_box_evidence,
+    diagnose_death_in_exit,
+    diagnose_from_boxes,
+    diagnose_killed_job,
+    fill_in,
+)
 from ..._findings.report import Report
 from ..._job.sinks.files import write_state
 from .peers import AgentFlag, Peer, Peers
@@ -99,7 +105,7 @@ class Attempt:
         own = self.workers.files.report()
         self.answer(own)
         self._wait_for_answers(own)
-        report = self._report_from_evidence(own)
+        report = self._report_from_evidence(own, codes)
         if report is None and codes:
             had_joined = self.workers.info is not None
             report = _workers_failed(codes, self._settings.host, had_joined)
@@ -128,7 +134,7 @@ class Attempt:
                 self._send(None, list(unresponsive.values())[:_MOST_STATES_SENT])
             peers.add(f"answered/{info.token}", 1)
 
-    def _report_from_evidence(self, own: Report | None) -> Report | None:
+    def _report_from_evidence(self, own: Report | None, codes: Mapping[int, int]) -> Report | None:
         """A report of this node's workers, or else of another node, or else from black boxes."""
         sent = [decode(Snapshot, state) for m in self._messages() for state in m["unresponsive"]]
         unresponsive = {**{state.rank: state for state in sent}, **self._unresponsive}
@@ -137,7 +143,12 @@ class Attempt:
         if self.workers.info is None:
             return None
         size = self.workers.info.world_size
-        return self._killed_while_hung(size) or diagnose_from_boxes(unresponsive, size)
+        killed = [rank for rank, code in codes.items() if code < 0]
+        return (
+            self._killed_while_hung(size)
+            or diagnose_from_boxes(unresponsive, size)
+            or diagnose_death_in_exit(self.workers.final_states(), killed, size)
+        )
 
     def _killed_while_hung(self, world_size: int) -> Report | None:
         """The report on a hang, if every rank was killed in it. Mere waiters are not to blame."""

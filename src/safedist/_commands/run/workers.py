@@ -101,6 +101,10 @@ class Workers:
                     found[rank] = dataclasses.replace(snapshot, signal=name_signal(-codes[rank]))
         return {rank: self._with_gpu_faults(snapshot) for rank, snapshot in found.items()}
 
+    def final_states(self) -> dict[int, Snapshot]:
+        """The states of all ranks, also of those that have left in order."""
+        return {rank: box.snapshot() for rank, (_, box) in self._boxes.items()}
+
     def last_moments(self) -> dict[int, Snapshot]:
         """The ranks' states just before they were killed."""
         with contextlib.suppress(*DAMAGE):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from ..._base.ranks import name_ranks
 from ..._base.timing import SETTLED
-from ..._core.snapshot import Snapshot, Wait
+from ..._core.snapshot import Phase, Snapshot, Wait
+from ..._core.waits.absence import absent_from
 from .. import causes, kinds
 from ..case import Case, waits_in
 from ..finding import Finding, Words, longest_wait, numbers
@@ -48,6 +50,44 @@ class Stopped(Finding):
             )
             hung = f"If it was stopped because it hung, start at the line of rank {late[0]}."
             advice = f"{advice} {hung}" if signal == "SIGHUP" else hung
+        return Words(summary, advice)
+
+
+@dataclass(frozen=True)
+class StoppedOrExitTimedOut(Stopped):
+    """The scripts of the ranks in `waits` had ended with a call on the GPU that `late` lack.
+
+    torch's exit can await that call and crash at its timeout, and a launcher then stops the rest.
+    """
+
+    @property
+    def cause(self) -> str:
+        return causes.UNKNOWN
+
+    @classmethod
+    def find(cls, case: Case) -> Finding | None:
+        stopped = {s.rank: s for s in case.terminated if s.signal == "SIGTERM"}
+        waits, late = {}, set()
+        for finished in (s for s in case.ranks.values() if stopped and s.phase == Phase.EXITED):
+            for wait in (w for w in finished.waits if w.runs_on_device and w.peer is None):
+                members = case.graph.members_of(wait.group, finished.rank).keys() & stopped
+                others = {rank: stopped[rank] for rank in members}
+                if absent := absent_from(wait, finished, others, defaultdict(list)):
+                    waits[finished.rank] = wait
+                    late |= absent
+        return cls(case.terminated, len(case.ranks), sorted(late), waits) if waits else None
+
+    def words(self) -> Words:
+        first, late = min(self.waits), name_ranks(self.late)
+        summary = (
+            f"{_who_was(self)} stopped by SIGTERM, after {name_ranks(self.waits)} had finished "
+            f"without waiting for {late} in {self.waits[first].op}"
+        )
+        advice = (
+            f"If torch has logged a timeout on rank {first}, that rank's exit has waited for the "
+            f"call and failed: start at the line of rank {self.late[0]}. If not, look at the "
+            "launcher's or the scheduler's log."
+        )
         return Words(summary, advice)
 
 

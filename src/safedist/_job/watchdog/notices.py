@@ -107,9 +107,13 @@ class Notices:
 
     def update(self, waits: Sequence[Wait]) -> None:
         if self._current and _keys(waits, self._current.notice.group) != self._current.keys:
-            self.end_wait()
+            self._end_wait()
 
-    def end_wait(self) -> None:
+    def forget_wait(self) -> None:
+        """Drop the long wait without a word, since it has turned into a failure."""
+        self._current = None
+
+    def _end_wait(self) -> None:
         ended, self._current = self._current, None
         if ended is None:
             return
@@ -118,10 +122,6 @@ class Notices:
         if ended.is_announced_by_this_rank:
             text = notice.wait_ended(place, lasted)
             self._publisher.say(lambda: log.info("wait-ended", text, seconds=round(lasted, 1)))
-
-    def forget_wait(self) -> None:
-        """Drop the long wait without a word, since it has turned into a failure."""
-        self._current = None
 
     def _consider_wait(self, wait: WaitNotice, own: Snapshot) -> None:
         if self._current is None or self._current.notice.place != wait.place:

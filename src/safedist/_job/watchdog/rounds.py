@@ -24,7 +24,7 @@ DETAILS_WANTED, DECIDED = 1, 1 << 8
 _KEYS_OF_ROUND = ("judge", "started", "answers", "stage", "verdict")
 _ROUNDS_KEPT = 16
 #: The fields of a snapshot that differ between ranks in the same situation.
-_TIMES = ("idle", "quiet", "usual_step", "seconds_at_rest")
+_TIMES = ("idle", "quiet", "usual_step", "seconds_at_rest", "sleep_left")
 #: Up to this many ranks, the judge reads their states without first waiting for their count.
 _FEW_RANKS = 64
 

@@ -87,7 +87,7 @@ class Watchdog:
         if self._thread is not None:
             self._clock.join(self._thread, 2.0)
         if self._reporter.report is None:
-            self._notices.end_wait()
+            self._notices.update(self._observer.waits())
 
     def deliver(self, result: RoundResult) -> None:
         """Hand over a round's result. Any thread may call this."""
