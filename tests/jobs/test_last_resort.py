@@ -197,6 +197,32 @@ def test_a_saver_outlives_the_function_of_spawn(job):
     assert job.gave(0) and job.gave(1)
 
 
+@pytest.mark.parametrize("worker", ["thread", "process"])
+def test_work_in_the_script_that_has_started_the_ranks_puts_off_the_end(job, worker):
+    def script():
+        def train(rank, shared):
+            safedist.init(timeout=600, rank=rank, world_size=2)
+            dist.all_reduce(torch.ones(1)) if rank else dist.barrier()
+
+        def upload():
+            cues.wait_for_log("the launching script's process")
+            cues.give("uploaded")
+
+        forks = multiprocessing.get_context("fork")
+        idle = forks.Manager().dict(), forks.Pool(1)
+        ranks = mp.start_processes(train, (idle[0],), 2, join=False, start_method="fork")
+        (threading.Thread if worker == "thread" else forks.Process)(
+            target=upload, daemon=True
+        ).start()
+        while not ranks.join():
+            pass
+
+    job.write(script, worker=worker)
+    job.start_script(env=job.master)
+    assert job.wait().codes == [1] and job.gave("uploaded")
+    assert job.report["kind"] == "collective-mismatch"
+
+
 def test_a_listener_holds_nothing_up_while_the_script_joins_another_thread(job):
     def script(rank):
         def listen():

@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import signal
+import subprocess
 import threading
 import time
 from datetime import timedelta
@@ -78,6 +79,23 @@ def test_a_save_has_the_time_that_torch_lets_pass_before_it_aborts(gpu_job, save
     assert gpu_job.processes[0].poll() is None and "is not ended yet" in gpu_job.log
     gpu_job.wait_for("hook 0")
     assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
+
+
+@classic_nccl_only
+@from_torch(2, 14)
+def test_a_child_is_still_awaited_once_torch_has_noted_the_timeout(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 0:
+            subprocess.Popen("sleep 17; touch cue-saved", shell=True)
+            dist.all_reduce(torch.ones(4, device="cuda"))
+            x.item()
+        dist.barrier()
+
+    gpu_job.start(script).wait_for("saved")
+    assert gpu_job.codes == [None, None] and "Watchdog caught" in gpu_job.log
 
 
 @from_torch(2, 14)

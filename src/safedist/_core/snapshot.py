@@ -394,6 +394,8 @@ class Snapshot:
     runs_on: bool = False
     #: What is left of a sleep that is no mere poll, with a moment for what follows it. Else 0.
     sleep_left: float = 0.0
+    #: Whether none of that has been measured lately, as just after an error.
+    is_unmeasured: bool = False
     #: The UUID of its GPU, or of the whole GPU of which it has a part.
     gpu_uuid: str = ""
     #: Followed after a GPU's fault: a time, as in `Sign.at`, after which its GPU has worked.

@@ -67,7 +67,8 @@ def _saving_before_abort(case: Case, expired: Sequence[Wait]) -> list[Snapshot]:
         return []
 
     def may_save(snapshot: Snapshot) -> bool:
-        if snapshot.at_work or snapshot.moves_data:
+        is_in_doubt = snapshot.is_unmeasured and snapshot.can_wait
+        if snapshot.at_work or snapshot.moves_data or is_in_doubt:
             return True
         if snapshot.sleep_left:
             return snapshot.sleep_left - QUIET_FOR < left

@@ -85,7 +85,8 @@ class RestMeter:
         return self._rest_in(self._stage()) or Rest()
 
     def add_to(self, snapshot: Snapshot) -> None:
-        rest = self.read()
+        measured = self._rest_in(self._stage())
+        rest, snapshot.is_unmeasured = measured or Rest(), measured is None
         snapshot.seconds_at_rest, snapshot.at_work = rest.seconds, rest.at_work or snapshot.at_work
         snapshot.moves_data, snapshot.runs_on = rest.moves_data, rest.runs_on
         snapshot.sleep_left = rest.sleep_left
@@ -120,7 +121,7 @@ class RestMeter:
             time.sleep(_PERIOD)
             stage, script = self._stage(), self._script()
             has_worked, has_moved_data = activity.work_and_data()
-            child, childs_wakeup = self._busy_child(children)
+            child, childs_wakeup = self._busy_child(children, _starter())
             at_work = script.at_work or child
             at_work = at_work or ("its process" if has_worked and script.is_trainer_blocked else "")
             now = monotonic()
@@ -153,26 +154,40 @@ class RestMeter:
         followed: dict[int, Activity] = {}
         return self._busy_child(followed)[0] or self._busy_child(followed)[0]
 
-    def _busy_child(self, followed: dict[int, Activity]) -> tuple[str, float]:
+    def _busy_child(self, followed: dict[int, Activity], starter: int = 0) -> tuple[str, float]:
         """The name of a child that is at work, and how soon any child may go on by itself.
 
-        `followed` keeps the readings between calls.
+        `followed` keeps the readings between calls. The process `starter` counts too, with its
+        other children.
         """
         busy: dict[str, float] = {}
-        for pid, name in busy_children.started_by_rank(self._other_ranks()).items():
+        ranks, ports = {os.getpid(), *self._other_ranks()}, self._store_ports
+        beside = busy_children.beside_ranks(starter, ranks) if starter else {}
+        for pid, name in {**beside, **busy_children.started_by_rank(ranks)}.items():
             is_new = pid not in followed
-            activity = followed.setdefault(pid, Activity(pid, ignored_ports=self._store_ports))
-            has_worked = activity.has_worked() and not is_new
-            seconds = 0.0 if has_worked else self._seconds_until_child_goes_on(pid)
+            if is_new:
+                followed[pid] = Activity(pid, ignored_ports=ports, ignored_processes=ranks)
+            child = busy_children.of_starter(pid, starter) if pid in beside else self._child(pid)
+            has_worked = followed[pid].has_worked() and not is_new
+            seconds = 0.0 if has_worked else busy_children.seconds_until_child_goes_on(child, ports)
             if seconds < math.inf:
-                busy[f"child process {pid} ({name})"] = seconds
+                whose = "the launching script's" if pid in beside else "child"
+                busy[f"{whose} process {pid} ({name})"] = seconds
         return next(iter(busy), ""), min(busy.values(), default=math.inf)
 
-    def _seconds_until_child_goes_on(self, pid: int) -> float:
+    def _child(self, pid: int) -> Child:
         is_idle_worker = pid in self._loader_workers() and busy_children.awaits_next_batch(pid)
         own = next((child for child in _own_children() if child.pid == pid), None)
-        child = Child(pid, own is not None, is_idle_worker or bool(own and _is_manager(own)))
-        return busy_children.seconds_until_child_goes_on(child, self._store_ports)
+        return Child(pid, own is not None, is_idle_worker or bool(own and _is_manager(own)))
+
+
+def _starter() -> int:
+    """The pid of the script that has started this rank with multiprocessing, as mp.spawn does.
+
+    The first rank to fail ends that script, with its daemon threads and children. 0 if it has none.
+    """
+    parent = multiprocessing.parent_process()
+    return (parent.pid or 0) if parent else 0
 
 
 def _seconds_until_going_on(script: ScriptAtRest) -> float:

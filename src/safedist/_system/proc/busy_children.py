@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import signal
-from typing import Collection, NamedTuple
+from typing import Collection, NamedTuple, Sequence
 
 from ..torch_text.frames import COMPILER_POOL, is_housekeeping_thread, is_logging_service
 from . import descriptors, procfs, syscalls
@@ -23,11 +23,21 @@ _LONGEST_POLL = 1.0
 
 def started_by_rank(left_out: Collection[int]) -> dict[int, str]:
     """The processes' names by pid, less `left_out`, helpers that save nothing, and all below."""
-    rank, found = os.getpid(), {}
-    roots = [rank, *procfs.companions_of(rank)]
-    for pid in (pid for tree in procfs.trees(roots).values() for pid in tree if pid != rank):
+    rank = os.getpid()
+    return _below([rank, *procfs.companions_of(rank)], left_out, rank)
+
+
+def beside_ranks(starter: int, ranks: Collection[int]) -> dict[int, str]:
+    """As `started_by_rank`, for the process that has started `ranks`, and its other children."""
+    return _below([starter], ranks, top=None)
+
+
+def _below(roots: Sequence[int], left_out: Collection[int], top: int | None) -> dict[int, str]:
+    """The trees of `roots`. `top` is not given itself, but its children are."""
+    found = {}
+    for pid in (pid for tree in procfs.trees(roots).values() for pid in tree if pid != top):
         process = procfs.process(pid)
-        is_below = process and (pid in roots or process.parent == rank or process.parent in found)
+        is_below = process and (pid in roots or process.parent == top or process.parent in found)
         if process and is_below and pid not in left_out and not _is_helper(pid, process.name):
             found[pid] = process.name
     return found
@@ -59,6 +69,13 @@ class Child(NamedTuple):
     serves_rank: bool
     #: Whether its main thread only keeps time, as a manager's or an idle loader worker's does.
     only_polls: bool
+
+
+def of_starter(pid: int, starter: int) -> Child:
+    """A process of `beside_ranks`. The starter awaits the ranks, and a manager its next client."""
+    calls = (syscalls.syscall_of(pid, thread) for thread in procfs.threads_of(pid))
+    is_manager = any(call is not None and call.name == "accept" for call in calls)
+    return Child(pid, serves_rank=True, only_polls=pid == starter or is_manager)
 
 
 def seconds_until_child_goes_on(child: Child, ignored_ports: Collection[int]) -> float:
