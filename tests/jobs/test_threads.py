@@ -249,3 +249,37 @@ def test_a_refused_call_does_not_stop_the_search_for_wrong_results(job):
     job.start(script).wait_for_log("the results are probably wrong")
     job.give("said")
     job.wait().assert_healthy(quiet=False)
+
+
+@pytest.mark.parametrize("gives_up", ["at its own limit", "without waiting"])
+def test_a_call_that_the_script_has_left_behind_makes_no_rank_stuck(job, gives_up):
+    def script(rank):
+        safedist.init(timeout=6)
+        metrics = dist.new_group()
+        if rank == 0:
+            work = dist.all_reduce(torch.ones(1), group=metrics, async_op=True)
+            if gives_up == "at its own limit":
+                with contextlib.suppress(RuntimeError):
+                    work.wait(timedelta(seconds=0.5))
+        for _ in range(45):
+            dist.barrier()
+            time.sleep(0.2)
+
+    job.run(script, gives_up=gives_up).assert_healthy()
+
+
+def test_a_loop_on_one_line_is_not_taken_for_a_caught_exception(job):
+    job.script.write_text(
+        "import threading, safedist, torch.distributed as dist\n"
+        "left = 2 + safedist.init(timeout=600).rank\n"
+        "def beat(left):\n"
+        "    try:\n"
+        "        while left: dist.barrier(); left -= 1\n"
+        "    except KeyError: pass\n"
+        "threading.Thread(target=beat, args=(left,)).start()\n"
+    )
+    with job.together():
+        for rank in range(2):
+            job.start_rank(rank, 2)
+    kinds = {branch["kind"] for branch in job.wait().report["parting"]["branches"]}
+    assert "while" in kinds

@@ -9,7 +9,7 @@ from harness.made_up_states import judge_twice, position_after, wait_at
 from safedist._base.timing import QUIET_FOR
 from safedist._core import channels
 from safedist._core.history import signature_of
-from safedist._core.snapshot import WORLD, Clues, Evidence, Presence, Snapshot
+from safedist._core.snapshot import WORLD, Clues, Evidence, Phase, Presence, Snapshot
 from safedist._core.state import Count, Need
 from safedist._findings.case import LostStore
 from safedist._findings.departures.died import Died
@@ -97,6 +97,17 @@ def test_on_nccl_a_send_is_never_proof(backend, is_doomed):
         send = {"op": "send", "number": 0, "peer": peer, "ordinal": 1, "blocks_script": True}
         snapshot.waits = [replace(snapshot.waits[0], **send, span=Count(), needs=needs)]
     assert bool(judge_twice(ranks).ending) == is_doomed
+
+
+@pytest.mark.parametrize(("has_ended", "kind"), [(False, "unknown"), (True, "terminated")])
+def test_a_sigterm_that_follows_an_abort_is_not_from_outside(has_ended, kind):
+    aborted = Snapshot(0, presence=Presence.DEAD, signal="SIGABRT")
+    stopped = Snapshot(1, phase=Phase.TERMINATED, signal="SIGTERM")
+    for snapshot in (aborted, stopped):
+        snapshot.positions = {WORLD: position_after(5, "0-1", "gloo")}
+        snapshot.waits = [wait_at(5, "all_reduce", Evidence.BLOCKED, 1, TIMEOUT)]
+    report = judge([aborted, replace(stopped, has_ended=has_ended)]).report
+    assert (report.kind, report.culprits) == (kind, [])
 
 
 def test_without_the_store_silence_blames_nobody():

@@ -56,6 +56,8 @@ class Statement:
     tests_rank: bool = False
     #: Whether it is a loop over literals, and so has one length on every rank.
     is_fixed: bool = False
+    #: Whether it is a condition or a `while` whose head calls nothing.
+    has_plain_test: bool = False
     #: For an inline condition or loop: the names of the functions that it calls in any case.
     always_calls: List[str] = field(default_factory=list)
     #: If one of those may be a model, whose name no stack shows: the names of the other calls.

@@ -10,6 +10,7 @@ from ..._base.ranks import name_ranks
 from ..._base.timing import SETTLED
 from ..._core.snapshot import Phase, Snapshot, Wait
 from ..._core.waits.absence import absent_from
+from ..._core.waits.states import is_over
 from .. import causes, kinds
 from ..case import Case, waits_in
 from ..finding import Finding, Words, longest_wait, numbers
@@ -31,7 +32,10 @@ class Stopped(Finding):
 
     @classmethod
     def find(cls, case: Case) -> Finding | None:
-        if not case.terminated:
+        # An abort is no echo of ranks that still run. It has made the launcher stop them.
+        if not case.terminated or (
+            case.graph.aborted_victims and not any(map(is_over, case.terminated))
+        ):
             return None
         long_waits = [s for s in case.graph.wait_sets if s.longest.seconds >= 2 * SETTLED]
         late = sorted(case.graph.roots(long_waits))

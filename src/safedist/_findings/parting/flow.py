@@ -199,6 +199,8 @@ class _Body:
         return self._flow._node(catch, node, statement=catch.statement, within=catch.within)
 
     def _head(self, statement: Statement, after: _Node, exits: _Exits, optional: bool) -> _Node:
+        if statement.has_plain_test and _has_body_on_its_line(statement):
+            return after
         stacks = self._on_lines(statement.line, statement.head_end)
         called = {place.function for stack in stacks for place in stack[self._depth + 1 :][:1]}
         is_sure = bool(called) and called.issubset(statement.always_calls)

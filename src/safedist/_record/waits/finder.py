@@ -134,7 +134,7 @@ class WaitFinder:
         self._tracked = {g: self._tracked.get(g) or TrackedGroup(g, now) for g in known}
         positions = {}
         for group, tracked in self._tracked.items():
-            tracked.update(group.counter(self._recorder.destroyed), now)
+            tracked.update(group.counter(self._recorder.destroyed), self._recorder.progress, now)
             position = positions[group.name] = group.position(tracked.counter)
             position.is_used_in_background = self._is_used_in_background(group)
         self.positions = positions
@@ -196,4 +196,7 @@ class WaitFinder:
             if self._on_host.is_in_use(tracked)
         ]
         on_device = [tracked for tracked in live if not tracked.group.waits_on_host]
-        return on_host + self._on_device.infer(on_device, inside, records, in_teardown)
+        return [
+            *filter(None, on_host),
+            *self._on_device.infer(on_device, inside, records, in_teardown),
+        ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._base.frames import Frame
 from ..._core.snapshot import DDP_BACKWARD, DDP_FORWARD, IN_FUTURE, UNNAMED, Evidence, Wait
 from ..._core.state import Count
-from ..._system.boxes.blackbox import RETURNED
+from ..._system.boxes.blackbox import RAISED, RETURNED
 from ..._system.torch import groups
 from ..._system.torch_text.frames import is_autograd, is_backward, is_ddp, may_wait_for_collective
 from ..calls import native
@@ -16,6 +16,9 @@ from .of_calls import QUIET, ObservedWait, timeout_of, wait_in
 from .progress import Gloo, Records
 from .threads import ScriptThreads, Stillness
 from .tracking import TrackedGroup
+
+#: A rank that has completed more calls than this since an asynchronous one does not wait for it.
+_GONE_ON_AFTER = 2
 
 
 class HostWaits:
@@ -37,8 +40,11 @@ class HostWaits:
         has_failed = group.is_closed or (group.failed_step == group.steps and has_gone_on)
         return any(tracked.counts) and not has_failed
 
-    def infer(self, tracked: TrackedGroup, records: Records) -> ObservedWait:
-        """The group's latest collective, with what shows that the trainer waits for it."""
+    def infer(self, tracked: TrackedGroup, records: Records) -> ObservedWait | None:
+        """The group's latest collective, with what shows that the trainer waits for it.
+
+        None if the script has left that call behind.
+        """
         group, trainer = tracked.group, self._threads.trainer
         file, still_since = self._still.spot_outside_calls(trainer)
         seconds = self._still.age(tracked.issued_at)
@@ -50,6 +56,8 @@ class HostWaits:
                 Evidence.STALLED,
                 self._is_asleep_in_ddp(tracked, file),
             )
+        elif self._has_gone_on_from(call, tracked):
+            return None
         if not group.comparable:
             wait.span = Count()
         elif not wait.number and wait.span.least <= tracked.counter:
@@ -61,6 +69,11 @@ class HostWaits:
         if call is not None and seconds >= QUIET:
             wait.timeout = groups.timeout_of_call(call.options) or wait.timeout
         return ObservedWait(wait, trainer, frame, is_uncounted)
+
+    def _has_gone_on_from(self, call: OpenCall | None, tracked: TrackedGroup) -> bool:
+        """Whether the call has raised in the script, or other calls complete meanwhile."""
+        has_raised = call is not None and call.state == RAISED
+        return has_raised or self._recorder.progress > tracked.progress_at_issue + _GONE_ON_AFTER
 
     def _waits_for_future_of(self, call: OpenCall | None, file: str) -> bool:
         activity = self._recorder.unrecorded_waits.get(self._threads.trainer)

@@ -59,6 +59,8 @@ class TrackedGroup:
         #: torch's counter, the calls from Python and DDP's steps, as of the latest look.
         self.counts = (0, 0, 0)
         self.issued_at, self.finished_at = now, 0.0
+        #: The rank's `progress` when the counts last moved.
+        self.progress_at_issue = 0
         self.issue_times = IssueTimes()
         self._finished = group.finished
 
@@ -66,10 +68,10 @@ class TrackedGroup:
     def counter(self) -> int:
         return self.counts[0]
 
-    def update(self, counter: int, now: float) -> None:
+    def update(self, counter: int, progress: int, now: float) -> None:
         group = self.group
         if (counts := (counter, group.calls, group.steps)) != self.counts:
-            self.counts, self.issued_at = counts, now
+            self.counts, self.issued_at, self.progress_at_issue = counts, now, progress
         if group.finished != self._finished:
             self._finished, self.finished_at = group.finished, now
 

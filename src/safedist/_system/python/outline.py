@@ -75,6 +75,8 @@ def _statement(node: Any, file: str) -> Statement | None:
         *lines, last = sources.lines_of(file)[node.lineno - 1 : head_end] or [""]
         text = "".join([*lines, last[: head[-1].end_col_offset]])
         found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
+    calls = (isinstance(part, ast.Call) for test in head for part in ast.walk(test))
+    found.has_plain_test = kind in (trail.IF, trail.WHILE, trail.FOREVER) and not any(calls)
     found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
     return found
 
