@@ -98,6 +98,28 @@ def test_a_child_is_still_awaited_once_torch_has_noted_the_timeout(gpu_job):
     assert gpu_job.codes == [None, None] and "Watchdog caught" in gpu_job.log
 
 
+@classic_nccl_only
+@from_torch(2, 14)
+def test_a_rank_that_comes_after_the_timeout_may_still_save(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 0:
+            subprocess.run(["sleep", "14"], check=True)
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == 0:
+            with open("last.pt", "wb", buffering=0) as file:
+                for _ in range(50):
+                    file.write(bytes(4096))
+                    time.sleep(0.1)
+            cues.give("saved")
+
+    gpu_job.start(script).wait_for("saved")
+    assert gpu_job.codes[1] is None and gpu_job.report["kind"] == "rank-stuck"
+
+
 @from_torch(2, 14)
 @pytest.mark.parametrize("sleeper", ["waiter", "late rank"])
 def test_a_sleep_that_ends_before_torchs_abort_is_awaited(gpu_job, sleeper):

@@ -392,7 +392,7 @@ class Snapshot:
     moves_data: bool = False
     #: Whether its script was seen to compute, poll or sleep, and so may go on by itself.
     runs_on: bool = False
-    #: What is left of a sleep that is no mere poll, with a moment for what follows it. Else 0.
+    #: What is left of a sleep that is no mere poll, plus a moment for what follows a sleep or work.
     sleep_left: float = 0.0
     #: Whether none of that has been measured lately, as just after an error.
     is_unmeasured: bool = False

@@ -65,17 +65,20 @@ def _saving_before_abort(case: Case, expired: Sequence[Wait]) -> list[Snapshot]:
     left = _UNTIL_TORCH_ABORTS - late
     if left <= 0 or not all(wait.runs_on_device for wait in expired):
         return []
+    has_share_left = late < timeout * _SHARE_FOR_RUNNING_ON
 
     def may_save(snapshot: Snapshot) -> bool:
-        is_in_doubt = snapshot.is_unmeasured and snapshot.can_wait
-        if snapshot.at_work or snapshot.moves_data or is_in_doubt:
+        if snapshot.presence == Presence.SILENT:
+            # torch holds the GIL in a save, and in a teardown, after which the script goes on.
+            return has_share_left or snapshot.has_left
+        if snapshot.at_work or snapshot.moves_data or snapshot.is_unmeasured:
             return True
         if snapshot.sleep_left:
             return snapshot.sleep_left - QUIET_FOR < left
-        return snapshot.runs_on and late < timeout * _SHARE_FOR_RUNNING_ON
+        return snapshot.runs_on and has_share_left
 
-    live = (s for s in case.ranks.values() if s.presence == Presence.LIVE and not is_over(s))
-    return list(filter(may_save, live))
+    seen = (s for s in case.ranks.values() if s.presence != Presence.UNSEEN and not is_over(s))
+    return list(filter(may_save, seen))
 
 
 def have_waiters_gone(case: Case) -> bool:

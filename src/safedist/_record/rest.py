@@ -133,7 +133,7 @@ class RestMeter:
                 moved_at = now
             wakeups.append(min(childs_wakeup, _seconds_until_going_on(script)))
             is_long_sleep, due = QUIET_FOR < wakeups[-1] < math.inf, now + wakeups[-1]
-            wakes_at = due if is_long_sleep else min(wakes_at, due)
+            wakes_at = due if is_long_sleep else now if at_work else min(wakes_at, due)
             rest = Rest(
                 seconds=now - unblocked_at,
                 seconds_without_work=now - worked_at,
