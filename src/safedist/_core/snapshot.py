@@ -396,6 +396,8 @@ class Snapshot:
     sleep_left: float = 0.0
     #: Whether none of that has been measured lately, as just after an error.
     is_unmeasured: bool = False
+    #: Whether torch has noted an error for which it is going to abort this rank.
+    is_to_be_aborted: bool = False
     #: The UUID of its GPU, or of the whole GPU of which it has a part.
     gpu_uuid: str = ""
     #: Followed after a GPU's fault: a time, as in `Sign.at`, after which its GPU has worked.

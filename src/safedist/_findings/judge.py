@@ -50,6 +50,8 @@ class Verdict:
     gone: str = ""
     answered: str = ""
     has_failed_rank: bool = False
+    #: Whether torch is going to abort a rank, so that the job cannot recover.
+    is_doomed: bool = False
     #: Whether every rank that has met an error is through with it, so that the rest may be ended.
     have_waiters_gone: bool = False
     #: Whether a rank has been idle for long enough to be named, once others wait for it.
@@ -73,6 +75,7 @@ def judge(
         gone=pack_ranks(s.rank for s in snapshots if s.gone),
         answered=pack_ranks(s.rank for s in snapshots if s.presence == Presence.LIVE),
         has_failed_rank=any(s.has_failed for s in snapshots),
+        is_doomed=any(s.is_to_be_aborted for s in snapshots),
         has_idle_rank=any(map(is_long_idle, snapshots)),
         announcements=_announcements(snapshots, diagnosis),
     )

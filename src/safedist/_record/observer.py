@@ -281,9 +281,11 @@ class Observer:
         status, failure = self.status, self._finder.failure
         if failure is not None:
             status.error = status.error or failure[0]
+            status.is_to_be_aborted = failure[1].traits.aborts_after_error
             self.on_backend_failure(failure[1])
         elif status.error and self.progress > self._progress_at_error + 1:
             status.error = self._broken = None  # the script caught it and communicates again
+            status.is_to_be_aborted = False
 
     def _note_signal(self, name: str) -> None:
         status = self.status

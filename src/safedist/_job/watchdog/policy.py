@@ -45,6 +45,7 @@ class EndingPolicy:
         self.ending_since: float | None = None
         #: Whether some rank has failed, and all that have met an error are through with it.
         self.has_job_failed = self.has_failed_rank = False
+        self.is_doomed = False
         #: For each of this rank's waits that is to end, the age at which it does.
         self._due: dict[str, float] = {}
         self._ended: set[str] = set()
@@ -55,6 +56,7 @@ class EndingPolicy:
 
     def note_verdict(self, now: float, verdict: Verdict, own: Snapshot) -> None:
         self.has_failed_rank |= verdict.has_failed_rank
+        self.is_doomed = verdict.is_doomed
         self.has_job_failed = self.has_failed_rank and verdict.have_waiters_gone
         # A timeout of the script's own, as of a monitored barrier, can end the waiters before ours.
         is_hang = verdict.report is not None and verdict.report.kind in kinds.AT_TIMEOUT

@@ -88,7 +88,7 @@ class Reporter:
         """Withdraw the report if the job has gone on, so that a later failure gets its own."""
         if self.report is None or self.report.kind in kinds.FINAL or is_held(waits):
             return
-        if self._observer.progress > self._progress_at_report + 2:
+        if self._observer.progress > self._progress_at_report + 2 and not self._policy.is_doomed:
             self.occasion = f"after round {self._result.number if self._result else 0}"
             self._outlived = {(s["rank"], w["key"]) for s in self.report.ranks for w in s["waits"]}
             self.report = self._result = None
