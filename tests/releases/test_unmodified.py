@@ -74,6 +74,24 @@ def test_the_comparison_can_be_turned_down_from_outside(job):
 
 
 @pytest.mark.slow
+def test_a_worker_that_runs_an_unguarded_script_again_is_no_rank(job):
+    def script():
+        import safedist
+
+        safedist.attach()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        if __name__ == "__main__":
+            worker = mp.get_context("spawn").Process(target=print, args=["worked"])
+            worker.start()
+            worker.join()
+
+    job.write(script)
+    job.start_script(fresh=True)
+    job.wait().assert_healthy()
+    assert "worked" in job.output and len(job.messages) == 1
+
+
+@pytest.mark.slow
 def test_children_of_spawn_are_protected(job):
     def script():
         def work(rank):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from functools import lru_cache
 from importlib import import_module
 
@@ -21,3 +22,12 @@ def missing_interfaces() -> tuple[str, ...]:
     if not hasattr(os, "register_at_fork"):
         missing.append("os.register_at_fork")
     return tuple(missing)
+
+
+def is_importing_for_parent() -> bool:
+    """Whether this is a child of multiprocessing that runs the top of its parent's script.
+
+    Without a `__main__` guard, a loader's worker makes a process group there. It is no rank.
+    """
+    process = sys.modules.get("multiprocessing.process")
+    return bool(process and getattr(process.current_process(), "_inheriting", False))

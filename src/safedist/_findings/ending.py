@@ -154,5 +154,6 @@ def _what_of(snapshot: Snapshot) -> str:
     if snapshot.at_work:
         return f"on rank {snapshot.rank}, {snapshot.at_work} is still at work"
     line = f" at {name_place(snapshot.frames[0])}" if snapshot.frames else ""
-    doing = "waits for a rank that may yet come" if snapshot.seconds_at_rest else "may still go on"
+    is_waiting = snapshot.seconds_at_rest and not snapshot.has_left
+    doing = "waits for a rank that may yet come" if is_waiting else "may still go on"
     return f"rank {snapshot.rank} {doing}{line}"

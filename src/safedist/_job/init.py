@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .._base.errors import ConfigError, SafedistError
 from .._base.log import log
+from .._base.platform import is_importing_for_parent
 from .._base.ranks import unpack_ranks
 from .._base.settings import Settings, is_disabled, read_settings
 from .._base.timing import margin_for
@@ -126,7 +127,7 @@ def _init(
     as_torch: bool = False,
 ) -> Job:
     """`options` are the arguments that only pass through to torch."""
-    disabled = is_disabled(os.environ)
+    disabled = is_disabled(os.environ) or is_importing_for_parent()
     if not dist.is_available():
         raise ConfigError(f"torch {torch.__version__} was built without torch.distributed.")
     if dist.is_initialized():

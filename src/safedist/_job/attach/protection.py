@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 from ..._base.log import log
+from ..._base.platform import is_importing_for_parent
 from ..._base.settings import is_disabled
 from ..._system.torch import stand_ins
 from ..._system.torch.stand_ins import Function
@@ -49,7 +50,7 @@ def _stand_in(original: Function, protected: Function) -> Function:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if protected is _init:
             _note_group()
-            if is_async_checkpoint(sys._getframe(1)):
+            if is_async_checkpoint(sys._getframe(1)) or is_importing_for_parent():
                 return original(*args, **kwargs)
         if stand_ins.are_bypassed() or not stand_ins.are_installed() or is_disabled(os.environ):
             return original(*args, **kwargs)
@@ -84,8 +85,7 @@ def _note_group() -> None:
 def _warn_at_exit_if_unused() -> None:
     """Arrange the warning for an `attach` after which no process group came."""
     # Helpers run the top of the script, or Ray's setup hook, too, and rightly have no group.
-    is_importing_for_parent = getattr(multiprocessing.current_process(), "_inheriting", False)
-    is_child = is_importing_for_parent or multiprocessing.parent_process() is not None
+    is_child = is_importing_for_parent() or multiprocessing.parent_process() is not None
     if not is_child and "RAY_RAYLET_PID" not in os.environ:
         atexit.register(_warn_if_unused, os.getpid())
 
