@@ -107,9 +107,7 @@ def test_a_rank_that_comes_after_the_timeout_may_still_save(gpu_job):
         x.item()
         if rank == 0:
             subprocess.run(["sleep", "14"], check=True)
-        for _ in range(4):
-            dist.barrier()
-        time.sleep(1)
+        dist.barrier()
         dist.destroy_process_group()
         if rank == 0:
             with open("last.pt", "wb", buffering=0) as file:

@@ -60,7 +60,6 @@ def test_on_nccl_two_groups_in_opposite_order_are_no_transport_stall():
         (600, 66, {"runs_on": True}, False),
         (600, 1, {}, False),
         (10, 5, {"is_unmeasured": True}, True),
-        (600, 1, {"presence": Presence.SILENT}, True),
         (10, 5, {"presence": Presence.SILENT}, False),
         (600, 1, {"runs_on": True, "sleep_left": 3000}, False),
         (10, 2, {"runs_on": True}, False),

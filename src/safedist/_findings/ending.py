@@ -65,17 +65,15 @@ def _saving_before_abort(case: Case, expired: Sequence[Wait]) -> list[Snapshot]:
     left = _UNTIL_TORCH_ABORTS - late
     if left <= 0 or not all(wait.runs_on_device for wait in expired):
         return []
-    has_share_left = late < timeout * _SHARE_FOR_RUNNING_ON
 
     def may_save(snapshot: Snapshot) -> bool:
         if snapshot.presence == Presence.SILENT:
-            # torch holds the GIL in a save, and in a teardown, after which the script goes on.
-            return has_share_left or snapshot.has_left
+            return snapshot.has_left  # a teardown holds the GIL, and the script then goes on
         if snapshot.at_work or snapshot.moves_data or snapshot.is_unmeasured:
             return True
         if snapshot.sleep_left:
             return snapshot.sleep_left - QUIET_FOR < left
-        return snapshot.runs_on and has_share_left
+        return snapshot.runs_on and late < timeout * _SHARE_FOR_RUNNING_ON
 
     seen = (s for s in case.ranks.values() if s.presence != Presence.UNSEEN and not is_over(s))
     return list(filter(may_save, seen))
