@@ -6,6 +6,7 @@ import pickle
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -138,6 +139,26 @@ def test_a_sleep_that_ends_before_torchs_abort_is_awaited(gpu_job, sleeper):
     gpu_job.start(script, sleeper=sleeper).wait_for("saved")
     assert gpu_job.codes == [None, None] and "is not ended yet" in gpu_job.log
     assert (gpu_job.report["kind"], gpu_job.report["culprits"]) == ("rank-stuck", [1])
+
+
+def test_a_save_that_holds_the_gil_past_the_timeout_is_awaited(gpu_job):
+    def script(rank):
+        x = torch.ones(1, device=safedist.init(timeout=6).device)
+        dist.all_reduce(x)
+        x.item()
+        if rank == 1:
+            libc, file = ctypes.PyDLL(None), os.open("last.pt", os.O_WRONLY | os.O_CREAT)
+            sys.setswitchinterval(600)
+            time.sleep(1)  # in which the other threads take up that interval
+            for _ in range(140):
+                libc.write(file, bytes(4096), 4096), libc.usleep(100_000)  # shown
+            cues.give("saved")
+        dist.all_reduce(x)
+        x.item()
+
+    gpu_job.start(script).wait_for("saved")
+    assert gpu_job.codes[0] is None
+    gpu_job.assert_verdict("rank-frozen", [1])
 
 
 def test_an_endless_loop_gets_little_more_than_a_short_timeout(gpu_job):

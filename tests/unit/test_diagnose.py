@@ -61,6 +61,8 @@ def test_on_nccl_two_groups_in_opposite_order_are_no_transport_stall():
         (600, 1, {}, False),
         (10, 5, {"is_unmeasured": True}, True),
         (10, 5, {"presence": Presence.SILENT}, False),
+        (10, 5, {"presence": Presence.SILENT, "moves_data": True}, True),
+        (600, 64, {"presence": Presence.SILENT}, True),
         (600, 1, {"runs_on": True, "sleep_left": 3000}, False),
         (10, 2, {"runs_on": True}, False),
         (10, 2, {"runs_on": True, "sleep_left": 50}, True),

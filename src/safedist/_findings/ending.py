@@ -41,6 +41,8 @@ class EndingPlan:
     seconds_left: float = 0.0
     #: Seconds until the ending should be decided anew.
     recheck: float | None = None
+    #: A wait has outlasted its timeout, and `awaited` may yet save something before torch aborts.
+    is_last_minute: bool = False
 
 
 def decide_ending(case: Case) -> EndingPlan:
@@ -51,7 +53,7 @@ def decide_ending(case: Case) -> EndingPlan:
     waits = _unfinished(case, case.overdue)
     if expired := [wait for own in waits.values() for wait in own if wait.has_expired]:
         if saving := _saving_before_abort(case, expired):
-            return EndingPlan(False, awaited=saving, recheck=_SOON)
+            return EndingPlan(False, awaited=saving, recheck=_SOON, is_last_minute=True)
         # A frozen rank cannot end its own wait, so the others must not wait for that.
         return EndingPlan(
             True, {r: own for r, own in waits.items() if case.ranks[r].presence == Presence.LIVE}
@@ -66,14 +68,17 @@ def _saving_before_abort(case: Case, expired: Sequence[Wait]) -> list[Snapshot]:
     if left <= 0 or not all(wait.runs_on_device for wait in expired):
         return []
 
+    may_run_on = late < timeout * _SHARE_FOR_RUNNING_ON
+
     def may_save(snapshot: Snapshot) -> bool:
         if snapshot.presence == Presence.SILENT:
-            return snapshot.has_left  # a teardown holds the GIL, and the script then goes on
+            # A teardown holds the GIL too, and the script then goes on.
+            return snapshot.moves_data or snapshot.has_left or may_run_on
         if snapshot.at_work or snapshot.moves_data or snapshot.is_unmeasured:
             return True
         if snapshot.sleep_left:
             return snapshot.sleep_left - QUIET_FOR < left
-        return snapshot.runs_on and late < timeout * _SHARE_FOR_RUNNING_ON
+        return snapshot.runs_on and may_run_on
 
     seen = (s for s in case.ranks.values() if s.presence != Presence.UNSEEN and not is_over(s))
     return list(filter(may_save, seen))

@@ -40,6 +40,8 @@ class Verdict:
     claim: Dict[str, str] = field(default_factory=dict)
     #: A wait has outlasted its timeout, or idleness the stall timeout.
     overdue: bool = False
+    #: The same, but the end is put off for what ranks may save before torch aborts them.
+    is_last_minute: bool = False
     #: The waits that are to end as they would at their timeouts: the ranks in each, by its key.
     ending: Dict[str, str] = field(default_factory=dict)
     #: By how many seconds those timeouts are brought forward.
@@ -83,6 +85,7 @@ def judge(
         verdict.report = report_on(diagnosis.finding, graph)
     if ending := diagnosis.ending:
         verdict.overdue, verdict.hurry = ending.is_overdue, ending.hurry
+        verdict.is_last_minute = ending.is_last_minute
         keys = ((rank, wait.key) for rank, waits in ending.waits.items() for wait in waits)
         verdict.ending = _ranks_by_name(keys)
         if ending.awaited:

@@ -196,7 +196,7 @@ class Exchange:
             own = self.look_further(own)
             verdict = this_round.judge(own)
         if is_news and verdict.report is not None:
-            is_the_end = verdict.overdue and self._may_abort
+            is_the_end = (verdict.overdue or verdict.is_last_minute) and self._may_abort
             verdict = this_round.complete(
                 verdict, is_the_end, lambda wanted: self._post_details(number, own, wanted)
             )

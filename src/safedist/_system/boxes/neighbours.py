@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Collection, Iterable
 
-from ..._base.timing import LONGEST_PAUSE, SILENT_AFTER
+from ..._base.timing import LONGEST_PAUSE, QUIET_FOR, SILENT_AFTER
 from ..._core.snapshot import Phase, Presence, Snapshot
 from ..proc import procfs, syscalls
 from ..proc.activity import Activity
@@ -33,14 +34,14 @@ _FATAL = {
 }
 #: The wait for the stacks of all frozen ranks together. It is shorter than the judge's for details.
 _STACK_PATIENCE = 0.8
-#: For how long a frozen rank is watched for writes before it is killed.
+#: The time between two looks at whether a frozen rank writes.
 _WRITING_LOOK = 0.4
 
 
 class Neighbour:
     """Owns an open black box of another process on this host. Any thread may call it."""
 
-    def __init__(self, stem: str) -> None:
+    def __init__(self, stem: str, store_ports: Collection[int] = ()) -> None:
         self._stem = stem
         self._box = open(f"{stem}.box", "rb", buffering=0)  # noqa: SIM115 - outlives its removal
         self._identity = self._contents().identity
@@ -48,6 +49,9 @@ class Neighbour:
         self._same_pids = self._identity["pid_space"] == procfs.pid_space() != ""
         self._signal = ""
         self.was_asked_for_stack = False
+        self._activity = Activity(self._pid, self.own_threads, store_ports)
+        self._measured_at = self._moved_at = -math.inf
+        self._measuring = threading.Lock()
 
     @property
     def error_file(self) -> str:
@@ -84,6 +88,7 @@ class Neighbour:
             snapshot.has_ended |= presence == Presence.DEAD
         elif presence != Presence.LIVE:
             self.add_dumps(snapshot)
+            snapshot.moves_data = presence == Presence.SILENT and self._has_moved_data_lately()
         if presence != Presence.LIVE or with_trail:
             add_trail(snapshot, contents)
         return snapshot
@@ -170,6 +175,16 @@ class Neighbour:
             snapshot.threads = stacks.name_dumped(threads, self._identity["main_thread"])
             snapshot.activity, snapshot.obstacle = stacks.activity_of(main), None
 
+    def _has_moved_data_lately(self) -> bool:
+        """What a frozen rank cannot measure for itself. It takes two calls to tell."""
+        with self._measuring:
+            now = monotonic()
+            if self._same_pids and now - self._measured_at >= _WRITING_LOOK:
+                self._measured_at = now
+                if self._activity.work_and_data()[1]:
+                    self._moved_at = now
+            return now - self._moved_at < QUIET_FOR
+
     def _is_ending(self) -> bool:
         """Whether its watchdog is waiting for the hooks, under a timer that needs no help."""
         return bool(self._contents().state.get("is_ending"))
@@ -202,7 +217,7 @@ class Neighbours:
         with self._lock:
             for rank in list(self._unseen):
                 with contextlib.suppress(OSError, ValueError, KeyError):
-                    self._known[rank] = Neighbour(self._folder.stem(rank))
+                    self._known[rank] = Neighbour(self._folder.stem(rank), self._store_ports)
                     self._unseen.remove(rank)
             return dict(self._known)
 
