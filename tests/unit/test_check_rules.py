@@ -81,6 +81,7 @@ def test_ranks_that_share_a_gpu_are_warned_of_but_one_gpu_per_task_is_normal():
     assert same.found == "GPU 5 is used by more than one rank"
     assert not problems_of(*(Setup(["nccl"], gpus=["0"], gpu_view=task) for task in "ab"))
     assert not problems_of(*(Setup(["nccl"], gpus=[gpu]) for gpu in "01"))
+    assert not problems_of(*[Setup(["nccl"], gpus=["0"], may_share_gpu=True)] * 2)
 
 
 def test_one_host_that_advertises_loopback_may_get_away_with_it():

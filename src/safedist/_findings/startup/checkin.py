@@ -62,6 +62,8 @@ class Setup:
     #: The index in `gpus` that the script has chosen, and whether it did so through device_id=.
     chosen_gpu: Optional[int] = None
     gpu_is_fixed: bool = False
+    #: Whether the user has told NCCL to allow several ranks on one GPU.
+    may_share_gpu: bool = False
     #: Ranks of one host with the same view mean the same GPU by a name.
     gpu_view: str = ""
     #: Bytes in /dev/shm, free and in all; None where it is unknown or NCCL is kept from it.

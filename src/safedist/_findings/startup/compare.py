@@ -82,7 +82,7 @@ def _on_host(ranks: _Ranks, crowded: bool) -> Iterator[tuple[CheckIn, Problem]]:
             index = pick_gpu(local_rank, len(setup.gpus), setup.chosen_gpu, moves)
             users[setup.gpu_view, setup.gpus[index % len(setup.gpus)]].append((check_in, setup))
     for (_, gpu), sharing in users.items():
-        if len(sharing) > 1:
+        if len(sharing) > 1 and not all(setup.may_share_gpu for _, setup in sharing):
             problem = _shared_gpu(gpu, len(ranks), sharing[0][1])
             yield from ((check_in, problem) for check_in, _ in sharing)
     short = short_of_shared_memory(ranks[0][1].shm, sum(map(len, users.values())))

@@ -43,6 +43,8 @@ def examine(plan: Plan, backend: Backend, timeout: float, hosts_store: bool) -> 
         if backend.uses_gpu:
             setup.gpus = [cuda.host_name_of_gpu(gpu, environ) for gpu in range(cuda.gpu_count())]
             setup.gpu_view = _gpu_view(plan)
+            sharing = probe_variables.nccl_setting(environ, "NCCL_MULTI_RANK_GPU_ENABLE")
+            setup.may_share_gpu = sharing[0] == "1"
             setup.gpu_is_fixed = backend.given_gpu is not None
             setup.chosen_gpu = backend.given_gpu if setup.gpu_is_fixed else cuda.chosen_gpu()
     return setup
