@@ -56,12 +56,12 @@ class Gpus:
         first = ranks_before % len(self.devices)
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(self.devices[first:] + self.devices[:first]),
-            "NCCL_HOSTID": f"node-{node}",
+            "TEST_NCCL_HOST": "{SAFEDIST_HOST}",
         }
-        # NCCL refuses two ranks on one GPU only if it takes them to be on one host. That holds on
-        # every release, and NCCL_MULTI_RANK_GPU_ENABLE is recent.
+        # Before 2.30, NCCL allows two ranks on one GPU only if it takes them for two hosts.
         if ranks > len(self.devices):
-            variables["TEST_HOSTID_PER_RANK"] = 1
+            variables["TEST_NCCL_HOST"] += "-{LOCAL_RANK}"
+            variables["NCCL_MULTI_RANK_GPU_ENABLE"] = 1
         if ranks_before + ranks > len(self.devices):
             variables["NCCL_NVLS_ENABLE"] = 0
         return variables
@@ -107,8 +107,6 @@ class GpuJob(Job):
         ranks = self._layout.count(node) + self._layout.count(None)
         before = sum(other is not None and other < node for other in self._layout)
         place = {**self.gpus.place(node, before, ranks), "LOCAL_RANK": local_rank}
-        if place.pop("TEST_HOSTID_PER_RANK", None):
-            place["NCCL_HOSTID"] += f"-{local_rank}"
         return super().start_rank(rank, world_size, node, {**place, **(env or {})}, fresh)
 
     def torchrun(self, *flags, ranks=2, node=0, env=None, **options):

@@ -68,6 +68,8 @@ def _serve():
         os.chdir(request["cwd"])
         os.environ.clear()
         os.environ.update(request["env"])
+        if "TEST_NCCL_HOST" in os.environ:
+            sys.modules["sitecustomize"].name_host_for_nccl()
         sys.modules["tempfile"].tempdir = None
         # safedist notes the working folder on import, which was before this rank had its own.
         for name, module in list(sys.modules.items()):

@@ -16,10 +16,16 @@ def name_threads_for_the_rig(name_this_thread):
     threading.Thread._set_native_id = set_native_id_and_name
 
 
+def name_host_for_nccl():
+    """Fill in the pattern TEST_NCCL_HOST, since a launcher gives all workers the same variables.
+
+    The name stays out of os.environ, or safedist too would take a node's ranks for several hosts.
+    """
+    if "TEST_NCCL_HOST" in os.environ and "LOCAL_RANK" in os.environ:
+        os.putenv("NCCL_HOSTID", os.environ["TEST_NCCL_HOST"].format(**os.environ))
+
+
 _process = ctypes.PyDLL(None)
 if hasattr(_process, "fakegpu_name_this_thread"):
     name_threads_for_the_rig(_process.fakegpu_name_this_thread)
-
-# A launcher gives all its workers the same variables.
-if "TEST_HOSTID_PER_RANK" in os.environ and "LOCAL_RANK" in os.environ:
-    os.environ["NCCL_HOSTID"] = f"{os.environ['SAFEDIST_HOST']}-{os.environ['LOCAL_RANK']}"
+name_host_for_nccl()
