@@ -719,3 +719,39 @@ def test_a_rank_that_is_only_late_is_not_said_to_have_caught_an_exception(job):
 
     job.run(script, ranks=3).assert_verdict("rank-exited", [0])
     assert "rank 0 caught an exception here" in job.log
+
+
+@pytest.mark.parametrize("catcher", [0, 1])
+def test_a_retry_does_not_show_which_rank_has_caught_the_exception(job, catcher):
+    def script(rank):
+        def train():
+            for step in range(6):
+                if (rank, step, failures) == (catcher, 3, 0):
+                    raise OSError("stale file handle")
+                dist.all_reduce(torch.ones(1))
+
+        safedist.init(timeout=600)
+        failures = 0
+        while True:
+            try:  # shown
+                train()
+                break
+            except OSError:
+                failures += 1
+        dist.barrier()
+
+    job.run(script, catcher=catcher).assert_verdict("collective-mismatch", [0, 1])
+    assert "one side caught an exception here" in job.log
+    assert [(b["kind"], b["taken_by"]) for b in job.report["parting"]["branches"]] == [("try", [])]
+
+
+def test_a_condition_is_not_blamed_for_a_call_after_its_semicolon(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model, given = safedist.wrap_ddp(torch.nn.Linear(2, 1)), None
+        for _ in range(3 + rank):  # shown
+            x = given or torch.ones(2); model(x).sum().backward()  # fmt: skip  # noqa: E702
+        dist.barrier()
+
+    job.run(script).assert_verdict("collective-mismatch", [0, 1])
+    assert "inline if" not in [branch["kind"] for branch in job.report["parting"]["branches"]]

@@ -120,6 +120,8 @@ def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:
     if len(sides[0]) != len(sides[1]):
         return minority(sides)
     first, *others = parting.branches
+    if any(branch.is_retry for branch in parting.branches):
+        return []
     if parting.enclosed is not None:
         side = parting.sides.index(parting.enclosed)
         return list(sides[side]) if all(branch.taker == side for branch in others) else []

@@ -32,6 +32,8 @@ class _Node:
     within: Stack = ()
     #: Whether what decides cannot be read: a package's decorator, or which function a line calls.
     is_unread: bool = False
+    #: For a `try`: the calls in the loops that it guards.
+    looped: set[Stack] = field(default_factory=set)
 
 
 class Choice(NamedTuple):
@@ -42,6 +44,9 @@ class Choice(NamedTuple):
     #: For each rank, which of the ways it would have taken.
     ways: tuple[int, int]
     is_unread: bool
+    #: Whether it is a `try` whose handler leads back into a loop that it guards. That leaves no
+    #: trace in the calls, so either rank may have taken it, at any time, whatever `ways` says.
+    is_retry: bool
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,9 @@ class Flow:
                 node.statement and node.statement.is_fixed
             )
             if may_differ and (ways := _ways_to(ends, node, blocking)):
-                found.append(Choice(node.statement, node.within, ways, node.is_unread))
+                after_handler = _reachable(node.following[:1], blocking) if node.looped else ()
+                is_retry = any(later.stack in node.looped for later in after_handler)
+                found.append(Choice(node.statement, node.within, ways, node.is_unread, is_retry))
         return found
 
     def _node(self, *following: _Node | None, **facts: object) -> _Node:
@@ -196,7 +203,9 @@ class _Body:
     def _may_raise(self, node: _Node, exits: _Exits) -> _Node:
         if (catch := exits.on_error) is None:
             return node
-        return self._flow._node(catch, node, statement=catch.statement, within=catch.within)
+        return self._flow._node(
+            catch, node, statement=catch.statement, within=catch.within, looped=catch.looped
+        )
 
     def _head(self, statement: Statement, after: _Node, exits: _Exits, optional: bool) -> _Node:
         if statement.has_plain_test and _has_body_on_its_line(statement):
@@ -228,6 +237,8 @@ class _Body:
         return self._head(statement, after, exits, optional=kind in (trail.WITH, trail.TRY))
 
     def _loop(self, statement: Statement, after: _Node, exits: _Exits) -> _Node:
+        if exits.on_error is not None:
+            exits.on_error.looped.update(self._on_lines(statement.line, statement.end))
         again = self._choice(statement)
         head = self._head(statement, again, exits, optional=statement.kind == trail.FOR)
         inside = replace(exits, on_break=after, on_continue=head)

@@ -54,7 +54,11 @@ def parting_as_data(parting: Parting | None) -> dict[str, Any]:
         {
             "kind": branch.statement.kind if branch.statement else "library",
             "frame": _as_frame(branch.place),
-            "taken_by": parting.sides[branch.taker].ranks if branch.statement else [],
+            "taken_by": (
+                parting.sides[branch.taker].ranks
+                if branch.statement and not branch.is_retry
+                else []
+            ),
         }
         for branch in parting.branches
     ]
@@ -94,6 +98,8 @@ def _who_went_where(branch: Branch, parting: Parting) -> str:
     one, others = name_ranks(taker.ranks), name_ranks(other.ranks)
     if branch.statement is None:
         return "inside the code that this line calls"
+    if branch.is_retry:
+        return "one side caught an exception here, and came to the loop in it again"
     if branch.is_try:
         return f"{one} caught an exception here, and {others} did not"
     if branch.is_condition and len(branch.statement.arms) > 2:

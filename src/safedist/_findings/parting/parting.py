@@ -62,6 +62,8 @@ class Branch:
     taker: int
     #: For each side, whether its stack lies inside the statement.
     encloses: tuple[bool, bool]
+    #: As in `Choice`. Then `taker` says nothing.
+    is_retry: bool = False
 
     @property
     def is_condition(self) -> bool:
@@ -263,17 +265,25 @@ def _as_branches(
 ) -> Iterator[Branch]:
     # Code that cannot be read shows nothing itself, but it puts a statement in doubt.
     has_statement = any(choice.statement for choice in choices)
-    for statement, within, ways, is_unread in choices:
+    has_retry = any(choice.is_retry for choice in choices)
+    for statement, within, ways, is_unread, is_retry in choices:
         depth, taker = len(within), int(ways[1] < ways[0])
         was_under_way = start[:depth] == within and _has_package(start[depth:])
         if statement is not None:
             inside = [_is_inside(end, within, statement) for end in ends]
             place = Place(within[-1].file, statement.line, within[-1].function, statement.code)
-            yield Branch(place, statement, taker, (inside[0], inside[1]))
+            branch = Branch(place, statement, taker, (inside[0], inside[1]), is_retry)
+            # A condition that raises is only one of the ways to that handler.
+            if not (has_retry and branch.is_condition and branch.is_jump and _raises(statement)):
+                yield branch
         elif within and (was_under_way or (is_unread and has_statement)):
             yield Branch(
                 within[-1], None, taker, (ends[0][:depth] == within, ends[1][:depth] == within)
             )
+
+
+def _raises(statement: Statement) -> bool:
+    return any(inner.kind == trail.RAISE for arm in statement.arms for inner in arm)
 
 
 def _is_inside(stack: Stack, within: Stack, statement: Statement) -> bool:

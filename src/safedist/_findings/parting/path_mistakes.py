@@ -75,6 +75,12 @@ _DIFFERENT_ARMS = PlainMistake(
     "The branches make different collectives. Make the same ones in each, in the same "
     "order and with the same sizes, or let every rank take the same branch."
 )
+#: A handler leads back into the loop that its `try` guards.
+_RETRIED = PlainMistake(
+    "A rank that catches an exception here makes more or fewer of the loop's collectives than the "
+    "rest. See on which rank the handler has run. To try again on all ranks, let the exception "
+    "end the job, and restart it."
+)
 
 
 @dataclass(frozen=True)
@@ -319,7 +325,7 @@ def _hidden_purpose(parting: Parting) -> str:
 def _at_branch(branch: Branch, parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
     taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
     if branch.is_try:
-        return CaughtException(taker.ranks)
+        return _RETRIED if branch.is_retry else CaughtException(taker.ranks)
     if branch.is_condition:
         return _at_condition(branch, parting, ranks)
     if branch.statement is None:

@@ -6,6 +6,7 @@ import ast
 import builtins
 import re
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, Iterator, Sequence
 
 from ..._base.text import excerpt
@@ -55,8 +56,20 @@ def _outline(node: Any, file: str, name: str, has_stub: bool = False) -> Functio
 
 
 def _block(nodes: Sequence[ast.stmt], file: str) -> list[Statement]:
-    statements = (_statement(node, file) for node in nodes if not isinstance(node, _DEFINITIONS))
+    run = (node for node in nodes if not isinstance(node, _DEFINITIONS))
+    lines = (_as_one(list(on_line)) for _, on_line in groupby(run, lambda node: node.lineno))
+    statements = (_statement(node, file) for node in lines)
     return [statement for statement in statements if statement is not None]
+
+
+def _as_one(on_line: list[ast.stmt]) -> ast.AST:
+    """Statements between semicolons as one, since a stack does not tell them apart."""
+    if len(on_line) == 1:
+        return on_line[0]
+    joined: Any = ast.Module(on_line, [])
+    joined.lineno, joined.end_lineno = on_line[0].lineno, on_line[-1].end_lineno
+    joined.end_col_offset = on_line[-1].end_col_offset
+    return joined  # type: ignore[no-any-return]
 
 
 def _statement(node: Any, file: str) -> Statement | None:
@@ -135,12 +148,13 @@ def _parts_of(node: Any) -> tuple[str, list[Any], list[list[ast.stmt]]]:
 
 
 def _simple_kind(node: Any) -> str:
-    if isinstance(node, ast.Raise):
-        return trail.EXIT if "SystemExit" in ast.dump(node) else trail.RAISE
-    if isinstance(node, ast.Expr) and _name_of_call(node.value) in ("exit", "quit"):
+    last = node.body[-1] if isinstance(node, ast.Module) else node
+    if isinstance(last, ast.Raise):
+        return trail.EXIT if "SystemExit" in ast.dump(last) else trail.RAISE
+    if isinstance(last, ast.Expr) and _name_of_call(last.value) in ("exit", "quit"):
         return trail.EXIT
-    if type(node) in _JUMPS:
-        return _JUMPS[type(node)]
+    if type(last) in _JUMPS:
+        return _JUMPS[type(last)]
     around_calls = [n for n in _own(node) if any(map(_may_communicate, _optional(n)))]
     if any(isinstance(inner, _COMPREHENSIONS) for inner in around_calls):
         return trail.INLINE_LOOP
