@@ -400,9 +400,10 @@ def _training(plan):
     return _lines(
         _block("for step, batch in enumerate(batches):", step),
         # In this last pass the first stage finishes while the others still wait.
+        # They read the result, or else torch's exit on NCCL would crash in about half of all runs.
         "pipeline" in plan.parts
         and not plan.fault
-        and _lines("step = STEPS  # evaluation", _part(plan, "pipeline")[1]),
+        and _lines("step = STEPS  # evaluation", _part(plan, "pipeline")[1], "total.item()"),
         'save(f"result-{rank}.txt", state)',
         "for wait in waits:\n    wait()",
         "barrier" in plan.ending and "dist.barrier()",
