@@ -755,3 +755,16 @@ def test_a_condition_is_not_blamed_for_a_call_after_its_semicolon(job):
 
     job.run(script).assert_verdict("collective-mismatch", [0, 1])
     assert "inline if" not in [branch["kind"] for branch in job.report["parting"]["branches"]]
+
+
+def test_ranks_that_all_validate_through_the_wrapper_are_told_of_the_uneven_loop(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(torch.nn.BatchNorm1d(2)).eval()
+        for _ in range(4 - rank):  # shown
+            model(torch.ones(2, 2))
+        dist.barrier()
+
+    job.run(script).assert_verdict("collective-mismatch", [0, 1])
+    assert "the others do not" not in job.report["advice"]
+    assert "same length" in job.report["advice"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, EVALUATION, SYNC_BATCH_NORM, Snapshot
-from ..finding import Mistake, PlainMistake, first_few, ranks_as_subject
+from ..finding import Mistake, PlainMistake, first_few, numbers, ranks_as_subject
 
 #: The advice where no mistake is known.
 SAME_ORDER = "Every rank must make the same collectives in the same order. Compare the lines above."
@@ -90,10 +90,12 @@ class ValidationThroughWrapper(Mistake):
 
 
 def _through_wrapper(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
-    evaluating = [s.rank for s in ranks if _latest_via(s, group) == EVALUATION and not _trains(s)]
-    if not evaluating or len(evaluating) == sum(bool(s.calls) for s in ranks):
-        return None
-    return ValidationThroughWrapper(evaluating)
+    evaluating = [s for s in ranks if _latest_via(s, group) == EVALUATION and not _trains(s)]
+    alone = numbers(evaluating)
+    others = [s for s in ranks if s.calls and s.rank not in alone]
+    # Ranks that have lately validated too have only left the loop sooner.
+    have_validated = any(call.via == EVALUATION for s in others for call in s.calls)
+    return ValidationThroughWrapper(alone) if alone and others and not have_validated else None
 
 
 def _trains(snapshot: Snapshot) -> bool:
