@@ -249,6 +249,22 @@ def test_sync_batch_norm_in_a_branch(job):
     assert advice(job).startswith("Rank 1 is in a SyncBatchNorm")
 
 
+def test_sync_batch_norm_is_not_blamed_for_a_step_too_many(job):
+    def script(rank):
+        from torch.nn.modules._functions import SyncBatchNorm
+
+        safedist.init(timeout=600)
+        torch.batch_norm_stats = lambda x, eps: (x.mean(0), x.std(0))  # they exist only for GPUs
+        torch.batch_norm_gather_stats_with_counts = lambda x, *_: (x.mean(0), x.std(0))
+        torch.batch_norm_elemt = lambda x, *_: x
+        for _ in range(2 + rank):  # shown
+            SyncBatchNorm.apply(torch.ones(2, 2), *[torch.ones(2)] * 4, 0, 0, dist.group.WORLD, 2)
+        dist.barrier()
+
+    job.run(script).assert_verdict("collective-mismatch", [0, 1])
+    assert "same length" in advice(job) and "BatchNorm" not in advice(job)
+
+
 @pytest.mark.parametrize("mistake", ["order", "arguments"])
 def test_new_group_with_different_order_or_arguments(job, mistake):
     def script(rank):

@@ -768,3 +768,18 @@ def test_ranks_that_all_validate_through_the_wrapper_are_told_of_the_uneven_loop
     job.run(script).assert_verdict("collective-mismatch", [0, 1])
     assert "the others do not" not in job.report["advice"]
     assert "same length" in job.report["advice"]
+
+
+def test_a_rank_that_awaits_its_turn_is_not_told_to_move_its_barrier(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.all_reduce(torch.ones(1))
+        is_cached = True
+        if rank != 0:  # shown
+            dist.barrier()
+        if rank == 0 and not is_cached:
+            dist.barrier()
+        dist.all_reduce(torch.ones(1))
+
+    job.run(script).assert_verdict("collective-mismatch", [0, 1])
+    assert job.report["advice"].startswith("No barrier of rank 0 has met this one of rank 1.")

@@ -14,7 +14,7 @@ from ..._core.waits.mismatch import Mismatch
 from .. import kinds
 from ..case import Case
 from ..finding import Fault, Finding, Mistake, Words
-from .mistakes import UNEVEN_NEW_GROUP, UnusedParameters, find_mistake
+from .mistakes import UNEVEN_NEW_GROUP, LoneBatchNorm, UnusedParameters, find_mistake
 from .parting import Parting, find_parting
 from .path_mistakes import (
     OutOfTurn,
@@ -109,6 +109,8 @@ def _explain(
     if isinstance(mistake, SwallowedInForward):
         handlers = [branch for branch in parting.branches if branch.is_try]
         return WhyParted(mistake, replace(parting, branches=handlers), mistake.ranks)
+    if isinstance(mistake, LoneBatchNorm) and any(branch.is_loop for branch in parting.branches):
+        mistake = None  # that layer may only be the first collective of one step too many
     mistake = mistake or mistake_on_paths(parting, ranks)
     return WhyParted(mistake, parting, _set_apart(parting, [sides[0], sides[-1]]))
 
@@ -120,7 +122,7 @@ def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:
     if len(sides[0]) != len(sides[1]):
         return minority(sides)
     first, *others = parting.branches
-    if any(branch.is_retry for branch in parting.branches):
+    if parting.may_take_turns or any(branch.is_retry for branch in parting.branches):
         return []
     if parting.enclosed is not None:
         side = parting.sides.index(parting.enclosed)

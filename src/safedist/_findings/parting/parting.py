@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Collection, Iterator, Mapping, Sequence
 
@@ -15,6 +16,7 @@ from .paths import Goal, Path, Spelling, Visit, path_of
 #: With more places than this at which the ranks may have parted, none is named.
 _MOST_BRANCHES = 3
 _CONDITIONS = (trail.IF, trail.INLINE_IF)
+_ALL_BUT = re.compile(r"!= *0\b|> *0\b|\bnot\b")
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,18 @@ class Parting:
             return None
         inside = [side for side, flag in zip(self.sides, self.branches[0].encloses) if flag]
         return inside[0] if len(inside) == 1 and not inside[0].is_in_transfer else None
+
+    @property
+    def may_take_turns(self) -> bool:
+        """Whether the `enclosed` call may be a barrier that is meant to meet one on another line.
+
+        That is how a script lets rank 0 go first: `if rank != 0: barrier()`.
+        """
+        side = self.enclosed
+        if side is None or side.mark is None or side.mark.op != "barrier":
+            return False
+        condition = self.branches[0].statement
+        return 0 not in side.ranks and bool(condition and _ALL_BUT.search(condition.code))
 
 
 def find_parting(

@@ -179,6 +179,22 @@ class UnderCondition(Mistake):
 
 
 @dataclass(frozen=True)
+class MissedTurn(Mistake):
+    """The ranks `waiting` are in a barrier under a condition, and the `missing` ones in none."""
+
+    waiting: list[int]
+    missing: list[int]
+
+    def advice(self) -> str:
+        return (
+            f"No barrier of {name_ranks(self.missing)} has met this one of "
+            f"{name_ranks(self.waiting)}. If it is meant to meet one on another line, so that one "
+            "rank goes first, then that line was skipped: `with safedist.main_first():` does both "
+            "halves. If there is no such line, move the call out of the `if`."
+        )
+
+
+@dataclass(frozen=True)
 class JumpedPast(Mistake):
     """`ranks` have left a loop, a function or the script at a condition."""
 
@@ -349,6 +365,9 @@ def _at_condition(
         return None
     if len(inside) == 2:
         return _DIFFERENT_ARMS
+    if inside and parting.may_take_turns and branch is parting.branches[0]:
+        (missing,) = (side for side in parting.sides if side is not inside[0])
+        return MissedTurn(inside[0].ranks, missing.ranks)
     if inside:
         return UnderCondition(inside[0], branch.tests_rank, _is_subgroup(inside[0], ranks))
     taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
