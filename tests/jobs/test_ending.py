@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import contextlib
 import ctypes
 import faulthandler
 import fcntl
@@ -121,26 +120,49 @@ def test_an_ended_functional_collective_raises_the_words_of_torchs_timeout(job, 
     assert job.gave("saved")
 
 
-def test_a_finished_rank_that_has_to_stay_writes_out_its_files(job):
+def test_a_finished_rank_that_has_to_stay_stops_its_threads_and_writes_out_its_files(job):
     def script(rank):
+        def beat():
+            cues.wait_for("beat")
+            Path("status").write_text("running")
+
         safedist.init(timeout=600)
         if rank == 0:
-            sys.left_open = open("plain", "w"), gzip.open("packed", "wt")  # noqa: SIM115
-            for file in sys.left_open:
-                file.write("rows")
+            threading.Thread(target=beat, daemon=True).start()
+            sys.left_open = open("status", "w")  # noqa: SIM115
+            sys.left_open.write("done")
         else:
             cues.wait_for("go")
 
-    def are_whole():
-        with contextlib.suppress(OSError, EOFError):
-            packed = gzip.decompress((job.folder / "packed").read_bytes())
-            return packed == (job.folder / "plain").read_bytes() == b"rows"
-
+    status = job.folder / "status"
     job.start(script)
-    wait_until(are_whole, "the files")
+    wait_until(lambda: status.exists() and status.read_text() == "done", "the file")
+    job.give("beat")
+    time.sleep(1)
     assert job.codes == [None, None]
     job.give("go")
     job.wait().assert_healthy()
+    assert status.read_text() == "done"
+
+
+def test_a_finished_rank_leaves_a_packed_file_to_its_exit(job):
+    def script(rank):
+        class Logger:
+            def __del__(self):
+                self.file.write(b"last rows")
+                self.file.close()
+
+        safedist.init(timeout=600)
+        if rank == 0:
+            logger = globals()["logger"] = Logger()
+            logger.file = gzip.GzipFile("rows", "wb")
+        else:
+            cues.wait_for("go")
+
+    job.start(script, fresh=True).wait(job.processes[0])
+    assert gzip.decompress((job.folder / "rows").read_bytes()) == b"last rows"
+    job.give("go")
+    assert job.wait().codes == [0, 0]
 
 
 def test_a_script_that_copes_with_the_first_timeout_keeps_its_other_waits(job):

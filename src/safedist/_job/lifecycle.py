@@ -21,18 +21,18 @@ from .._record.signals.handlers import code_of_handler
 from .._system.boxes.folder import is_locked_by_safedist
 from .._system.boxes.idle_neighbours import IdleNeighbours
 from .._system.proc import descriptors
-from .._system.python import open_files, stacks
+from .._system.python import halt, open_files, stacks
 from .._system.torch_text.errors import echo_of
 from .watchdog.abort import Aborter, exit_as_aborted
 from .watchdog.exchange import Exchange
 from .watchdog.policy import EndingPolicy
 from .watchdog.release import Releaser
 from .watchdog.reporter import Reporter
-from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
+from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff, WayToLeave
 
-#: A finished rank that has to stay writes out its files and closes its connections after this
-#: long, as its exit would have.
-_TIME_TO_EXIT = 1.5
+#: A finished rank that has to stay does as its exit would have. After the first of these times it
+#: stops its daemon threads, and after the second it writes out files and closes connections.
+_TIME_TO_STOP, _TIME_TO_EXIT = 0.2, 1.3
 #: The store's host stays for the ranks that are ended last, once they have stopped writing.
 _AFTER_ENDING = FAILURE._replace(linger=4.0)
 
@@ -248,9 +248,10 @@ class Lifecycle:
         self._exchange.submit(self._compare_last_digests)
         ending = self._sign_off.success(self._timeout)
         self._sign_off.announce(ending)
-        first = ending._replace(linger=_TIME_TO_EXIT)
-        if not self._sign_off.wait_until_unneeded(first, lambda: reporter.has_failed):
-            open_files.finish_all()
+        if not self._is_unneeded_within(_TIME_TO_STOP):
+            halt.halt_daemon_threads()
+        if not self._is_unneeded_within(_TIME_TO_EXIT):
+            open_files.flush_all()
             self._releaser.close_unused_groups()
             stay = HARD_EXIT if _is_exit_awaited() and not reporter.has_failed else ending
             is_needed = not self._sign_off.wait_until_unneeded(stay, self._should_not_stay)
@@ -265,6 +266,10 @@ class Lifecycle:
                 exit_as_aborted()
             elif code is None and self._observer.status.error:
                 self._run_hooks()
+
+    def _is_unneeded_within(self, seconds: float) -> bool:
+        way = WayToLeave(seconds)
+        return self._sign_off.wait_until_unneeded(way, lambda: self._reporter.has_failed)
 
     def _should_not_stay(self) -> bool:
         """Whether this finished rank should go, although others have not finished.
@@ -306,12 +311,12 @@ class Lifecycle:
 
 
 def _is_exit_awaited() -> bool:
-    """Whether the script has left a lock or a pipe to be freed by its exit.
+    """Whether the script has left a lock, a pipe or a packed file to be closed by its exit.
 
-    Whoever awaits that lock, or the end of what comes through that pipe, may soon give up.
+    Whoever awaits one may soon give up, and a finalizer may have more to write first.
     """
-    locked = descriptors.locked_files(os.getpid())
-    return not all(map(is_locked_by_safedist, locked)) or open_files.writes_to_pipe()
+    has_lock = not all(map(is_locked_by_safedist, descriptors.locked_files(os.getpid())))
+    return has_lock or open_files.writes_to_pipe() or open_files.writes_packed_file()
 
 
 def _is_in_handler() -> bool:

@@ -18,7 +18,7 @@ from itertools import chain, repeat, takewhile, tee
 from types import FrameType
 from typing import Any, Iterator
 
-from ..._base.background import is_own_thread
+from ..._base.background import all_threads, is_own_thread, is_started_by_script
 from ..._base.platform import PACKAGE_FOLDER
 from . import native, stacks
 
@@ -36,14 +36,27 @@ _ALL_SIGNALS = ctypes.create_string_buffer(b"\xff" * 128)
 
 #: The process in which the script has been halted, or 0.
 _halted_in = 0
+#: The only threads that are to stop. None stands for all of the script's.
+_chosen: set[int | None] | None = None
 
 
 def halt_script() -> None:
     """Stop the script. Any thread or signal handler may call it. A later thread may still run."""
-    global _halted_in
+    global _halted_in, _chosen
     if not _halted_in:
+        _chosen = None
         _trace_all_threads()
         _halted_in = os.getpid()
+
+
+def halt_daemon_threads() -> None:
+    """Stop the script's daemon threads, as Python does after the last atexit function."""
+    global _chosen
+    own = filter(is_started_by_script, all_threads())
+    daemons = {t.ident for t in own if t.daemon and t is not threading.current_thread()}
+    if daemons and not _halted_in:
+        _chosen = daemons
+        _trace_all_threads()
 
 
 def stop_here_if_safe(frame: FrameType | None) -> None:
@@ -84,7 +97,7 @@ def _is_below_lock_holder(frame: FrameType) -> bool:
 
 @ctypes.PYFUNCTYPE(c_int, c_void_p, py_object, c_int, c_void_p)  # type: ignore[untyped-decorator]
 def _on_event(_: None, frame: FrameType, event: int, argument: int) -> int:
-    if is_own_thread():
+    if is_own_thread() or (_chosen is not None and threading.get_ident() not in _chosen):
         sys.settrace(None)
         sys.setprofile(None)
     elif event == _C_CALL and _starts_thread(argument) and not _is_below_lock_holder(frame):

@@ -1,4 +1,4 @@
-"""Writing out the files that a script has left open, as Python's own exit would."""
+"""The files that a script has left open, for Python's own exit to write out."""
 
 from __future__ import annotations
 
@@ -31,11 +31,15 @@ def writes_to_pipe() -> bool:
     return False
 
 
-def finish_all() -> None:
-    """Flush every file, and close the packed ones. Only for a script that has ended."""
-    flush_all()
+def writes_packed_file() -> bool:
     kinds = (getattr(sys.modules.get(module), name, None) for module, name in _PACKED.items())
     for file in objects_of(*filter(None, kinds)):
-        with contextlib.suppress(Exception):
-            file.close()
-    flush_all()
+        # A file whose constructor has failed lacks attributes.
+        with contextlib.suppress(AttributeError, ValueError):
+            if isinstance(file, io.IOBase):
+                is_writing = not file.closed and file.writable()
+            else:
+                is_writing = file.fp is not None and file.mode != "r"
+            if is_writing:
+                return True
+    return False
