@@ -783,3 +783,33 @@ def test_a_rank_that_awaits_its_turn_is_not_told_to_move_its_barrier(job):
 
     job.run(script).assert_verdict("collective-mismatch", [0, 1])
     assert job.report["advice"].startswith("No barrier of rank 0 has met this one of rank 1.")
+
+
+def test_a_forward_pass_that_only_logs_is_not_blamed_for_a_later_branch(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model, x = safedist.wrap_ddp(torch.nn.Linear(2, 1)), torch.ones(2)
+        for step in range(6):
+            if (rank, step) == (0, 3):
+                print(model(x))
+            model(x).sum().backward()
+        dist.barrier()
+        if rank == 0:  # shown
+            dist.all_reduce(x)
+        dist.barrier()
+
+    job.run(script).assert_verdict("collective-mismatch", [0])
+    assert job.report["advice"].startswith("Only rank 0 reaches this all_reduce")
+
+
+def test_ranks_that_took_the_branch_on_a_group_of_their_own_count_for_it(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        pair = [dist.new_group(members) for members in ([0, 1], [2, 3])][rank // 2]
+        for step in range(4):
+            if (rank, step) != (2, 2):  # shown
+                dist.all_reduce(torch.ones(1), group=pair)
+            dist.barrier()
+
+    job.run(script, 4).assert_verdict("deadlock", [2])
+    assert "ranks 0-1, 3 took this branch, and rank 2 did not" in job.log

@@ -144,3 +144,24 @@ def test_a_hook_in_backward_puts_off_the_end(gpu_job):
         x.sum().item()
 
     assert gpu_job.run(script).codes == [ABORTED] * 2 and gpu_job.gave("saved")
+
+
+def test_a_backward_pass_that_is_skipped_under_fsdp_is_called_that(gpu_job):
+    def script(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        x = torch.ones(2, 8, device=safedist.init(timeout=600).device)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).cuda()
+        for module in (*model, model):
+            fully_shard(module)
+        for step in range(4):
+            loss = model(x).sum()
+            if (rank, step) == (1, 2):  # shown
+                break
+            loss.backward()
+        dist.all_reduce(x)
+        x.tolist()
+
+    gpu_job.run(script).assert_verdict("collective-mismatch", [1])
+    assert gpu_job.report["advice"].startswith("Rank 1 skipped a backward pass")
+    assert "forward" not in gpu_job.report["advice"]

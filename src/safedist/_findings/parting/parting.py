@@ -39,6 +39,14 @@ class Side:
         return self.mark is not None and self.mark.op in POINT_TO_POINT
 
     @property
+    def is_in_backward(self) -> bool:
+        """Whether its call is a backward pass, or one that FSDP makes in such a pass."""
+        entries = [(place.owner, place.function) for place in self.library_part]
+        return self.mark is not None and (
+            self.mark.op == BACKWARD or (trail.TORCH, "backward") in entries
+        )
+
+    @property
     def own_place(self) -> Place | None:
         """The innermost line of the script."""
         return next((p for p in reversed(self.stack) if p.owner == trail.SCRIPT), None)
@@ -96,6 +104,8 @@ class Parting:
     sides: tuple[Side, Side]
     #: Every branch at which they may have parted, the likeliest first. Empty if that is unknown.
     branches: list[Branch]
+    #: Whether the sides are others than the ones that were given.
+    is_regrouped: bool = False
 
     @property
     def is_same_call(self) -> bool:
@@ -145,6 +155,14 @@ def find_parting(
     counted = {n for n in groups if all(s.positions[n].has_positions for s in pair)}
     visits, branches = _first_difference(paths, counted, spelling.functions)
     members = [_alike(side, ranks, visit, spelling, ends) for side, visit in zip(sides, visits)]
+    # A rank may have taken the other side's way, and made that call on a group of its own.
+    moved = [
+        [rank for rank in members[n] if _has_made_elsewhere(ranks[rank], visits[1 - n], spelling)]
+        for n in (0, 1)
+    ]
+    is_regrouped = any(moved) and all(moved[n] != members[n] for n in (0, 1))
+    if is_regrouped:
+        members = [sorted({*members[n], *moved[1 - n]} - {*moved[n]}) for n in (0, 1)]
     first, second = (_side(members[n], paths[n], visits[n], visits[1 - n]) for n in (0, 1))
     # Paths leave out sends and receives, which differ by design. After some, the way to one is
     # unknown, and the branch nearest to it only gives the ranks their roles.
@@ -154,7 +172,17 @@ def find_parting(
     if is_way_unknown:  # but a branch around the other side's collective alone still tells
         around_collective = not first.is_in_transfer, not second.is_in_transfer
         branches = [b for b in branches if any(b.encloses) and b.encloses == around_collective]
-    return Parting((first, second), branches)
+    return Parting((first, second), branches, is_regrouped)
+
+
+def _has_made_elsewhere(snapshot: Snapshot, visit: Visit, spelling: Spelling) -> bool:
+    own, call = snapshot.trail, visit.mark
+    if own is None or call is None or call.group in snapshot.positions:
+        return False
+    return any(
+        mark.count >= call.count and spelling.of(own, mark.stack) == visit.stack
+        for mark in own.marks
+    )
 
 
 def _has_earlier_transfers(snapshot: Snapshot) -> bool:

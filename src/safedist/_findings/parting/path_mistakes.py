@@ -320,7 +320,8 @@ def mistake_on_paths(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake
         return _other_arguments(parting)
     by_line = [(b.place, _at_branch(b, parting, ranks)) for b in parting.branches]
     purpose = _hidden_purpose(parting)
-    hidden = HiddenCollective(purpose) if purpose else None
+    is_explained = by_line and all(isinstance(found, SkippedBackward) for _, found in by_line)
+    hidden = HiddenCollective(purpose) if purpose and not is_explained else None
     return Parted(by_line, hidden) if by_line or hidden else None
 
 
@@ -372,7 +373,7 @@ def _at_condition(
         return UnderCondition(inside[0], branch.tests_rank, _is_subgroup(inside[0], ranks))
     taker, other = parting.sides[branch.taker], parting.sides[1 - branch.taker]
     for skipping, going_on in ((taker, other), (other, taker)):
-        if going_on.mark is not None and going_on.mark.op == BACKWARD:
+        if going_on.is_in_backward and not skipping.is_in_backward:
             return SkippedBackward(skipping.ranks)
     return JumpedPast(taker.ranks)
 
