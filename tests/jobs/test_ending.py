@@ -728,3 +728,48 @@ def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):
 
     job.run(script).assert_verdict("rank-stuck", [1])
     assert job.gave("raised")
+
+
+def test_a_signal_lets_a_rank_that_only_stays_run_its_finalizers(job):
+    def script(rank):
+        class Rows:
+            def __del__(self):
+                Path("rows").write_text("all")
+
+        safedist.init(timeout=600)
+        if rank == 0:
+            globals()["rows"] = Rows()
+            sys.left_open = open("staying", "w")  # noqa: SIM115
+            sys.left_open.write("flushed")
+        else:
+            cues.wait_for("go")
+
+    staying = job.folder / "staying"
+    job.start(script, fresh=True)  # the zygote's processes run no finalizers
+    wait_until(lambda: staying.exists() and staying.read_text(), "the stay")
+    job.processes[0].send_signal(signal.SIGTERM)
+    assert job.wait(job.processes[0]).codes[0] == 0
+    assert (job.folder / "rows").read_text() == "all"
+
+
+def test_a_rank_that_is_killed_after_leaving_the_group_is_the_cause_of_the_sigterm(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 1:
+            dist.destroy_process_group()
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)
+
+    job.start(script).wait(job.processes[1])
+    job.processes[0].send_signal(signal.SIGTERM)
+    job.wait().assert_verdict("rank-died", [1])
+
+
+def test_a_signal_that_the_script_has_sent_is_not_put_down_to_the_scheduler(job):
+    def script():
+        safedist.init(timeout=600)
+        os.kill(os.getpid(), signal.SIGTERM)  # shown
+
+    job.run(script, 1).assert_verdict("terminated", [])
+    assert job.report["cause"] == "unknown" and "outside" not in job.log

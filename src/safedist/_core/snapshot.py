@@ -384,6 +384,8 @@ class Snapshot:
     announcements: List[Announcement] = field(default_factory=list)
     #: Whether the process is gone, or no thread, atexit function or child of it is still at work.
     has_ended: bool = False
+    #: Whether its process was killed between destroy_process_group and the end of its script.
+    died_after_leaving: bool = False
     #: Measured once a hang is claimed: for how long nothing of the rank has done anything but wait.
     seconds_at_rest: float = 0.0
     #: What was last seen at work, such as "thread saver".

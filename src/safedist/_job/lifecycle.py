@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -84,6 +85,7 @@ class Lifecycle:
         self._trainers_error: tuple[BaseException, int] | None = None
         #: Whether the session ends as soon as no other rank needs this one, and not only at exit.
         self.closes_when_unneeded = False
+        self._is_asked_to_go = False
 
     def block_if_aborting(self) -> None:
         self._aborter.block_if_aborting()
@@ -203,6 +205,7 @@ class Lifecycle:
             if code:
                 self._judge_failing_exit()
             elif not how.is_on_sigterm and not child:
+                self._exit_on_signals()
                 self._stay_for_the_others(code)
         self._observer.status.has_ended = not child
         self._end_the_rest()
@@ -243,6 +246,16 @@ class Lifecycle:
             self._reporter.await_verdict()
         self._run_hooks()
 
+    def _exit_on_signals(self) -> None:
+        """Have a signal end only the stay. Without the stay, the script's finalizers had run."""
+
+        def note(number: int, frame: object) -> None:
+            self._is_asked_to_go = True
+
+        with contextlib.suppress(ValueError):  # not on the main thread
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                signal.signal(number, note)
+
     def _stay_for_the_others(self, code: int | None) -> None:
         reporter = self._reporter
         self._exchange.submit(self._compare_last_digests)
@@ -268,8 +281,9 @@ class Lifecycle:
                 self._run_hooks()
 
     def _is_unneeded_within(self, seconds: float) -> bool:
-        way = WayToLeave(seconds)
-        return self._sign_off.wait_until_unneeded(way, lambda: self._reporter.has_failed)
+        return self._sign_off.wait_until_unneeded(
+            WayToLeave(seconds), lambda: self._reporter.has_failed or self._is_asked_to_go
+        )
 
     def _should_not_stay(self) -> bool:
         """Whether this finished rank should go, although others have not finished.
@@ -277,6 +291,8 @@ class Lifecycle:
         One that has left too soon stays to hear whether the others' scripts cope with that. An idle
         rank of this host may await what only this one's exit frees, such as a port or its pid.
         """
+        if self._is_asked_to_go:
+            return True
         if self._has_left_too_soon():
             return self._policy.has_job_failed
         patience = min(self._timeout / 4, IDLE_NOTICE)

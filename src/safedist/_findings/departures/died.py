@@ -31,6 +31,7 @@ class Died(Fault):
     def find(cls, case: Case) -> Finding | None:
         dead = [s for s in case.others if s.presence == Presence.DEAD and s.phase == Phase.RUNNING]
         if case.terminated:
+            dead = dead or [s for s in case.others if s.died_after_leaving]
             # The same signal would have ended the others without a trace.
             dead = [s for s in dead if s.notes_sigterm]
         if not dead:

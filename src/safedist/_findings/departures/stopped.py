@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Mapping, Sequence
@@ -14,6 +15,8 @@ from ..._core.waits.states import is_over
 from .. import causes, kinds
 from ..case import Case, waits_in
 from ..finding import Finding, Words, longest_wait, numbers
+
+_SENDS = re.compile(r"\b(os\.kill|killpg|raise_signal|interrupt_main)\(")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,16 @@ class Stopped(Finding):
     def suspects(self) -> list[int]:
         return self.late
 
+    @property
+    def cause(self) -> str:
+        # A script may also pass on a scheduler's warning in that way.
+        return causes.UNKNOWN if self._sender else super().cause
+
+    @property
+    def _sender(self) -> Snapshot | None:
+        """A rank that stands at a call with which it may have stopped itself."""
+        return next((s for s in self.ranks if s.frames and _SENDS.search(s.frames[0].code)), None)
+
     @classmethod
     def find(cls, case: Case) -> Finding | None:
         # An abort is no echo of ranks that still run. It has made the launcher stop them.
@@ -45,6 +58,9 @@ class Stopped(Finding):
         ranks, late, waits = self.ranks, self.late, self.waits
         # Once another signal has ended a rank, the launcher sends SIGTERM to the rest.
         signal = next((s.signal for s in ranks if s.signal not in ("", "SIGTERM")), ranks[0].signal)
+        if sender := self._sender:
+            summary = f"{_who_was(self)} stopped by {signal}, at a line that sends a signal"
+            return Words(summary, f"See why rank {sender.rank} has come to that line.")
         summary = f"{_who_was(self)} stopped from outside by {signal or 'a signal'}"
         advice = advice_on_signal(signal)
         if waits and late:

@@ -162,7 +162,9 @@ class Round:
         """The state to judge a rank by: its own answer, unless it has died since."""
         own, from_neighbour = self._answers.get(rank), self._from_neighbours.get(rank)
         if from_neighbour is not None and (
-            own is None or (from_neighbour.presence == Presence.DEAD and not own.gone)
+            own is None
+            or from_neighbour.died_after_leaving
+            or (from_neighbour.presence == Presence.DEAD and not own.gone)
         ):
             return from_neighbour
         return _gone_or_silent(self._silent[rank][1]) if own is None else own

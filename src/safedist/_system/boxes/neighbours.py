@@ -83,6 +83,9 @@ class Neighbour:
         presence = presence or self.presence()
         contents = self._contents()
         snapshot = replay(contents, presence, monotonic())
+        if snapshot.phase == Phase.LEFT and presence == Presence.DEAD and not self.left_in_order():
+            self.add_dumps(snapshot)
+            snapshot.died_after_leaving = snapshot.phase == Phase.LEFT
         if snapshot.phase != Phase.RUNNING:
             snapshot.presence = Presence.LIVE  # it has left its final state
             snapshot.has_ended |= presence == Presence.DEAD
