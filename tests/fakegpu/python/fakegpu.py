@@ -41,11 +41,6 @@ def fail_kernel(error=ILLEGAL_ADDRESS):
 
     When the current stream gets there, nothing more runs, and CUDA calls return `error` for ever.
     """
-    if not IS_RIG and error == ILLEGAL_ADDRESS:
-        freed = torch.empty(1024, device="cuda")
-        freed.untyped_storage().resize_(0)
-        freed.fill_(1)
-        return
     _ask_rig("fail_kernel", ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), error)
 
 
