@@ -16,10 +16,7 @@ INVALID_ARGUMENT, IN_PROGRESS = 4, 7
 # How long a call is watched before it counts as blocked.
 _PATIENCE = 0.3
 
-
-def _function(name):
-    # torch has loaded the library by this name, or else the rig has been preloaded under it.
-    return getattr(ctypes.CDLL("libnccl.so.2"), f"nccl{name}")
+_nccl = ctypes.CDLL(None)  # where the rig is preloaded
 
 
 class _UniqueId(ctypes.Structure):
@@ -34,16 +31,16 @@ class Comm:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         path, unique = Path("unique-id"), _UniqueId()
         if rank == 0:
-            _function("GetUniqueId")(ctypes.byref(unique))
+            _nccl.ncclGetUniqueId(ctypes.byref(unique))
             path.write_bytes(bytes(unique))
             cues.give(path.name)
         cues.wait_for(path.name)
         unique = _UniqueId.from_buffer_copy(path.read_bytes())
         self.handle = ctypes.c_void_p()
-        self.code = _function("CommInitRank")(ctypes.byref(self.handle), size, unique, rank)
+        self.code = _nccl.ncclCommInitRank(ctypes.byref(self.handle), size, unique, rank)
 
     def call(self, name, *arguments):
-        return _function(f"Comm{name}")(self.handle, *arguments)
+        return getattr(_nccl, f"ncclComm{name}")(self.handle, *arguments)
 
     def state(self):
         state = ctypes.c_int()
@@ -57,7 +54,7 @@ class Comm:
 
     def _issue(self, name, tensor, buffers, *arguments):
         pointers = [ctypes.c_void_p(tensor.data_ptr())] * buffers
-        count, function = ctypes.c_size_t(tensor.numel()), _function(name)
+        count, function = ctypes.c_size_t(tensor.numel()), getattr(_nccl, f"nccl{name}")
         return function(*pointers, count, FLOAT32, *arguments, self.handle, None)
 
     def all_reduce(self, tensor, op=SUM):
