@@ -732,13 +732,15 @@ def test_a_recv_from_any_rank_raises_no_later_than_under_plain_torch(job):
 
 def test_a_signal_lets_a_rank_that_only_stays_run_its_finalizers(job):
     def script(rank):
-        class Rows:
-            def __del__(self):
+        def rows():
+            try:
+                yield
+            finally:
                 Path("rows").write_text("all")
 
         safedist.init(timeout=600)
         if rank == 0:
-            globals()["rows"] = Rows()
+            next(globals().setdefault("pending", rows()))
             sys.left_open = open("staying", "w")  # noqa: SIM115
             sys.left_open.write("flushed")
         else:
@@ -750,6 +752,25 @@ def test_a_signal_lets_a_rank_that_only_stays_run_its_finalizers(job):
     job.processes[0].send_signal(signal.SIGTERM)
     assert job.wait(job.processes[0]).codes[0] == 0
     assert (job.folder / "rows").read_text() == "all"
+
+
+def test_a_rank_with_a_finalizer_of_its_own_does_not_stay(job):
+    def script(rank):
+        class Writer:
+            def __del__(self):
+                Path("rows").write_text("all")
+
+        class Rows(Writer):
+            pass
+
+        safedist.init(timeout=600)
+        if rank == 0:
+            globals()["rows"] = Rows()
+        else:
+            while not Path("rows").exists():
+                sum(range(100_000))
+
+    assert job.run(script, fresh=True).codes == [0, 0]
 
 
 def test_a_rank_that_is_killed_after_leaving_the_group_is_the_cause_of_the_sigterm(job):

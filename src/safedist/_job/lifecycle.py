@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import signal
 import sys
 import threading
@@ -12,28 +10,22 @@ from typing import Callable, NamedTuple, NoReturn, Sequence
 
 from .._base.errors import SafedistError, attached_report
 from .._base.frames import Frame
-from .._base.timing import IDLE_NOTICE
 from .._core.snapshot import Phase
 from .._findings import kinds
 from .._findings.report import Report
 from .._record.calls.groups import OpenCall
 from .._record.observer import Observer
 from .._record.signals.handlers import code_of_handler
-from .._system.boxes.folder import is_locked_by_safedist
-from .._system.boxes.idle_neighbours import IdleNeighbours
-from .._system.proc import descriptors
-from .._system.python import halt, open_files, stacks
+from .._system.python import stacks
 from .._system.torch_text.errors import echo_of
+from .stay import Stay, has_work_for_exit
 from .watchdog.abort import Aborter, exit_as_aborted
 from .watchdog.exchange import Exchange
 from .watchdog.policy import EndingPolicy
 from .watchdog.release import Releaser
 from .watchdog.reporter import Reporter
-from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff, WayToLeave
+from .watchdog.sign_off import FAILURE, HARD_EXIT, SignOff
 
-#: A finished rank that has to stay does as its exit would have. After the first of these times it
-#: stops its daemon threads, and after the second it writes out files and closes connections.
-_TIME_TO_STOP, _TIME_TO_EXIT = 0.2, 1.3
 #: The store's host stays for the ranks that are ended last, once they have stopped writing.
 _AFTER_ENDING = FAILURE._replace(linger=4.0)
 
@@ -68,16 +60,15 @@ class Lifecycle:
         policy: EndingPolicy,
         aborter: Aborter,
         releaser: Releaser,
-        timeout: float,
+        stay: Stay,
         compare_last_digests: Callable[[], None],
         run_hooks: Callable[[Report], None],
         busy_child: Callable[[], str],
-        idle_neighbours: IdleNeighbours,
     ) -> None:
-        self._busy_child, self._idle_neighbours = busy_child, idle_neighbours
+        self._busy_child = busy_child
         self._observer, self._exchange, self._sign_off = observer, exchange, sign_off
         self._reporter, self._policy, self._aborter = reporter, policy, aborter
-        self._timeout, self._compare_last_digests = timeout, compare_last_digests
+        self._stay, self._compare_last_digests = stay, compare_last_digests
         self._run_hooks_on, self._releaser = run_hooks, releaser
         #: Whether an exception has ended the script.
         self.has_raised = False
@@ -85,7 +76,6 @@ class Lifecycle:
         self._trainers_error: tuple[BaseException, int] | None = None
         #: Whether the session ends as soon as no other rank needs this one, and not only at exit.
         self.closes_when_unneeded = False
-        self._is_asked_to_go = False
 
     def block_if_aborting(self) -> None:
         self._aborter.block_if_aborting()
@@ -205,7 +195,6 @@ class Lifecycle:
             if code:
                 self._judge_failing_exit()
             elif not how.is_on_sigterm and not child:
-                self._exit_on_signals()
                 self._stay_for_the_others(code)
         self._observer.status.has_ended = not child
         self._end_the_rest()
@@ -214,7 +203,7 @@ class Lifecycle:
             self._releaser.close_unused_groups()
         if not self._sign_off.may_exit.is_set():
             ending = _AFTER_ENDING if self._is_ended_by_safedist() else FAILURE
-            self._sign_off.finish(HARD_EXIT if _is_exit_awaited() else ending)
+            self._sign_off.finish(HARD_EXIT if has_work_for_exit() else ending)
 
     def _unhandled_error(self) -> BaseException | None:
         """The error of an ended wait, where the script has come to its end without handling it."""
@@ -246,64 +235,19 @@ class Lifecycle:
             self._reporter.await_verdict()
         self._run_hooks()
 
-    def _exit_on_signals(self) -> None:
-        """Have a signal end only the stay. Without the stay, the script's finalizers had run."""
-
-        def note(number: int, frame: object) -> None:
-            self._is_asked_to_go = True
-
-        with contextlib.suppress(ValueError):  # not on the main thread
-            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-                signal.signal(number, note)
-
     def _stay_for_the_others(self, code: int | None) -> None:
         reporter = self._reporter
         self._exchange.submit(self._compare_last_digests)
-        ending = self._sign_off.success(self._timeout)
-        self._sign_off.announce(ending)
-        if not self._is_unneeded_within(_TIME_TO_STOP):
-            halt.halt_daemon_threads()
-        if not self._is_unneeded_within(_TIME_TO_EXIT):
-            open_files.flush_all()
-            self._releaser.close_unused_groups()
-            stay = HARD_EXIT if _is_exit_awaited() and not reporter.has_failed else ending
-            is_needed = not self._sign_off.wait_until_unneeded(stay, self._should_not_stay)
-            if is_needed and not reporter.has_failed:
-                self._sign_off.close_store()
+        self._stay.while_needed()
         report = reporter.report
         if report is not None and reporter.has_failed:
             reporter.wait_until_all_reported()
             # A rank that has left the others to fail must not pass for a success.
-            if self._has_left_too_soon() and self._policy.has_failed_rank:
+            if self._stay.has_left_too_soon() and self._policy.has_failed_rank:
                 self._run_hooks()
                 exit_as_aborted()
             elif code is None and self._observer.status.error:
                 self._run_hooks()
-
-    def _is_unneeded_within(self, seconds: float) -> bool:
-        return self._sign_off.wait_until_unneeded(
-            WayToLeave(seconds), lambda: self._reporter.has_failed or self._is_asked_to_go
-        )
-
-    def _should_not_stay(self) -> bool:
-        """Whether this finished rank should go, although others have not finished.
-
-        One that has left too soon stays to hear whether the others' scripts cope with that. An idle
-        rank of this host may await what only this one's exit frees, such as a port or its pid.
-        """
-        if self._is_asked_to_go:
-            return True
-        if self._has_left_too_soon():
-            return self._policy.has_job_failed
-        patience = min(self._timeout / 4, IDLE_NOTICE)
-        return self._reporter.has_failed or self._idle_neighbours.longest_idleness() > patience
-
-    def _has_left_too_soon(self) -> bool:
-        report = self._reporter.report
-        is_culprit = (
-            report and report.kind == kinds.RANK_EXITED and self._exchange.rank in report.culprits
-        )
-        return bool(is_culprit) and self._policy.may_abort_early
 
     def _is_ended_by_safedist(self) -> bool:
         """Whether safedist ends the job. A peer's release can arrive before its verdict does."""
@@ -324,15 +268,6 @@ class Lifecycle:
     def _run_hooks(self) -> None:
         if self._reporter.report is not None:
             self._run_hooks_on(self._reporter.report)
-
-
-def _is_exit_awaited() -> bool:
-    """Whether the script has left a lock, a pipe or a packed file to be closed by its exit.
-
-    Whoever awaits one may soon give up, and a finalizer may have more to write first.
-    """
-    has_lock = not all(map(is_locked_by_safedist, descriptors.locked_files(os.getpid())))
-    return has_lock or open_files.writes_to_pipe() or open_files.writes_packed_file()
 
 
 def _is_in_handler() -> bool:

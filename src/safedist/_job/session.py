@@ -48,6 +48,7 @@ from .sinks.publisher import Publisher
 from .start.backend import gpu_for_barrier
 from .start.connect import Connection
 from .start.membership import Membership, facts_of
+from .stay import Stay
 from .watchdog.abort import Aborter
 from .watchdog.digests import DigestCheck
 from .watchdog.exchange import Exchange
@@ -301,6 +302,15 @@ class Session:
             aborter=self._aborter,
             on_unneeded=self._close_when_unneeded,
         )
+        stay = Stay(
+            rank=self.job.rank,
+            sign_off=sign_off,
+            reporter=self.reporter,
+            policy=policy,
+            timeout=self.job.timeouts.exit_barrier.total_seconds(),
+            close_groups=releaser.close_unused_groups,
+            idle_neighbours=IdleNeighbours(self._neighbours, self._store_ports),
+        )
         self.lifecycle = Lifecycle(
             observer=observer,
             exchange=exchange,
@@ -309,11 +319,10 @@ class Session:
             policy=policy,
             aborter=self._aborter,
             releaser=releaser,
-            timeout=self.job.timeouts.exit_barrier.total_seconds(),
+            stay=stay,
             compare_last_digests=self._digests.finish,
             run_hooks=self._run_hooks,
             busy_child=self._rest.busy_child,
-            idle_neighbours=IdleNeighbours(self._neighbours, self._store_ports),
         )
         exchange.on_result = self._watchdog.deliver
         exchange.has_report = lambda: self.reporter.has_failed

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import gc
 from itertools import chain, compress, starmap
+from types import FunctionType
 from typing import Any
+
+from .stacks import is_script
 
 
 def objects_of(*kinds: type) -> list[Any]:
@@ -18,3 +21,24 @@ def objects_of(*kinds: type) -> list[Any]:
     found = compress(objects, map(is_wanted, map(id, map(type, objects))))
     let_go = starmap(objects.clear, [()])
     return list(chain(fill, found, let_go))[1:-1]
+
+
+def has_finalizer_of_script() -> bool:
+    """Whether some object has a `__del__` that the script has written."""
+    kinds = (kind for kind in _all_classes() if any(map(_defines_finalizer, kind.__mro__)))
+    return bool(objects_of(*kinds))
+
+
+def _defines_finalizer(kind: type) -> bool:
+    method = vars(kind).get("__del__")
+    return isinstance(method, FunctionType) and is_script(method.__code__.co_filename)
+
+
+def _all_classes() -> list[type]:
+    found: list[type] = [object]
+    seen: set[int] = set()
+    for kind in found:
+        new: list[type] = [child for child in type.__subclasses__(kind) if id(child) not in seen]
+        seen.update(map(id, new))
+        found += new
+    return found
