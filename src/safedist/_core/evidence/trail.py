@@ -54,6 +54,8 @@ class Statement:
     code: str = ""
     #: Whether its condition names the rank.
     tests_rank: bool = False
+    #: Whether that condition may hold on every rank but the first, as `rank != 0` does.
+    excludes_first_rank: bool = False
     #: Whether it is a loop over literals, and so has one length on every rank.
     is_fixed: bool = False
     #: Whether it is a condition or a `while` whose head calls nothing.

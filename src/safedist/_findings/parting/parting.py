@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Collection, Iterator, Mapping, Sequence
 
@@ -16,7 +15,6 @@ from .paths import Goal, Path, Spelling, Visit, path_of
 #: With more places than this at which the ranks may have parted, none is named.
 _MOST_BRANCHES = 3
 _CONDITIONS = (trail.IF, trail.INLINE_IF)
-_ALL_BUT = re.compile(r"!= *0\b|> *0\b|\bnot\b")
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ class Parting:
         if side is None or side.mark is None or side.mark.op != "barrier":
             return False
         condition = self.branches[0].statement
-        return 0 not in side.ranks and bool(condition and _ALL_BUT.search(condition.code))
+        return 0 not in side.ranks and bool(condition and condition.excludes_first_rank)
 
 
 def find_parting(

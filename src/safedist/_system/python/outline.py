@@ -88,10 +88,21 @@ def _statement(node: Any, file: str) -> Statement | None:
         *lines, last = sources.lines_of(file)[node.lineno - 1 : head_end] or [""]
         text = "".join([*lines, last[: head[-1].end_col_offset]])
         found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
+        found.excludes_first_rank = found.tests_rank and _denies_rank(head[-1])
     calls = (isinstance(part, ast.Call) for test in head for part in ast.walk(test))
     found.has_plain_test = kind in (trail.IF, trail.WHILE, trail.FOREVER) and not any(calls)
     found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
     return found
+
+
+def _denies_rank(test: ast.AST) -> bool:
+    """Whether it has a part such as `rank != 0`, `rank not in (-1, 0)` or `not is_main`."""
+    denials = (ast.NotEq, ast.Gt, ast.GtE, ast.NotIn, ast.Not)
+    return any(
+        isinstance(operator, denials) and _RANK.search(ast.dump(part))
+        for part in ast.walk(test)
+        for operator in getattr(part, "ops", [getattr(part, "op", None)])
+    )
 
 
 def _note_calls(found: Statement, node: ast.AST, file: str) -> None:
