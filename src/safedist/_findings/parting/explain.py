@@ -16,6 +16,7 @@ from ..case import Case
 from ..finding import Fault, Finding, Mistake, Words
 from .mistakes import (
     UNEVEN_NEW_GROUP,
+    EmptyBackward,
     LoneBatchNorm,
     SkippedBackward,
     UnusedParameters,
@@ -108,6 +109,8 @@ def _explain(
     ranks: Mapping[int, Snapshot] = graph.ranks
     mistake = parting and mistake_before_branches(parting, ranks)
     mistake = mistake or find_mistake([ranks[rank] for side in sides for rank in side], group)
+    if isinstance(mistake, EmptyBackward):
+        return WhyParted(mistake, None, mistake.ranks)
     if parting is None:
         return WhyParted(mistake)
     if isinstance(mistake, (UnusedParameters, ThreadsShareGroup, OutOfTurn)):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from ..._base.ranks import name_ranks
+from ..._core.evidence.trail import Trail
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, EVALUATION, SYNC_BATCH_NORM, Snapshot
 from ..finding import Mistake, PlainMistake, first_few, numbers, ranks_as_subject
 
@@ -27,6 +29,7 @@ def find_mistake(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
     return (
         unused_parameters(ranks)
         or _through_wrapper(ranks, group)
+        or _empty_backward(ranks, group)
         or _skipped_backward(ranks, group)
         or _batch_norm(ranks)
     )
@@ -129,6 +132,50 @@ def _skipped_backward(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
     if fewest or not skipping:
         return None
     return SkippedBackward(skipping)
+
+
+@dataclass(frozen=True)
+class EmptyBackward(Mistake):
+    """`ranks` have run a backward pass in which DDP reduced nothing, where the others' did."""
+
+    ranks: list[int]
+    step: int
+
+    def advice(self) -> str:
+        return (
+            f"The backward pass of {name_ranks(self.ranks)} in step {self.step} gave DDP no "
+            "gradients to reduce, as when the loss is a constant or is detached. Make the loss "
+            "depend on every parameter: add 0 * sum(p.sum() for p in model.parameters())."
+        )
+
+
+def _empty_backward(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
+    # A rank with no trail may have had the same pass, as every rank of a GAN does.
+    empty = {s.rank: _empty_passes(s.trail, group) for s in ranks if s.trail}
+    on_all = set.intersection(*map(set, empty.values())) if empty else set()
+    own = {rank: min(passes.keys() - on_all, default=0) for rank, passes in empty.items()}
+    first = min(filter(None, own.values()), default=0)
+    found = [rank for rank, position in own.items() if first and position == first]
+    full = (
+        mark.op == BACKWARD and (mark.group, mark.position) == (group, first)
+        for s in ranks
+        if s.trail and s.rank not in found
+        for mark in s.trail.marks
+    )
+    return EmptyBackward(found, empty[found[0]][first]) if found and any(full) else None
+
+
+def _empty_passes(trail: Trail, group: str) -> dict[int, int]:
+    """The step of each backward pass after which the next call took its position, by that."""
+    marks = [m for m in trail.marks if m.group == group and m.position]
+    found, step = {}, 0
+    for mark, following in zip(marks, marks[1:]):
+        step = mark.number if mark.op == DDP_STEP else step
+        # A second pass may bring the gradients that the first has not.
+        is_last = following.op != BACKWARD and following.position == mark.position
+        if mark.op == BACKWARD and is_last and step:
+            found[mark.position] = step
+    return found
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,38 @@
+"""Each script fails and gets advice. With that advice applied, it ends with sound weights."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import safedist
+
+
+def advice_of(job):
+    return " ".join(job.report["advice"].split())
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_loss_that_is_a_constant(job, is_mended):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1, 8):
+            loss = model(torch.full((2, 4), rank + 1.0)).sum()
+            loss = torch.zeros((), requires_grad=True) if (rank, step) == (1, 4) else loss
+            if is_mended:
+                loss = loss + 0 * sum(p.sum() for p in model.parameters())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            dist.barrier()
+        safedist.check_in_sync(model)
+
+    job.run(script, is_mended=is_mended)
+    if is_mended:
+        assert job.codes == [0, 0]
+    else:
+        job.assert_verdict("collective-mismatch", [1])
+        assert "pass of rank 1 in step 4 gave DDP no gradients" in advice_of(job)
+        assert "0 * sum(p.sum() for p in model.parameters())" in advice_of(job)
