@@ -802,6 +802,20 @@ def test_a_forward_pass_that_only_logs_is_not_blamed_for_a_later_branch(job):
     assert job.report["advice"].startswith("Only rank 0 reaches this all_reduce")
 
 
+def test_forward_passes_that_only_log_are_no_skipped_backward_passes(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model, x = safedist.wrap_ddp(torch.nn.Linear(2, 1)), torch.ones(2)
+        for step in range(6):
+            for _ in range(3 if (rank, step) == (0, 3) else 0):
+                print(model(x))
+            model(x).sum().backward()
+        dist.all_reduce(x.to([torch.int32, torch.float64][rank]))
+
+    job.run(script).assert_verdict("collective-mismatch", [0, 1])
+    assert job.report["advice"].startswith("Convert the tensor")
+
+
 def test_ranks_that_took_the_branch_on_a_group_of_their_own_count_for_it(job):
     def script(rank):
         safedist.init(timeout=600)

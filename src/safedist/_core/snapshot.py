@@ -169,7 +169,7 @@ class Position:
     issued: Dict[str, Count] = field(default_factory=dict)
     #: The bounds for each channel of sends or receives that `issued` lacks.
     unlisted_transfers: Count = field(default_factory=Count)
-    #: DDP steps that reduced no gradients.
+    #: The backward passes that it has skipped under DDP.
     skipped: int = 0
     #: Whether the members may rightly make different calls, as under DDP's join().
     irregular: bool = False

@@ -18,7 +18,6 @@ from .mistakes import (
     UNEVEN_NEW_GROUP,
     EmptyBackward,
     LoneBatchNorm,
-    SkippedBackward,
     UnusedParameters,
     find_mistake,
 )
@@ -118,20 +117,13 @@ def _explain(
     if isinstance(mistake, SwallowedInForward):
         handlers = [branch for branch in parting.branches if branch.is_try]
         return WhyParted(mistake, replace(parting, branches=handlers), mistake.ranks)
-    if mistake is None or _may_be_beside_the_point(mistake, parting):
+    # A SyncBatchNorm may be the first collective of a step too many.
+    is_in_loop = any(branch.is_loop for branch in parting.branches)
+    if mistake is None or (isinstance(mistake, LoneBatchNorm) and is_in_loop):
         mistake = mistake_on_paths(parting, ranks)
     if parting.is_regrouped:
         sides = [side.ranks for side in parting.sides]
     return WhyParted(mistake, parting, _set_apart(parting, [sides[0], sides[-1]]))
-
-
-def _may_be_beside_the_point(mistake: Mistake, parting: Parting) -> bool:
-    """Whether the paths show another reason than the one that the ranks' states suggest."""
-    if isinstance(mistake, LoneBatchNorm):  # it may be the first collective of a step too many
-        return any(branch.is_loop for branch in parting.branches)
-    if isinstance(mistake, SkippedBackward):  # a forward pass that only logs looks the same
-        return parting.enclosed is not None and not parting.enclosed.is_in_backward
-    return False
 
 
 def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:

@@ -17,6 +17,7 @@ from ..._system.boxes.blackbox import ISSUED, RETURNED, WAITING
 from ..._system.torch import cuda, groups, nccl_backend
 from ..._system.torch.traits import Traits, traits_of
 from .sites import CallSite, Routes
+from .skips import Skips
 from .transfer_counts import TransferCounts
 
 _MOST_FIRSTS = 32
@@ -98,8 +99,7 @@ class Group:
         self.gpu: int | None = None
         #: The collectives that Python has issued, and the DDP steps that have begun.
         self.calls = self.steps = 0
-        #: DDP steps that were followed by another with no gradients reduced in between.
-        self.skipped = 0
+        self.skips = Skips()
         #: Where torch's counter stood when the latest DDP step began.
         self.step_start = 0
         #: Collectives from C++ at the end of the latest DDP forward, until the next begins.
@@ -327,7 +327,8 @@ class Group:
     def position(self, counter: int) -> Position:
         """This rank's counts on the group, as a snapshot has them."""
         at = Position(self._packed, self.backend, self.calls, self.steps, self.timeout)
-        at.skipped, at.irregular, at.construction = self.skipped, self.irregular, self.construction
+        at.skipped, at.irregular = self.skips.count, self.irregular
+        at.construction = self.construction
         if (transfers := self.transfers) is not None:
             at.issued, at.unlisted_transfers = transfers.bounds()
         if self.shares_positions and not self.skewed:

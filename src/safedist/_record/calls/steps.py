@@ -101,11 +101,13 @@ class Steps:
             group = model.group
             if group is not None:
                 counter = group.step_start = group.counter_in_use()
-                if same_model and group.unseen_after_forward == counter - group.calls:
-                    group.skipped += 1
+                stack = recorder.stacks.number_of_usual(ddp_frame)
+                unseen = group.unseen_after_forward if same_model else None
+                has_reduced = None if unseen is None else unseen != counter - group.calls
+                group.skips.note_forward(stack, has_reduced)
                 group.steps += 1
                 group.last_call = group.unseen_after_forward = None
-                site = self._describe(group, ddp_frame)
+                site = self._describe(group, stack, ddp_frame)
                 position = counter + 1 if group.shares_positions else 0
                 self._index_of_step = recorder.note(site, group.steps, position, ISSUED)
                 group.step_began_at = monotonic()
@@ -209,7 +211,7 @@ class Steps:
     def _is_in_constructor(self) -> bool:
         return any(call.site.op == DDP_CONSTRUCTOR for call in self._recorder.open_calls())
 
-    def _describe(self, group: Group, ddp_frame: FrameType) -> CallSite:
+    def _describe(self, group: Group, stack: int, ddp_frame: FrameType) -> CallSite:
         via = EVALUATION if ddp.is_evaluating(self._model.wrapper(), in_step=True) else ""
-        key = (self._recorder.stacks.number_of_usual(ddp_frame), DDP_STEP, via)
+        key = (stack, DDP_STEP, via)
         return group.sites.get(key) or group.add_site(key, DDP_STEP, caller(ddp_frame), via=via)

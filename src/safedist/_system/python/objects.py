@@ -38,7 +38,8 @@ def _all_classes() -> list[type]:
     found: list[type] = [object]
     seen: set[int] = set()
     for kind in found:
-        new: list[type] = [child for child in type.__subclasses__(kind) if id(child) not in seen]
+        children: list[type] = type.__subclasses__(kind)
+        new = [child for child in children if id(child) not in seen]
         seen.update(map(id, new))
         found += new
     return found
