@@ -51,8 +51,9 @@ class Stay:
             halt.halt_daemon_threads()
         if not self._is_unneeded_within(_TIME_TO_EXIT):
             open_files.flush_all()
-            self._close_groups()
             stay = HARD_EXIT if has_work_for_exit() and not reporter.has_failed else ending
+            if stay is ending:  # or else a finalizer may still use a group
+                self._close_groups()
             if not sign_off.wait_until_unneeded(stay, self._should_go) and not reporter.has_failed:
                 sign_off.close_store()
 
