@@ -238,7 +238,7 @@ class UnevenLoop(Mistake):
                 f"The steps are uneven: {name_ranks(more.ranks)} began "
                 f"{plural(more.mark.count, 'step')}, and {name_ranks(fewer.ranks)} only "
                 f"{fewer.count_of_other}. Unless {name_ranks(fewer.ranks)} bypassed the DDP "
-                f"wrapper or made an extra call, the numbers of batches differ. {EVEN_BATCHES}"
+                f"wrapper or made an extra call, this loop's length differs. {EVEN_BATCHES}"
             )
         if self.is_in_library:
             counts = counts_of(more, fewer)
