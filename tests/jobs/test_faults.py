@@ -293,6 +293,35 @@ def test_a_rank_that_leaves_early_ends_the_job_at_once(job, how, culprit):
         assert "exited with code 3" in job.report["summary"] and "sys.exit(3)" in job.log
 
 
+@pytest.mark.parametrize(("raised", "code"), [(3, 3), ("no shard", 1)])
+def test_a_raised_system_exit_is_the_cause_of_the_launchers_sigterm(job, raised, code):
+    def script(rank):
+        safedist.init(timeout=600)
+        if rank == 1:
+            raise SystemExit(raised)
+        time.sleep(600)
+
+    job.start(script, fresh=True, raised=raised).wait(job.processes[1])
+    job.processes[0].send_signal(signal.SIGTERM)
+    job.wait().assert_verdict("rank-exited", [1])
+    assert f"rank 1 exited with code {code}" in job.log and job.codes[1] == code
+
+
+@pytest.mark.parametrize(("size", "kind", "culprits"), [(3, "rank-stuck", [2]), (2, "unknown", [])])
+def test_a_rank_that_polls_for_a_file_is_not_blamed(job, size, kind, culprits):
+    def script(rank):
+        safedist.init(timeout=3)
+        while rank == 1 and not os.path.exists("done"):
+            time.sleep(0.1)
+        if rank == 2:
+            time.sleep(600)
+        dist.barrier()
+
+    job.start(script, size).wait(job.processes[0])
+    assert (job.report["kind"], job.report["culprits"]) == (kind, culprits)
+    assert "polling for a file" in job.log
+
+
 def test_sigterm_is_reported_and_still_ends_the_process(job):
     def script(rank):
         safedist.init(timeout=600)

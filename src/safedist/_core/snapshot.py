@@ -47,7 +47,8 @@ IN_FUTURE = "waiting for a future"
 IN_STORE = "waiting for a key of torch's store"
 IN_UNRECORDED = "waiting in a call that safedist has no record of"
 ON_OWN_CHANNEL = "waiting on a queue, pipe or socket that another rank may serve"
-UNRECORDED_WAITS = (IN_FUTURE, IN_STORE, IN_UNRECORDED, ON_OWN_CHANNEL)
+POLLING = "polling for a file that another rank may write"
+UNRECORDED_WAITS = (IN_FUTURE, IN_STORE, IN_UNRECORDED, ON_OWN_CHANNEL, POLLING)
 # Activities in a job that runs without safedist.
 NO_DUMP = "left no dump"
 UNREAD_DUMP = "left a dump that cannot be read"

@@ -16,6 +16,7 @@ from typing import Any, Callable
 from .._base.background import threads_of_script
 from .._base.log import log
 from .._record.calls.recorder import Recorder
+from .._system.python import stacks, system_exit
 from .._system.torch.patching import AnyFunction, Patches
 from .lifecycle import Exit, Lifecycle
 from .sinks.hooks import forget_hooks
@@ -71,6 +72,8 @@ class ExitHooks:
         self._patches.wrap(sys, "exit", self._sys_exit)
         self._patches.wrap(_sitebuiltins.Quitter, "__call__", self._builtin_exit)
         self._patches.wrap(os, "_exit", self._os_exit)
+        with log.guard("hear of a SystemExit"):
+            self._patches.on_undo(system_exit.watch(self._note_system_exit))
         if multiprocessing.parent_process() is not None:
             self._patches.wrap(traceback, "print_exc", self._childs_excepthook)
         # A script that waits for all of its threads must not wait for safedist's.
@@ -147,6 +150,16 @@ class ExitHooks:
             cause = error if code and not isinstance(error, SystemExit) else None
             self._exit = self._lifecycle.describe_exit(code, cause), self._recorder.latest
 
+    def _note_system_exit(self, leaving: SystemExit) -> None:
+        """Python is about to exit with this exception's code, which no `sys.exit` may have told."""
+        with log.guard("note the script's exit code"):
+            code, cause = _exit_code(leaving.code), leaving.__context__
+            if self._active and code and code != self._how_it_ended().code:
+                cause = None if isinstance(cause, SystemExit) else cause
+                # Before Python 3.12, only the exception that was being handled has a traceback.
+                frames = stacks.describe_error(cause or leaving, "").frames
+                self._ended = Exit(code, cause, frames, None)
+
     def _os_exit(self, original: AnyFunction) -> AnyFunction:
         def _exit(status: int) -> Any:
             if self._active and os.getpid() == self._pid and isinstance(status, int):
@@ -160,7 +173,7 @@ class ExitHooks:
     def _after_script(self) -> None:
         if not self._active:
             return
-        self._ended = self._how_it_ended()
+        self._ended = self._ended or self._how_it_ended()
         if self._ended.error is not None and not self._lifecycle.has_raised:
             self._crash(self._ended.error, self._ended.is_uncaught)
         self._patches.wrap(os, "_exit", self._childs_exit)

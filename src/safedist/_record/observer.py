@@ -16,6 +16,7 @@ from .._core.evidence.signs import Sign
 from .._core.evidence.trail import Trail
 from .._core.snapshot import (
     ON_OWN_CHANNEL,
+    POLLING,
     REGROUPING,
     UNRECORDED_WAITS,
     WORLD,
@@ -28,7 +29,7 @@ from .._core.snapshot import (
 )
 from .._system.boxes.replay import add_calls
 from .._system.proc import procfs
-from .._system.python import stacks
+from .._system.python import polling, stacks
 from .._system.torch import cuda
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
@@ -204,8 +205,7 @@ class Observer:
         """The snapshot with its obstacle, clues and trail. Only for a job that has failed."""
         if snapshot.phase == Phase.RUNNING and _waits_for_no_rank(snapshot):
             obstacle = self._obstacles.search(snapshot.obstacle)
-            is_on_channel = not snapshot.activity and self._obstacles.may_await_rank(obstacle)
-            activity = ON_OWN_CHANNEL if is_on_channel else snapshot.activity
+            activity = snapshot.activity or self._possible_wait(snapshot.frames, obstacle)
             snapshot = dataclasses.replace(snapshot, obstacle=obstacle, activity=activity)
         clues = self._clues(snapshot)
         if (gpu := self._recorder.groups.gpu_in_use()) is not None:
@@ -330,6 +330,13 @@ class Observer:
 
     def _write_state_without_stacks(self) -> None:
         self._box.write(self._without_stacks([]), self._finder.counted_to)
+
+    def _possible_wait(self, frames: list[Frame], obstacle: Obstacle | None) -> str:
+        """The script's own way of waiting for another rank, if it seems to be in one, or ""."""
+        if self._obstacles.may_await_rank(obstacle):
+            return ON_OWN_CHANNEL
+        is_free = obstacle is None or not obstacle.seconds  # a dead mount blocks the look itself
+        return POLLING if is_free and frames and polling.polls_for_file(frames[0]) else ""
 
     def _trail(self, snapshot: Snapshot) -> Trail | None:
         with log.guard("find this rank's way through the script"):
