@@ -9,7 +9,7 @@ from typing import Collection, Iterable, Mapping, Sequence
 from .._base.durations import format_duration
 from .._base.ranks import name_ranks
 from .._base.text import capitalized
-from .._core.snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER, Snapshot, Wait
+from .._core.snapshot import END_OF_MAIN_FIRST, MAIN_FIRST, TIMED_BARRIER, Evidence, Snapshot, Wait
 from . import causes, kinds
 
 CHECK_TRANSPORT = (
@@ -99,6 +99,8 @@ def have_waited(waits: Mapping[int, Wait], culprits: Collection[int]) -> str:
 def more_time(waits: Mapping[int, Wait]) -> str:
     """The advice on how to give these waits a longer timeout."""
     ops = {wait.op for wait in waits.values()}
+    if all(w.timeout is None and w.evidence == Evidence.BROKEN for w in waits.values()):
+        return "give the call that waits a longer time limit."
     if ops <= {MAIN_FIRST, END_OF_MAIN_FIRST}:
         return "allow this wait longer: safedist.main_first(timeout=...)."
     if ops <= {"barrier", TIMED_BARRIER}:

@@ -164,7 +164,7 @@ class UnderCondition(Mistake):
             call = "this forward pass of the DDP wrapper"
         start = f"Only {who} {call}, and every member of its group must."
         if side.mark and side.mark.op == DDP_FORWARD:
-            start += " If it only validates, call model.module(...) there."
+            start += " If it only validates, call model.module(...) there. Otherwise:"
         if self.is_subgroup:
             return (
                 f"{start} They are exactly the members of another group: if the call is meant for "
