@@ -379,3 +379,41 @@ def test_a_rank_that_waits_on_a_future_is_not_blamed(job):
         dist.barrier(first)
 
     job.run(script, ranks=3).assert_verdict("rank-stuck", [2])
+
+
+def test_ranks_that_give_up_after_a_peers_death_are_not_blamed(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(2, 1))
+        for step in range(6):
+            if (rank, step) == (1, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+            try:
+                model(torch.ones(2)).sum().backward()
+            except RuntimeError:
+                break
+        raise ValueError("giving up")
+
+    job.run(script).assert_verdict("rank-died", [1])
+    assert job.codes[0] == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs today's torch.distributed.checkpoint")
+def test_a_checkpoint_that_fails_on_one_rank_blames_that_rank(job):
+    def script(rank):
+        from torch.distributed import checkpoint
+
+        class Writer(checkpoint.FileSystemWriter):
+            def write_data(self, *arguments):
+                if rank == 2:
+                    raise KeyError("shard")
+                return super().write_data(*arguments)
+
+        safedist.init(timeout=600)
+        pair = dist.new_group([1, 2])
+        if rank:
+            checkpoint.save({"w": torch.ones(2)}, storage_writer=Writer("c"), process_group=pair)
+        dist.barrier()
+
+    job.run(script, 3).assert_verdict("rank-crashed", [2])
+    assert job.report["summary"].startswith("rank 2 crashed with KeyError: 'shard'")

@@ -309,6 +309,8 @@ class Error:
     #: For a backend's error, which only echoes a fault elsewhere: "closed", "timeout" or "other".
     #: `OWN_DEVICE` is no echo, unless a peer has gone first.
     echo: str = ""
+    #: For an exception that a library raises on every rank: the ranks on which it arose.
+    origins: List[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ class Lifecycle:
         self.block_if_aborting()
         self.has_raised = True
         self.closes_when_unneeded = False
-        described = stacks.describe_error(error, echo_of(error))
+        described = self._observer.describe_crash(error)
         if isinstance(attached := attached_report(error), Report):
             self._reporter.publish(attached)
         is_safedists = attached or isinstance(error, SafedistError)
@@ -152,7 +152,7 @@ class Lifecycle:
             self._sign_off.depart()
             self._reporter.await_verdict()
         self._sign_off.depart()
-        if is_uncaught and (described.echo or is_safedists) and self._is_ended_by_safedist():
+        if is_uncaught and (echo_of(error) or is_safedists) and self._is_ended_by_safedist():
             exit_as_aborted()
         self._run_hooks()
 

@@ -30,7 +30,8 @@ from .._core.snapshot import (
 from .._system.boxes.replay import add_calls
 from .._system.proc import procfs
 from .._system.python import polling, stacks
-from .._system.torch import cuda
+from .._system.torch import checkpoints, cuda
+from .._system.torch_text.errors import echo_of
 from .box_writer import BoxWriter
 from .calls.groups import Group, OpenCall
 from .calls.recorder import Recorder
@@ -43,6 +44,9 @@ from .waits.finder import WaitFinder
 from .waits.gpu_reads import GpuReads
 from .waits.of_calls import ObservedWait
 from .waits.threads import has_left_call
+
+#: A crash this soon after a backend's error follows from it. Before a later one, a verdict stands.
+_GIVING_UP = 30.0
 
 
 class ObstacleProbe(Protocol):
@@ -142,6 +146,23 @@ class Observer:
             self._progress_at_error = self._recorder.progress
             if call is not None:
                 self.note_broken_wait(call)
+
+    def describe_crash(self, error: BaseException) -> Error:
+        """Describe the exception that ends the script, and whether it began on another rank.
+
+        A script may catch the backend's error, try again, and then give up with one of its own.
+        """
+        at, latest = self._recorder.native_echo
+        echo = echo_of(error) or (latest if monotonic() - at < _GIVING_UP else "")
+        described = stacks.describe_error(error, echo)
+        with log.guard("find where an exception arose"):
+            if failures := checkpoints.failures_in(error):
+                own = self.status.rank
+                origin = own if own in failures else min(failures)
+                described.origins = sorted(failures)
+                described.headline = stacks.describe_error(failures[origin], "").headline
+                described.headline += "" if origin == own else f" (passed on from rank {origin})"
+        return described
 
     def note_thread_error(self, error: Error) -> None:
         """Keep the exception that has ended a thread, for which the trainer may wait in vain."""

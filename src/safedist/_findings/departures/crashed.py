@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..._base.ranks import name_ranks
 from ..._base.text import shorten
@@ -27,7 +27,7 @@ class Crashed(Fault):
         ranks = [s for s in case.ranks.values() if s.phase == Phase.CRASHED]
         # An exception that passed through `finally: destroy_process_group()` is the real story.
         ranks += [s for s in left_while_awaited(case) if s.error]
-        return crashed(ranks, len(case.ranks)) if ranks else None
+        return crashed(_where_it_arose(ranks, case), len(case.ranks)) if ranks else None
 
     def words(self) -> Words:
         culprits, first = self.culprits, self.ranks[0]
@@ -41,6 +41,16 @@ class Crashed(Fault):
             advice += " Any connection errors on other ranks are only a result of this crash."
         summary = f"{name_ranks(culprits)} crashed with {headline}"
         return Words(summary, advice)
+
+
+def _where_it_arose(ranks: list[Snapshot], case: Case) -> list[Snapshot]:
+    """The ranks on which the exceptions arose. One that has passed its own on may still run."""
+    found = {}
+    for crashing in ranks:
+        for rank in (crashing.error and crashing.error.origins) or [crashing.rank]:
+            if rank == crashing.rank or rank not in found:
+                found[rank] = replace(case.ranks[rank], error=crashing.error)
+    return [found[rank] for rank in sorted(found)]
 
 
 def crashed(ranks: list[Snapshot], world_size: int) -> Crashed:

@@ -24,6 +24,7 @@ from ..._system.torch.patching import (
     hide_from_compiler,
     hide_package_from_compiler,
 )
+from ..._system.torch_text.errors import echo_of
 from ..._system.torch_text.frames import is_ddp_comm_hook
 from . import transfers, uncounted
 from .groups import Group, OpenCall
@@ -331,6 +332,8 @@ def _pass_on(recorder: Recorder, error: BaseException) -> None:
     """Prepare an error from C++ for the script, and take the patch's frame out of its traceback."""
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
     recorder.on_unrecorded_error(error)
+    if echo := echo_of(error):
+        recorder.native_echo = monotonic(), echo
 
 
 def _running_backward(recorder: Recorder, steps: Steps, original: AnyFunction) -> AnyFunction:

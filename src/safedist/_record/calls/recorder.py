@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from sys import _getframe
 from threading import get_ident
 from time import monotonic
@@ -62,6 +63,8 @@ class Recorder:
         self.latest = 0
         #: Grows whenever communication succeeds.
         self.progress = 0
+        #: When a backend's error last reached the script out of DDP or autograd, and its `echo`.
+        self.native_echo = -math.inf, ""
         #: Destroyed groups, kept so that a thread of the script's is the one to drop them.
         self.destroyed: list[Any] = []
         self.on_error: Callable[[OpenCall, BaseException], None] = lambda call, error: None

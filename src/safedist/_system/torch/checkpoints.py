@@ -1,0 +1,19 @@
+"""torch.distributed.checkpoint raises one rank's exception on every rank."""
+
+from __future__ import annotations
+
+import traceback
+
+from . import groups
+
+
+def failures_in(error: BaseException) -> dict[int, BaseException]:
+    """By rank, the exceptions that `error` passes on. Empty for any other error."""
+    if type(error).__name__ != "CheckpointException":
+        return {}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        wrapper = frame.f_locals.get("self") if "/checkpoint/" in frame.f_code.co_filename else None
+        if type(wrapper).__name__ == "_DistWrapper" and vars(wrapper)["use_dist"]:
+            members = groups.members_of(vars(wrapper)["group"] or groups.world())
+            return {members[n]: failure for n, (failure, _) in vars(error)["_failures"].items()}
+    return {}
