@@ -9,7 +9,7 @@ from harness.made_up_states import judge_twice, position_after, wait_at
 from safedist._base.timing import QUIET_FOR
 from safedist._core import channels
 from safedist._core.history import signature_of
-from safedist._core.snapshot import WORLD, Clues, Evidence, Phase, Presence, Snapshot
+from safedist._core.snapshot import WORLD, Clues, Error, Evidence, Phase, Presence, Snapshot
 from safedist._core.state import Count, Need
 from safedist._findings.case import LostStore
 from safedist._findings.departures.died import Died
@@ -196,3 +196,11 @@ def test_a_round_just_after_a_daemon_threads_timeout_finds_no_failure(is_awaited
         Snapshot(1, "node", positions={WORLD: position_after(5, "0-1")}),
     ]
     assert (judge(ranks).report is not None) == is_awaited
+
+
+def test_different_exceptions_are_told_apart():
+    raised = ["ValueError: a peer", "ValueError: a peer", "KeyError: 'label'"]
+    ranks = [Snapshot(n, phase=Phase.CRASHED, error=Error(e, "", [])) for n, e in enumerate(raised)]
+    report = judge(ranks).report
+    assert report.summary == f"rank 2 crashed with {raised[2]}, and ranks 0-1 with {raised[0]}"
+    assert "Fix the exception" not in report.advice

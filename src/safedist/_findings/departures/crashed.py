@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Sequence
 
 from ..._base.ranks import name_ranks
 from ..._base.text import shorten
 from ..._core.snapshot import Phase, Snapshot
 from .. import kinds
 from ..case import Case
-from ..finding import Fault, Finding, Words, advice_on
+from ..finding import Fault, Finding, Words, advice_on, numbers
 from ..parting.mistakes import UnusedParameters, unused_parameters
 from .exited import left_while_awaited
 
@@ -30,17 +32,35 @@ class Crashed(Fault):
         return crashed(_where_it_arose(ranks, case), len(case.ranks)) if ranks else None
 
     def words(self) -> Words:
-        culprits, first = self.culprits, self.ranks[0]
-        headline = (
-            shorten(first.error.headline.partition("\n")[0], 160) if first.error else "an error"
-        )
-        advice = advice_on(self.mistake) or (
-            f"Fix the exception on rank {first.rank}; the full report has its traceback."
-        )
-        if len(culprits) < self.world_size:
+        rarest, *others = _by_exception(self.ranks)
+        summary = f"{name_ranks(numbers(rarest))} crashed with {_headline(rarest[0])}"
+        advice = f"Fix the exception on rank {rarest[0].rank}; the full report has its traceback."
+        if others:
+            rest = name_ranks([snapshot.rank for alike in others for snapshot in alike])
+            theirs = _headline(others[0][0]) if len(others) == 1 else "other exceptions"
+            summary += f", and {rest} with {theirs}"
+            advice = (
+                "The ranks have raised different exceptions, and one may only follow from another. "
+                "The full report has each traceback."
+            )
+        advice = advice_on(self.mistake) or advice
+        if len(self.culprits) < self.world_size:
             advice += " Any connection errors on other ranks are only a result of this crash."
-        summary = f"{name_ranks(culprits)} crashed with {headline}"
         return Words(summary, advice)
+
+
+def _by_exception(ranks: Sequence[Snapshot]) -> list[list[Snapshot]]:
+    """The ranks by the type and the line of their exception, the rarest first."""
+    alike = defaultdict(list)
+    for snapshot in ranks:
+        lines = tuple((frame.function, frame.line) for frame in snapshot.frames[:1])
+        alike[_headline(snapshot).partition(":")[0], lines].append(snapshot)
+    return sorted(alike.values(), key=len)
+
+
+def _headline(snapshot: Snapshot) -> str:
+    error = snapshot.error
+    return shorten(error.headline.partition("\n")[0], 160) if error else "an error"
 
 
 def _where_it_arose(ranks: list[Snapshot], case: Case) -> list[Snapshot]:
