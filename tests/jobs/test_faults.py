@@ -417,3 +417,21 @@ def test_a_checkpoint_that_fails_on_one_rank_blames_that_rank(job):
 
     job.run(script, 3).assert_verdict("rank-crashed", [2])
     assert job.report["summary"].startswith("rank 2 crashed with KeyError: 'shard'")
+
+
+@pytest.mark.parametrize(("how", "kind"), [("exit", "rank-exited"), ("kill", "rank-died")])
+def test_a_waiter_that_the_scripts_own_watchdog_ends_is_not_blamed(job, how, kind):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.barrier()
+        if rank == 0:
+            time.sleep(600)
+        end = {"exit": lambda: os._exit(3), "kill": lambda: os.kill(os.getpid(), signal.SIGKILL)}
+        threading.Timer(8, end[how]).start()
+        dist.barrier()
+
+    job.start(script, how=how).wait(job.processes[1])
+    job.processes[0].send_signal(signal.SIGTERM)
+    job.wait().assert_verdict(kind, [])
+    assert job.report["summary"].endswith("for rank 0")
+    assert "start at the line of rank 0" in job.report["advice"]

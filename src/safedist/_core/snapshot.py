@@ -389,6 +389,8 @@ class Snapshot:
     has_ended: bool = False
     #: Whether its process was killed between destroy_process_group and the end of its script.
     died_after_leaving: bool = False
+    #: For a process that is gone: the seconds since its last sign of life. Its waits include them.
+    dead_for: float = 0.0
     #: Measured once a hang is claimed: for how long nothing of the rank has done anything but wait.
     seconds_at_rest: float = 0.0
     #: What was last seen at work, such as "thread saver".

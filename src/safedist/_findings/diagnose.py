@@ -16,6 +16,7 @@ from .case import Case, LostStore, first_finding
 from .departures.crashed import Crashed
 from .departures.died import DeviceFailed, Died
 from .departures.exited import Exited
+from .departures.gave_up import unless_only_waiting
 from .departures.stopped import Stopped, StoppedOrExitTimedOut
 from .ending import EndingPlan, decide_ending, have_waiters_gone
 from .finding import Finding
@@ -74,7 +75,8 @@ def diagnose(
 
 
 def diagnose_case(case: Case) -> Diagnosis:
-    finding, recheck = name_unreachable(first_finding(RULES, case), case), next_timeout(case)
+    finding = unless_only_waiting(first_finding(RULES, case), case)
+    finding, recheck = name_unreachable(finding, case), next_timeout(case)
     look = Diagnosis(case.graph, recheck, case.claim, have_waiters_gone(case))
     if finding is not None and (case.proof or not case.needs_proof):
         ending = decide_ending(case)

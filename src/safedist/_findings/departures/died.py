@@ -17,7 +17,7 @@ from .stopped import advice_on_signal
 _CHECK_KILL = (
     "The usual cause is the out-of-memory killer: look at `dmesg` or the scheduler's log on {host}."
 )
-_NATIVE_FAILURES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
+NATIVE_FAILURES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Died(Fault):
         culprits, first = self.culprits, self.ranks[0]
         how = f"died of {first.signal}" if first.signal else "died without an exception"
         kills = first.clues.oom_kills
-        if first.signal in _NATIVE_FAILURES:
+        if first.signal in NATIVE_FAILURES:
             advice = (
                 f"Native code failed on rank {first.rank}. Look at the line shown, and at what "
                 "that rank printed last."

@@ -83,6 +83,7 @@ class Neighbour:
         presence = presence or self.presence()
         contents = self._contents()
         snapshot = replay(contents, presence, monotonic())
+        snapshot.dead_for = self.silence() if presence == Presence.DEAD else 0.0
         if snapshot.phase == Phase.LEFT and presence == Presence.DEAD and not self.left_in_order():
             self.add_dumps(snapshot)
             snapshot.died_after_leaving = snapshot.phase == Phase.LEFT
