@@ -100,7 +100,7 @@ def more_time(waits: Mapping[int, Wait]) -> str:
     """The advice on how to give these waits a longer timeout."""
     ops = {wait.op for wait in waits.values()}
     if all(w.timeout is None and w.evidence == Evidence.BROKEN for w in waits.values()):
-        return "give the call that waits a longer time limit."
+        return "raise the call's own time limit. gloo also ends it at SAFEDIST_TIMEOUT."
     if ops <= {MAIN_FIRST, END_OF_MAIN_FIRST}:
         return "allow this wait longer: safedist.main_first(timeout=...)."
     if ops <= {"barrier", TIMED_BARRIER}:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..._base.durations import format_duration
 from ..._base.ranks import name_ranks
@@ -13,7 +13,8 @@ from ..._core.waits.absence import absent_from
 from .. import causes, kinds
 from ..case import Case
 from ..finding import Finding, Words
-from .died import NATIVE_FAILURES
+from .died import NATIVE_FAILURES, Died
+from .exited import Exited
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,8 @@ class GaveUp(Finding):
 
     def words(self) -> Words:
         words, late = self.failure.words(), name_ranks(self.late)
-        failed = words.summary.partition(" while ")[0]
         return Words(
-            f"{failed}, after a wait of {format_duration(self.seconds)} for {late}",
+            f"{words.summary}, after a wait of {format_duration(self.seconds)} for {late}",
             "If a time limit or a watchdog of your own has ended that wait, start at the line of "
             f"rank {self.late[0]}. If not: {words.advice}",
         )
@@ -58,7 +58,11 @@ def unless_only_waiting(failure: Finding | None, case: Case) -> Finding | None:
     late |= case.graph.roots(case.graph.wait_sets_of(late))
     running = (r for r in late if not case.ranks[r].has_failed and not case.ranks[r].has_left)
     roots = sorted(rank for rank in running if not _is_waiting(rank, case))
-    return GaveUp(failure, roots, longest, failure.kind) if roots else failure
+    if not roots:
+        return failure
+    if isinstance(failure, (Died, Exited)):
+        failure = replace(failure, waiters=[])  # they have waited for the late ranks too
+    return GaveUp(failure, roots, longest, failure.kind)
 
 
 def _has_own_fault(gone: Snapshot) -> bool:

@@ -88,21 +88,19 @@ def _statement(node: Any, file: str) -> Statement | None:
         *lines, last = sources.lines_of(file)[node.lineno - 1 : head_end] or [""]
         text = "".join([*lines, last[: head[-1].end_col_offset]])
         found.tests_rank = bool(_RANK.search(text)) and not _NO_RANK.search(text)
-        found.excludes_first_rank = found.tests_rank and _denies_rank(head[-1])
+        found.excludes_first_rank = any(map(_may_deny_rank_0, ast.walk(head[-1])))
     calls = (isinstance(part, ast.Call) for test in head for part in ast.walk(test))
     found.has_plain_test = kind in (trail.IF, trail.WHILE, trail.FOREVER) and not any(calls)
     found.is_fixed = kind == trail.FOR and _has_fixed_length(node.iter)
     return found
 
 
-def _denies_rank(test: ast.AST) -> bool:
-    """Whether it has a part such as `rank != 0`, `rank not in (-1, 0)` or `not is_main`."""
-    denials = (ast.NotEq, ast.Gt, ast.GtE, ast.NotIn, ast.Not)
-    return any(
-        isinstance(operator, denials) and _RANK.search(ast.dump(part))
-        for part in ast.walk(test)
-        for operator in getattr(part, "ops", [getattr(part, "op", None)])
-    )
+def _may_deny_rank_0(part: ast.AST) -> bool:
+    """Whether it is like `r != 0`, `rank not in (-1, 0)` or `not is_main`."""
+    if isinstance(part, ast.Compare):
+        has_zero = any(getattr(n, "value", None) == 0 for n in ast.walk(part.comparators[0]))
+        return has_zero and isinstance(part.ops[0], (ast.NotEq, ast.Gt, ast.NotIn))
+    return isinstance(getattr(part, "op", None), ast.Not) and bool(_RANK.search(ast.dump(part)))
 
 
 def _note_calls(found: Statement, node: ast.AST, file: str) -> None:
