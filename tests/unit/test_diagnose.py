@@ -204,3 +204,16 @@ def test_different_exceptions_are_told_apart():
     report = judge(ranks).report
     assert report.summary == f"rank 2 crashed with {raised[2]}, and ranks 0-1 with {raised[0]}"
     assert "Fix the exception" not in report.advice
+
+
+@pytest.mark.parametrize(
+    ("raised", "cause"),
+    [
+        ("OSError: 1000 requested and 0 written", "unknown"),
+        ("CalledProcessError: Command 'cp' returned non-zero exit status 1.", "unknown"),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'a'", "code"),
+    ],
+)
+def test_an_error_that_a_full_disk_may_give_is_not_put_down_to_the_script(raised, cause):
+    crashed = Snapshot(0, phase=Phase.CRASHED, error=Error(raised, "", []))
+    assert judge([crashed]).report.cause == cause

@@ -267,6 +267,8 @@ KNOWN_ERRORS = (
     KnownError(
         "", UNKNOWN, HOST, ("cannot allocate memory", "can't allocate memory", "memoryerror")
     ),
+    # A child's failure, and an I/O error of no known kind, can be a full disk as well as a bug.
+    KnownError("", UNKNOWN, HOST, ("calledprocesserror: ", "oserror: ")),
 )
 
 
