@@ -435,3 +435,19 @@ def test_a_waiter_that_the_scripts_own_watchdog_ends_is_not_blamed(job, how, kin
     job.wait().assert_verdict(kind, [])
     assert job.report["summary"].endswith("for rank 0")
     assert "start at the line of rank 0" in job.report["advice"]
+
+
+@pytest.mark.parametrize("kind", ["rank-exited", "collective-mismatch"])
+def test_an_exception_in_whose_handler_the_script_trains_is_not_the_cause(job, kind):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(2, 1))
+        try:
+            torch.load("missing.pt")
+        except FileNotFoundError:
+            for _ in range(4 - rank):
+                model(torch.ones(2)).sum().backward()
+            dist.destroy_process_group() if kind == "rank-exited" else dist.barrier()
+
+    job.run(script, kind=kind)
+    assert job.report["kind"] == kind and "The steps are uneven" in job.report["advice"]

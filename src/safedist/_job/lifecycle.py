@@ -120,6 +120,9 @@ class Lifecycle:
             reason = stacks.describe_error(error, echo_of(error))
             if reason.echo and self._observer.status.phase == Phase.RUNNING:
                 self._judge_backend_error(error, None)
+            is_failure = reason.echo or isinstance(error, SafedistError)
+            if not (is_failure or self._observer.is_cleaning_up()):
+                reason = None
         self._observer.leave(phase, stacks.here(), reason, stack=self._observer.own_stack())
         client, posted = (
             self._exchange.client,

@@ -147,6 +147,10 @@ class Observer:
             if call is not None:
                 self.note_broken_wait(call)
 
+    def is_cleaning_up(self) -> bool:
+        """Whether the calling thread handles an exception, and has not gone on with its work."""
+        return self._recorder.handled.note(self._recorder.latest)
+
     def describe_crash(self, error: BaseException) -> Error:
         """Describe the exception that ends the script, and whether it began on another rank.
 

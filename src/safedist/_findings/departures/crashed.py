@@ -35,6 +35,12 @@ class Crashed(Fault):
         rarest, *others = _by_exception(self.ranks)
         summary = f"{name_ranks(numbers(rarest))} crashed with {_headline(rarest[0])}"
         advice = f"Fix the exception on rank {rarest[0].rank}; the full report has its traceback."
+        if rarest[0].has_left:  # in a `finally` block, or in a handler that has expected it
+            who = name_ranks(numbers(rarest))
+            summary = f"{who} destroyed the process group after {_headline(rarest[0])}"
+            advice += (
+                " If the script expects it, stop on all ranks with safedist.on_any_rank(stop)."
+            )
         if others:
             rest = name_ranks([snapshot.rank for alike in others for snapshot in alike])
             theirs = _headline(others[0][0]) if len(others) == 1 else "other exceptions"

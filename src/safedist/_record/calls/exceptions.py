@@ -38,6 +38,11 @@ class HandledError:
         self._index = index
         return self._calls <= _MOST_CALLS
 
+    def note_training(self, index: int) -> None:
+        """A training step has succeeded. If that was in a handler, the script has moved into it."""
+        if self.note(index):
+            self._calls = _MOST_CALLS + 1
+
     def during(self, index: int) -> Error | None:
         """The exception that was in hand during that call, unless it is a backend's echo."""
         is_fresh = index == self._index and self._calls <= _MOST_CALLS

@@ -171,6 +171,8 @@ class Steps:
                 with log.guard("look for unused parameters"):
                     self._note_unused(group, stacks.backward)
         stacks.backward, self._is_in_backward = 0, False
+        if not self.has_backward_failed:
+            self._recorder.handled.note_training(self._recorder.latest)
 
     def _note_unused(self, group: Group, stack: int) -> None:
         """Put the unused parameters in the black box: gloo may abort this rank's next call."""
