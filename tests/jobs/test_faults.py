@@ -4,6 +4,7 @@ A timeout of ten minutes outlasts the test's own limit, so such a test passes on
 early, on proof.
 """
 
+import atexit
 import ctypes
 import itertools
 import os
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader
 import safedist
 from harness import cues
 from harness.job import ABORTED
+from harness.processes import wait_until
 from safedist._system.boxes.folder import STACK_SIGNAL
 
 
@@ -451,3 +453,19 @@ def test_an_exception_in_whose_handler_the_script_trains_is_not_the_cause(job, k
 
     job.run(script, kind=kind)
     assert job.report["kind"] == kind and "The steps are uneven" in job.report["advice"]
+
+
+@pytest.mark.parametrize("how", ["own excepthook", "exit"])
+def test_a_failure_is_found_behind_a_barrier_at_exit(job, how):
+    def script(rank):
+        safedist.init(timeout=600)
+        sys.excepthook = lambda *error: None
+        atexit.register(dist.barrier)
+        if rank == 1:
+            sys.exit(3) if how == "exit" else {}["label"]
+        dist.all_reduce(torch.ones(5))
+
+    job.start(script, fresh=True, how=how)
+    wait_until(lambda: list(job.folder.rglob("report.json")), "the report")
+    assert (job.report["kind"], job.report["culprits"]) == ("rank-crashed", [1])
+    assert ("SystemExit: 3" if how == "exit" else "KeyError") in job.report["summary"]

@@ -18,6 +18,7 @@ from .._base.log import log
 from .._record.calls.recorder import Recorder
 from .._system.python import stacks, system_exit
 from .._system.torch.patching import AnyFunction, Patches
+from .._system.torch_text.errors import echo_of
 from .lifecycle import Exit, Lifecycle
 from .sinks.hooks import forget_hooks
 
@@ -72,6 +73,7 @@ class ExitHooks:
         self._patches.wrap(sys, "exit", self._sys_exit)
         self._patches.wrap(_sitebuiltins.Quitter, "__call__", self._builtin_exit)
         self._patches.wrap(os, "_exit", self._os_exit)
+        self._patches.wrap(threading, "_shutdown", self._joining_threads)
         with log.guard("hear of a SystemExit"):
             self._patches.on_undo(system_exit.watch(self._note_system_exit))
         if multiprocessing.parent_process() is not None:
@@ -159,6 +161,26 @@ class ExitHooks:
                 # Before Python 3.12, only the exception that was being handled has a traceback.
                 frames = stacks.describe_error(cause or leaving, "").frames
                 self._ended = Exit(code, cause, frames, None)
+
+    def _joining_threads(self, original: AnyFunction) -> AnyFunction:
+        """Python's first step after the script. A thread or an atexit function may block it."""
+
+        def _shutdown() -> Any:
+            if self._active and not self._lifecycle.has_raised:
+                with log.guard("note how the script has ended"):
+                    self._note_failure(self._ended or self._how_it_ended())
+            return original()
+
+        return _shutdown
+
+    def _note_failure(self, ended: Exit) -> None:
+        if ended.error is not None and ended.is_uncaught:
+            self._crash(ended.error)  # the script has replaced our excepthook
+        elif ended.code:
+            self._ended, error = ended, ended.error or SystemExit(ended.code)
+            reason = stacks.describe_error(error, echo_of(error))
+            reason.frames = reason.frames or list(ended.frames)
+            self._recorder.handled.note_exit(reason, self._recorder.latest)
 
     def _os_exit(self, original: AnyFunction) -> AnyFunction:
         def _exit(status: int) -> Any:

@@ -170,8 +170,8 @@ class BlockedInHandler(Fault):
         return Words(
             f"{name_ranks(self.culprits)} raised {headline}, and then blocked while handling it",
             f"Fix the exception on rank {first.rank}; the full report has its traceback. It stayed "
-            "hidden because an `except` or `finally` block makes a collective that the other ranks "
-            "do not make. Take that call out of the block.",
+            "hidden because an `except` or `finally` block, or an `atexit` function, makes a "
+            "collective that the other ranks do not make. Take that call out of there.",
             lines,
         )
 

@@ -20,6 +20,8 @@ class HandledError:
         self._identity: object = None
         self._error: Error | None = None
         self._calls = self._index = 0
+        #: What has ended the script with an error code, and the index of its last call.
+        self._exit: tuple[Error, int] | None = None
 
     def note(self, index: int) -> bool:
         """Note the exception in hand before the call with that index.
@@ -43,7 +45,14 @@ class HandledError:
         if self.note(index):
             self._calls = _MOST_CALLS + 1
 
+    def note_exit(self, reason: Error, index: int) -> None:
+        """The script has failed after the call with that index. Later calls only clean up."""
+        self._exit = reason, index
+
     def during(self, index: int) -> Error | None:
         """The exception that was in hand during that call, unless it is a backend's echo."""
         is_fresh = index == self._index and self._calls <= _MOST_CALLS
-        return self._error if is_fresh and self._error and not self._error.echo else None
+        error = self._error if is_fresh else None
+        if self._exit is not None and 0 < index - self._exit[1] <= _MOST_CALLS:
+            error = self._exit[0]
+        return error if error and not error.echo else None
