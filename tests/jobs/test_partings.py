@@ -816,6 +816,24 @@ def test_forward_passes_that_only_log_are_no_skipped_backward_passes(job):
     assert job.report["advice"].startswith("Convert the tensor")
 
 
+def test_a_background_thread_on_a_group_of_its_own_does_not_hide_the_branch(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        aside = dist.new_group()
+        saver = threading.Thread(target=lambda: dist.all_reduce(torch.ones(1), group=aside))
+        for step in range(3):
+            dist.barrier()
+            if step == 2:
+                saver.start()
+                saver.join()
+        if rank == 0:  # shown
+            dist.all_reduce(torch.ones(3))
+        dist.barrier()
+
+    job.run(script).assert_verdict("collective-mismatch", [0])
+    assert job.report["advice"].startswith("Only rank 0 reaches this all_reduce")
+
+
 def test_ranks_that_took_the_branch_on_a_group_of_their_own_count_for_it(job):
     def script(rank):
         safedist.init(timeout=600)

@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 from ..._base.frames import name_place
 from ..._base.ranks import name_ranks, unpack_ranks
 from ..._base.text import plural
-from ..._core.evidence.trail import FINALIZER, THREAD, Place, Stack
+from ..._core.evidence.trail import FINALIZER, Place
 from ..._core.history import differences, parse_signature
 from ..._core.snapshot import BACKWARD, DDP_FORWARD, DDP_STEP, Snapshot
 from ..._system.torch_text import libraries
@@ -17,6 +17,7 @@ from ..finding import Mistake, PlainMistake, advice_on, ranks_as_subject
 from .lines import counts_of, name_call
 from .mistakes import EVEN_BATCHES, SkippedBackward
 from .parting import Branch, Parting, Side
+from .paths import thread_of
 
 #: The parts of a signature whose difference can block a call, the most telling first.
 _BLOCKING_PARTS = ("size", "dtype", "root")
@@ -293,7 +294,7 @@ class Parted(Mistake):
 
 def mistake_before_branches(parting: Parting, ranks: Mapping[int, Snapshot]) -> Mistake | None:
     """A mistake that explains the parting, whatever statements lie on the way."""
-    if len({_thread_of(side.stack) for side in parting.sides if side.mark}) == 2:
+    if len({thread_of(side.stack) for side in parting.sides if side.mark}) == 2:
         for side in parting.sides:
             if side.mark and (rank := _uses_from_two_threads(side, ranks)) is not None:
                 purposes = {libraries.purpose_of(s.library_part) for s in parting.sides}
@@ -408,15 +409,10 @@ def _other_arguments(parting: Parting) -> Mistake | None:
     return _NATIVE_CALLS_DIFFER
 
 
-def _thread_of(stack: Stack) -> object:
-    """The function with which the stack's thread was started, or "" for the main thread."""
-    return [place.function for place in stack[:2]][-1] if stack[0].owner == THREAD else ""
-
-
 def _uses_from_two_threads(side: Side, ranks: Mapping[int, Snapshot]) -> int | None:
     trail = ranks[side.ranks[0]].trail
     if trail is None or side.mark is None:
         return None
     on_group = (m for m in trail.marks if m.group == side.mark.group and m.signature)
-    threads = {_thread_of(trail.stack(mark.stack)) for mark in on_group}
+    threads = {thread_of(trail.stack(mark.stack)) for mark in on_group}
     return side.ranks[0] if len(threads) > 1 else None

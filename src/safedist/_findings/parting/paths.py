@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Collection, NamedTuple, Sequence
 
-from ..._core.evidence.trail import Function, Mark, Place, Stack, Trail
+from ..._core.evidence.trail import THREAD, Function, Mark, Place, Stack, Trail
 from ..._core.snapshot import (
     BACKWARD,
     DDP_BACKWARD,
@@ -88,7 +88,16 @@ def path_of(
     else:
         return None
     compared = (mark for mark in marks if mark.group in groups and mark.op not in POINT_TO_POINT)
-    return Path([Visit(spelling.of(trail, mark.stack), mark) for mark in compared], last)
+    # Another thread's calls on another group fall between this thread's at random.
+    thread, group = thread_of(last.stack), end and end.group
+    visits = ((spelling.of(trail, mark.stack), mark) for mark in compared)
+    calls = [Visit(s, m) for s, m in visits if thread_of(s) == thread or m.group == group]
+    return Path(calls, last)
+
+
+def thread_of(stack: Stack) -> str:
+    """The function with which the stack's thread was started, or "" for the main thread."""
+    return stack[:2][-1].function if stack and stack[0].owner == THREAD else ""
 
 
 def _stands_at_its_end(snapshot: Snapshot, end: Goal | Wait | None) -> bool:
