@@ -455,6 +455,7 @@ def test_an_exception_in_whose_handler_the_script_trains_is_not_the_cause(job, k
     assert job.report["kind"] == kind and "The steps are uneven" in job.report["advice"]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 9), reason="has no hook before the atexit functions")
 @pytest.mark.parametrize("how", ["own excepthook", "exit"])
 def test_a_failure_is_found_behind_a_barrier_at_exit(job, how):
     def script(rank):

@@ -73,7 +73,9 @@ class ExitHooks:
         self._patches.wrap(sys, "exit", self._sys_exit)
         self._patches.wrap(_sitebuiltins.Quitter, "__call__", self._builtin_exit)
         self._patches.wrap(os, "_exit", self._os_exit)
-        self._patches.wrap(threading, "_shutdown", self._joining_threads)
+        at_shutdown = vars(threading).get("_threading_atexits", [])  # from Python 3.9
+        at_shutdown.append(self._before_joining_threads)
+        self._patches.on_undo(lambda: at_shutdown.remove(self._before_joining_threads))
         with log.guard("hear of a SystemExit"):
             self._patches.on_undo(system_exit.watch(self._note_system_exit))
         if multiprocessing.parent_process() is not None:
@@ -162,16 +164,11 @@ class ExitHooks:
                 frames = stacks.describe_error(cause or leaving, "").frames
                 self._ended = Exit(code, cause, frames, None)
 
-    def _joining_threads(self, original: AnyFunction) -> AnyFunction:
+    def _before_joining_threads(self) -> None:
         """Python's first step after the script. A thread or an atexit function may block it."""
-
-        def _shutdown() -> Any:
-            if self._active and not self._lifecycle.has_raised:
-                with log.guard("note how the script has ended"):
-                    self._note_failure(self._ended or self._how_it_ended())
-            return original()
-
-        return _shutdown
+        if self._active and not self._lifecycle.has_raised:
+            with log.guard("note how the script has ended"):
+                self._note_failure(self._ended or self._how_it_ended())
 
     def _note_failure(self, ended: Exit) -> None:
         if ended.error is not None and ended.is_uncaught:
