@@ -36,3 +36,28 @@ def test_a_loss_that_is_a_constant(job, is_mended):
         job.assert_verdict("collective-mismatch", [1])
         assert "pass of rank 1 in step 4 gave DDP no gradients" in advice_of(job)
         assert "0 * sum(p.sum() for p in model.parameters())" in advice_of(job)
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_step_that_is_guarded_against_a_bad_batch(job, is_mended):
+    def script(rank):
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(6):
+            batch = torch.full((2, 4), float("nan") if (rank, step) == (1, 3) else 1.0)
+            is_sound = bool(batch.isfinite().all())
+            if not safedist.on_any_rank(not is_sound) if is_mended else is_sound:  # shown
+                optimizer.zero_grad()
+                model(batch).sum().backward()
+                optimizer.step()
+        dist.barrier()
+        safedist.check_in_sync(model)
+        assert model.module.weight.isfinite().all()
+
+    job.run(script, is_mended=is_mended)
+    if is_mended:
+        assert job.codes == [0, 0]
+    else:
+        job.assert_verdict("collective-mismatch", [1])
+        assert "`if not safedist.on_any_rank(not condition):`" in advice_of(job)

@@ -26,7 +26,7 @@ from safedist._commands.report.html.page import render_page
 #: A phrase of each piece of advice. A test names those that it expects, and no other may appear.
 PHRASES = {
     "move": "Move the call out of the `if`, so that",
-    "agree": "make the condition the same",
+    "agree": "If the condition guards against",
     "group": "pass that one as group=",
     "arms": "The branches make different collectives",
     "jump": "went another way at this condition",

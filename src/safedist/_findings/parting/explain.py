@@ -8,7 +8,7 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 from ..._base.frames import frame_line
 from ..._base.ranks import minority, name_ranks
 from ..._base.text import shorten
-from ..._core.snapshot import DDP_CONSTRUCTOR, Error, Snapshot, Wait
+from ..._core.snapshot import DDP_CONSTRUCTOR, DDP_FORWARD, DDP_STEP, Error, Snapshot, Wait
 from ..._core.waits.graph import Graph, WaitSet
 from ..._core.waits.mismatch import Mismatch
 from .. import kinds
@@ -32,6 +32,7 @@ from .path_mistakes import (
 from .paths import Goal
 
 _MOST_COMPARISONS = 4
+_TRAINING = (DDP_STEP, DDP_FORWARD)
 
 
 class WhyParted(NamedTuple):
@@ -137,6 +138,9 @@ def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:
         return []
     if parting.enclosed is not None:
         side = parting.sides.index(parting.enclosed)
+        mark, other = parting.enclosed.mark, parting.sides[1 - side]
+        if mark and mark.op in _TRAINING and other.count_of_other and not first.tests_rank:
+            return list(sides[1 - side])  # it has left out a step that it usually takes
         return list(sides[side]) if all(branch.taker == side for branch in others) else []
     return list(sides[first.taker]) if first.is_jump and not others else []
 

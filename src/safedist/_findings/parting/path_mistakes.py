@@ -174,8 +174,10 @@ class UnderCondition(Mistake):
         if self.tests_rank:
             return f"{start} Move the call out of the `if`, so that every rank makes it."
         return (
-            f"{start} Move the call out of the `if`. Or, if all ranks should run that whole block, "
-            "make the condition the same on every rank with safedist.on_any_rank(condition)."
+            f"{start} Decide for all ranks. If the condition guards against something bad, such as "
+            "a NaN, skip on all of them: `if not safedist.on_any_rank(not condition):`. If one "
+            "rank's reason is enough, as for a save, use safedist.on_any_rank(condition). If the "
+            "call needs no condition, move it out of the `if`."
         )
 
 

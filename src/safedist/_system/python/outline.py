@@ -23,7 +23,9 @@ _PASSING_ON = (
     *("no_grad", "enable_grad", "inference_mode", "autocast"),
 )
 _CONVERSIONS = ("float", "int", "bool", "str", "len", "abs", "round")
-_RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_index|process_zero", re.I)
+_RANK = re.compile(
+    r"(?<!on_any_)rank|main_process|is_main|master|global_zero|process_index|process_zero", re.I
+)
 #: `local_rank != -1` asks whether the job is distributed, and holds on every rank.
 _NO_RANK = re.compile(r"[=!]= *-1\b")
 
