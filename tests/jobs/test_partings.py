@@ -834,6 +834,21 @@ def test_a_background_thread_on_a_group_of_its_own_does_not_hide_the_branch(job)
     assert job.report["advice"].startswith("Only rank 0 reaches this all_reduce")
 
 
+def test_a_rank_is_not_said_to_have_called_a_line_that_it_never_reached(job):
+    def script(rank):
+        safedist.init(timeout=600)
+        dist.all_reduce(torch.ones(1))
+        if rank != 0:
+            dist.barrier()
+        if rank % 2 == 0:
+            dist.barrier()
+        dist.all_reduce(torch.ones(1))
+
+    job.run(script, 4)
+    assert job.report["culprits"] == [2] and not job.report["parting"]
+    assert "took this branch" not in job.log and "called barrier" not in job.log
+
+
 def test_ranks_that_took_the_branch_on_a_group_of_their_own_count_for_it(job):
     def script(rank):
         safedist.init(timeout=600)

@@ -153,6 +153,9 @@ def find_parting(
     counted = {n for n in groups if all(s.positions[n].has_positions for s in pair)}
     visits, branches = _first_difference(paths, counted, spelling.functions)
     members = [_alike(side, ranks, visit, spelling, ends) for side, visit in zip(sides, visits)]
+    for side, alike, path, visit in zip(sides, members, paths, visits):
+        if visit is not path.last and any(rank in ends and rank not in alike for rank in side):
+            return None  # a side has come here by several ways, so two paths do not tell the story
     # A rank may have taken the other side's way, and made that call on a group of its own.
     moved = [
         [rank for rank in members[n] if _has_made_elsewhere(ranks[rank], visits[1 - n], spelling)]
@@ -338,6 +341,11 @@ def _library_part(stack: Stack) -> Stack:
     return stack[own[-1] + 1 :] if own else stack
 
 
+def _from_own_line(stack: Stack) -> tuple[Stack, Stack]:
+    """The script's innermost line and the innermost frame. The callers may differ by rank."""
+    return stack[: len(stack) - len(_library_part(stack))][-1:], stack[-1:]
+
+
 def _has_package(stack: Stack) -> bool:
     return any(place.owner == trail.PACKAGE for place in stack)
 
@@ -362,8 +370,8 @@ def _alike(
         if visit.mark is None:
             here = spelling.of(own, own.here) if own and own.here is not None else None
             return snapshot.rank in settled or here == visit.stack
-        inner = (spelling.of(own, at)[-1:] for at in range(len(own.stacks))) if own else ()
-        return own is None or visit.stack[-1:] in inner
+        stacks = (spelling.of(own, at) for at in range(len(own.stacks))) if own else ()
+        return own is None or _from_own_line(visit.stack) in map(_from_own_line, stacks)
 
     return [rank for rank in sorted(side) if has_been_there(ranks[rank])]
 

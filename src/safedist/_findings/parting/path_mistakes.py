@@ -174,10 +174,10 @@ class UnderCondition(Mistake):
         if self.tests_rank:
             return f"{start} Move the call out of the `if`, so that every rank makes it."
         return (
-            f"{start} Decide for all ranks. If the condition guards against something bad, such as "
-            "a NaN, skip on all of them: `if not safedist.on_any_rank(not condition):`. If one "
-            "rank's reason is enough, as for a save, use safedist.on_any_rank(condition). If the "
-            "call needs no condition, move it out of the `if`."
+            f"{start} If the condition only picks a rank, move the call out of the `if`. If the "
+            "condition guards against something bad, such as a NaN, skip on all ranks: "
+            "`if not safedist.on_any_rank(not condition):`. If all ranks should run that whole "
+            "block once any has a reason to, use safedist.on_any_rank(condition)."
         )
 
 
