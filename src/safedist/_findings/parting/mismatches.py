@@ -65,7 +65,8 @@ class Mismatched(Divergence):
         advice = advice_on(self.why.mistake) or SAME_ORDER
         if self.why.parting and self.why.parting.branches:
             return Words(summary, advice, _calls_gone_by(self), witnesses)
-        headings = [name_ranks(members) for _, members in shown]
+        # The other ranks of a side may have made the earlier calls from other lines.
+        headings = [name_ranks([rank]) for rank in witnesses]
         lines = _side_by_side(self.mismatch, headings, [self.states[rank] for rank in witnesses])
         return Words(summary, advice, lines, witnesses)
 
