@@ -88,11 +88,13 @@ def path_of(
     else:
         return None
     compared = (mark for mark in marks if mark.group in groups and mark.op not in POINT_TO_POINT)
-    # Another thread's calls on another group fall between this thread's at random.
+    visits = [(spelling.of(trail, mark.stack), mark) for mark in compared]
+    # Another thread's calls on another group fall between this thread's at random. A script that
+    # has left all calls to its threads has no other path.
     thread, group = thread_of(last.stack), end and end.group
-    visits = ((spelling.of(trail, mark.stack), mark) for mark in compared)
-    calls = [Visit(s, m) for s, m in visits if thread_of(s) == thread or m.group == group]
-    return Path(calls, last)
+    if any(thread_of(stack) == thread and not mark.meeting for stack, mark in visits):
+        visits = [(s, mark) for s, mark in visits if thread_of(s) == thread or mark.group == group]
+    return Path([Visit(*visit) for visit in visits], last)
 
 
 def thread_of(stack: Stack) -> str:
