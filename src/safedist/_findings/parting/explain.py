@@ -128,7 +128,7 @@ def _explain(
 
 
 def _set_apart(parting: Parting, sides: Sequence[Sequence[int]]) -> list[int]:
-    """The smaller side. Of two that are as large, the one that has taken the branch."""
+    """The smaller side. In a tie, the one that took the branch or left out a step."""
     if not parting.branches:
         return []
     if len(sides[0]) != len(sides[1]):

@@ -108,8 +108,8 @@ def _may_deny_rank_0(part: ast.AST) -> bool:
 def _note_calls(found: Statement, node: ast.AST, file: str) -> None:
     """Fill in which calls of an inline condition or loop are always made, and which are not."""
     choices = [inner for inner in _own(node) if any(_optional(inner))]
-    optional = {_name_of_call(part) for choice in choices for part in _optional(choice)}
-    found.always_calls = sorted(set(map(_name_of_call, _own(node))) - optional)
+    optional = {name_of_call(part) for choice in choices for part in _optional(choice)}
+    found.always_calls = sorted(set(map(name_of_call, _own(node))) - optional)
     inside = {part for choice in choices for part in ast.walk(choice)}
     if any(_may_call_model(part) for part in _own(node) if part not in inside):
         found.optional_calls = sorted(optional - {""})
@@ -133,7 +133,7 @@ def _has_call(node: ast.AST) -> bool:
 def _has_fixed_length(node: Any) -> bool:
     if isinstance(node, (ast.Tuple, ast.List)):
         return not any(isinstance(item, ast.Starred) for item in node.elts)
-    return _name_of_call(node) == "range" and all(isinstance(a, ast.Constant) for a in node.args)
+    return name_of_call(node) == "range" and all(isinstance(a, ast.Constant) for a in node.args)
 
 
 def _parts_of(node: Any) -> tuple[str, list[Any], list[list[ast.stmt]]]:
@@ -152,7 +152,7 @@ def _parts_of(node: Any) -> tuple[str, list[Any], list[list[ast.stmt]]]:
         return trail.TRY, [], [node.body, node.orelse, node.finalbody, *handlers]
     if isinstance(node, ast.With):
         managers = [item.context_expr for item in node.items]
-        if any(_name_of_call(manager) == "suppress" for manager in managers):
+        if any(name_of_call(manager) == "suppress" for manager in managers):
             return trail.TRY, managers, [node.body, [], [], []]
         return trail.WITH, managers, [node.body]
     return _simple_kind(node), [node], []
@@ -162,7 +162,7 @@ def _simple_kind(node: Any) -> str:
     last = node.body[-1] if isinstance(node, ast.Module) else node
     if isinstance(last, ast.Raise):
         return trail.EXIT if "SystemExit" in ast.dump(last) else trail.RAISE
-    if isinstance(last, ast.Expr) and _name_of_call(last.value) in ("exit", "quit"):
+    if isinstance(last, ast.Expr) and name_of_call(last.value) in ("exit", "quit"):
         return trail.EXIT
     if type(last) in _JUMPS:
         return _JUMPS[type(last)]
@@ -186,7 +186,8 @@ def _optional(node: ast.AST) -> Iterator[ast.AST]:
     return (inner for part in parts for inner in ast.walk(part))
 
 
-def _name_of_call(node: Any) -> str:
+def name_of_call(node: Any) -> str:
+    """The name of the function that a node calls, or ""."""
     return _name_of(getattr(node, "func", None))
 
 

@@ -6,6 +6,7 @@ import ast
 
 from ..._base.frames import Frame
 from . import sources
+from .outline import name_of_call
 
 _LOOKS = {"exists", "isfile", "is_file", "isdir", "is_dir", "listdir", "iterdir", "glob"}
 
@@ -18,10 +19,6 @@ def polls_for_file(frame: Frame) -> bool:
     if not around:
         return False
     calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)]
-    looks = {call.lineno for call in calls if _name_of(call) in _LOOKS}
-    sleeps = {call.lineno for call in calls if _name_of(call) == "sleep"}
+    looks = {call.lineno for call in calls if name_of_call(call) in _LOOKS}
+    sleeps = {call.lineno for call in calls if name_of_call(call) == "sleep"}
     return bool(looks and sleeps) and frame.line in looks | sleeps
-
-
-def _name_of(call: ast.Call) -> str:
-    return getattr(call.func, "id", getattr(call.func, "attr", ""))
