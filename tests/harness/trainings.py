@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 FAULTS, LOOK_ALIKES = {}, {}
 _ROWS, _WIDTH = 4, 8
@@ -235,6 +235,13 @@ class DropsWrapper(Bypassed):
 
     def loss(self, x, y):
         return (self.model(x) - y).square().mean()
+
+
+class BypassedBesideScores(Bypassed):
+    """Over many steps its scores add up to more than the weights, which is no local SGD."""
+
+    def after_step(self):
+        dist.all_reduce(torch.ones(20, device=self.device))
 
 
 class BypassedLater(Training):
@@ -792,6 +799,15 @@ class SetsEpochAtItsEnd(Training):
 
     def end_epoch(self, epoch):
         self.loader.sampler.set_epoch(epoch)
+
+
+class DatasetShufflesItself(Training):
+    def make_loader(self):
+        self.data = Subset(self.data, list(range(len(self.data))))
+        return super().make_loader()
+
+    def begin_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.data.indices)
 
 
 class NewModelEachEpoch(Training):

@@ -7,11 +7,10 @@ from typing import Iterable, Mapping, Sequence
 
 from .._base.durations import format_duration
 from .._base.frames import name_place
-from .._base.timing import QUIET_FOR
 from .._core.ending import door_for
 from .._core.snapshot import Announcement, Evidence, Phase, Presence, Snapshot, Wait
 from .._core.waits.graph import WaitSet
-from .._core.waits.states import is_over
+from .._core.waits.states import is_at_rest, is_over
 from .case import Case
 
 #: How often a proven hang is judged anew: while its ranks are measured, and while one is at work.
@@ -158,7 +157,7 @@ def _what_of(snapshot: Snapshot) -> str:
         return f"on rank {snapshot.rank}, {snapshot.at_work} is still at work"
     line = f" at {name_place(snapshot.frames[0])}" if snapshot.frames else ""
     # A single reading can find a thread that runs on at rest, as it waits for the GIL.
-    is_waiting = snapshot.seconds_at_rest >= QUIET_FOR and not snapshot.has_left
+    is_waiting = is_at_rest(snapshot) and not snapshot.has_left
     doing = "waits for a rank that may yet come" if is_waiting else "may still go on"
     doing = "is still ending after its exception" if snapshot.has_failed else doing
     return f"rank {snapshot.rank} {doing}{line}"

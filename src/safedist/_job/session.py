@@ -25,7 +25,6 @@ from .._findings.obstacles.probe import ObstacleFinder
 from .._findings.pace.probe import OwnPace, Sampler
 from .._findings.report import Report
 from .._findings.training.probe import TrainingProbe
-from .._findings.training.probe_exchange import TrainingCheck
 from .._findings.training.rules import RULES as TRAINING_RULES
 from .._record.calls import group_patches, native
 from .._record.calls.patches import record_collectives
@@ -57,11 +56,10 @@ from .start.connect import Connection
 from .start.membership import Membership, facts_of
 from .stay import Stay
 from .watchdog.abort import Aborter
-from .watchdog.digests import DigestCheck
+from .watchdog.checks import Checks
 from .watchdog.exchange import Exchange
 from .watchdog.local import LocalJudge
 from .watchdog.notices import Notices
-from .watchdog.pace import PaceCheck
 from .watchdog.policy import EndingPolicy
 from .watchdog.release import Releaser
 from .watchdog.reporter import Dumps, Reporter
@@ -269,19 +267,9 @@ class Session:
         self._sign_off = SignOff(
             exchange, machine.final_state, member.hosts_store, member.several_agents
         )
-        own_pace = OwnPace(self.sampler, recorder, observer.status)
-        self._pace = PaceCheck(client, job.rank, job.world_size, own_pace, self._tell_job)
-        self._digests = DigestCheck(client, job.rank, recorder, self._tell_at_once)
-        self._training_check = TrainingCheck(
-            client,
-            job.rank,
-            job.world_size,
-            self._training,
-            self._tell_at_once,
-            lambda topic: self._notices.is_told(topic),
-        )
+        self._pace = OwnPace(self.sampler, recorder, observer.status)
         self._status = StatusServer(
-            exchange, member, observer, neighbours, recorder.box, self.steps, own_pace.summary
+            exchange, member, observer, neighbours, recorder.box, self.steps, self._pace.summary
         )
         self._alerts = Alerts(self.publisher, self.settings, client, self._background)
         self.hooks = self._alerts.hooks
@@ -305,6 +293,17 @@ class Session:
         )
         notices.on_told = closing.keep
         self.reporter = Reporter(publisher, dumps, observer, exchange, policy, context.annotate)
+        self._checks = Checks(
+            client=client,
+            recorder=self.recorder,
+            status=observer.status,
+            own_pace=self._pace,
+            training=self._training,
+            quiet=quiet,
+            notices=notices,
+            reporter=self.reporter,
+            request_round=exchange.request_round,
+        )
         self._aborter = Aborter(
             signals=self._signals,
             observer=observer,
@@ -363,7 +362,7 @@ class Session:
             aborter=self._aborter,
             releaser=releaser,
             stay=stay,
-            compare_once_more=self._compare_once_more,
+            compare_once_more=self._checks.finish,
             run_hooks=self._run_hooks,
             flush_files=self._alerts.hooks.flush,
             busy_child=self._rest.busy_child,
@@ -411,42 +410,20 @@ class Session:
 
     def _check(self) -> None:
         """Make the periodic store calls, whenever the exchange has nothing else to do."""
-        status, quiet = self.observer.status, self.settings.quiet
-        if status.phase == Phase.RUNNING and "completed-mismatch" not in quiet:
-            self._digests.step()
+        status = self.observer.status
         if status.can_wait and status.stall_timeout:
             self.idleness.note_ends(self._sign_off.count_ended())
         self._sign_off.step()
-        if status.phase == Phase.RUNNING and not self.reporter.has_failed:
-            self._training_check.step()
-            if not {"straggler", "slowdown"} <= quiet:
-                self._pace.step()
-
-    def _compare_once_more(self) -> None:
-        """A script may end before the next of the periodic comparisons."""
-        self._training_check.finish()
-        if "completed-mismatch" not in self.settings.quiet:
-            self._digests.finish()
+        self._checks.step()
 
     def tell_node(self, said: Announcement) -> None:
         if not self.reporter.has_failed:
             self._notices.tell(said)
 
-    def _tell_job(self, said: Announcement) -> None:
-        """Put a notice into this rank's state, from which a verdict carries it to every node."""
-        status = self.observer.status
-        status.announcements = [*status.announcements, said]
-        self._exchange.request_round()
-
     def _warn_of_shortage(self, sign: Sign) -> None:
         if sign.kind == signs.MEMORY:
             self.publisher.agent_files.put_memory_warning(describe_sign(sign))
         self.tell_node(shortage(self.settings.host, sign))
-
-    def _tell_at_once(self, said: Announcement) -> None:
-        if not self.reporter.has_failed:
-            self._notices.tell(said)  # at once, since the script may end before a round
-            self._tell_job(said)
 
     def _run_hooks(self, report: Report) -> None:
         # torchrun's @record has by now put the echo in the error file.

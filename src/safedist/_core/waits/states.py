@@ -27,14 +27,14 @@ def states_of(graph: Graph, disputed: Collection[tuple[int, str]]) -> dict[int, 
                         wait.key,
                         _digest_of_counts(snapshot) if holds else "",
                         holds,
-                        is_all_it_does=_is_at_rest(snapshot) and not wait.trainer_continues,
+                        is_all_it_does=is_at_rest(snapshot) and not wait.trainer_continues,
                         remaining=wait.timeout and wait.timeout - wait.seconds,
                         can_be_hurried=not wait.is_from_anyone,
                     )
                 )
     return {
         rank: counts_of(snapshot)._replace(
-            waits=tuple(waits[rank]), is_quiet=is_over(snapshot) or _is_at_rest(snapshot)
+            waits=tuple(waits[rank]), is_quiet=is_over(snapshot) or is_at_rest(snapshot)
         )
         for rank, snapshot in graph.ranks.items()
     }
@@ -60,7 +60,7 @@ def _is_surely_in_collective(wait: Wait) -> bool:
     return is_sure and wait.op not in POINT_TO_POINT
 
 
-def _is_at_rest(snapshot: Snapshot) -> bool:
+def is_at_rest(snapshot: Snapshot) -> bool:
     return snapshot.seconds_at_rest >= QUIET_FOR
 
 

@@ -25,8 +25,9 @@ def find(run: Run) -> Wrong | None:
         advice = 'Pass map_location="cpu" to torch.load: a tensor goes back to the GPU it was on.'
     else:
         advice = (
-            "Call torch.cuda.set_device(local_rank) before anything else uses CUDA, and look for a "
-            'fixed device such as "cuda:0". If ranks are meant to share that GPU, set '
-            "SAFEDIST_QUIET=foreign-gpu."
+            "What has opened it is not known. Call torch.cuda.set_device(local_rank) before "
+            'anything else uses CUDA, and look for a fixed device such as "cuda:0". A new thread '
+            "begins on GPU 0, so one that saves or loads in the background may do this too. If the "
+            "memory does not matter, set SAFEDIST_QUIET=foreign-gpu."
         )
     return Wrong(summary, lines_at("A tensor was loaded onto it here:", context.loaded_at), advice)

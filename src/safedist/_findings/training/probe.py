@@ -150,14 +150,19 @@ class TrainingProbe:
         if not stack or (line := self._lines.get(stack)) is None:
             line = self._lines[stack] = line_of(frame)
         loss, due, done = host_copies.readable(training.loss_in(arguments)), [], 0
+        may_drift = False
         for model in self._models:
             if model.is_alive:
                 if model.begin_pass(line):
                     due.append(model)
-                done = max(done, model.steps or model.reduced)
+                done, may_drift = (
+                    max(done, model.steps or model.reduced),
+                    may_drift or model.may_drift,
+                )
                 if loss is not None:
                     model.batches.note_loss(loss)
         self._step, self._has_updated = done + 1, False
+        self._traffic.note_pass(is_followed=may_drift)
         self._samplers.note_backward(self._step)
         if loss is not None and loss.numel() == 1 and rules.NOT_FINITE in self.kinds:
             self._losses.note(loss, self._step, line)

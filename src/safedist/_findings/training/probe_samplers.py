@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._base.frames import Frame
+from ..._system.torch import datasets
 from .facts import Repeat
 from .probe_lines import line_of
 
@@ -20,8 +21,8 @@ _LEAST_STEPS, _LEAST_SHARE = 3, 1 / 2
 class _Epoch:
     """One pass through a sampler."""
 
-    #: What decides the order: the seed, the epoch and the length.
-    order: tuple[int, int, int]
+    #: What decides the order: the seed, the epoch, the length, and the dataset's own state.
+    order: tuple[int, int, int, object]
     indices: Any
     line: Frame | None
     #: Its first step, the indices left at its latest, its steps, and before how many it shrank.
@@ -60,7 +61,8 @@ class Samplers:
 
     def note_epoch(self, sampler: Any, indices: Any) -> None:
         known = self._known.setdefault(sampler, _Sampler())
-        known.epoch = _Epoch((sampler.seed, sampler.epoch, len(sampler)), indices, line_of())
+        order = sampler.seed, sampler.epoch, len(sampler), datasets.glimpse(sampler.dataset)
+        known.epoch = _Epoch(order, indices, line_of())
         self._undecided = [*(other for other in self._undecided[-7:] if other is not known), known]
 
     def note_backward(self, step: int) -> None:

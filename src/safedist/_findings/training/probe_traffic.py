@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+import threading
+from functools import lru_cache
 from typing import Iterator
 
 from ..._core.snapshot import DDP_BACKWARD, DDP_FORWARD, SYNC_BATCH_NORM
@@ -15,32 +17,56 @@ _TENSOR = re.compile(r"(\w+)\[([\d, ]*)\]")
 
 
 class Traffic:
-    """Owns the most that one line has exchanged since `begin`. Any one thread may `read`."""
+    """Owns the most that one line has exchanged since `begin`. Any thread may `read`.
+
+    Weights may be averaged bucket by bucket, so a line's all_reduce calls add up within a pass.
+    """
 
     def __init__(self, groups: GroupRegistry) -> None:
-        self._groups = groups
-        self._counts: dict[CallSite, int] = {}
+        self._groups, self._lock = groups, threading.RLock()
+        #: Each site's calls at `begin`, and at the latest backward pass if that was followed.
+        self._at_begin: dict[CallSite, int] = {}
+        self._at_pass: dict[CallSite, int] | None = None
         self.floats = self.bytes = 0
 
     def begin(self) -> None:
-        self._counts = {site: site.tally[0] for site in self._sites()}
-        self.floats = self.bytes = 0
+        with self._lock:
+            self._at_begin, self._at_pass = self._calls(), None
+            self.floats = self.bytes = 0
+
+    def note_pass(self, is_followed: bool) -> None:
+        """Following takes time, and only replicas that DDP does not average need it."""
+        if self._at_pass is not None:
+            self.read()
+        self._at_pass = self._calls() if is_followed else None
 
     def read(self) -> None:
-        for site in self._sites():
-            calls = abs(site.tally[0] - self._counts.get(site, 0))
-            if calls and (tensor := _TENSOR.match(site.detail)):
-                size = math.prod(map(int, re.findall(r"\d+", tensor[2])))
-                if site.op == "all_reduce" and size > MOST_LOGGED:
-                    size *= calls  # weights may be averaged bucket by bucket
-                if "float" in tensor[1]:
-                    self.floats = max(self.floats, size)
-                # Frameworks broadcast bytes for their random state and their settings.
-                elif tensor[1].endswith("int8") and site.op != "broadcast":
-                    self.bytes = max(self.bytes, size)
+        with self._lock:
+            for site in self._sites():
+                if site.tally[0] != self._at_begin.get(site, 0):
+                    self._take_in(site)
+
+    def _take_in(self, site: CallSite) -> None:
+        (dtype, size), at_pass = _dtype_and_size(site.detail), self._at_pass
+        if at_pass is not None and site.op == "all_reduce" and size > MOST_LOGGED:
+            size *= max(site.tally[0] - at_pass.get(site, 0), 1)
+        if "float" in dtype:
+            self.floats = max(self.floats, size)
+        # Frameworks broadcast bytes for their random state and their settings.
+        elif dtype.endswith("int8") and site.op != "broadcast":
+            self.bytes = max(self.bytes, size)
+
+    def _calls(self) -> dict[CallSite, int]:
+        return {site: site.tally[0] for site in self._sites()}
 
     def _sites(self) -> Iterator[CallSite]:
         for group in self._groups.all():
             for site in list(group.sites.values()):
                 if site.op not in (DDP_BACKWARD, DDP_FORWARD) and site.via != SYNC_BATCH_NORM:
                     yield site
+
+
+@lru_cache(maxsize=1024)
+def _dtype_and_size(detail: str) -> tuple[str, int]:
+    tensor = _TENSOR.match(detail)
+    return (tensor[1], math.prod(map(int, re.findall(r"\d+", tensor[2])))) if tensor else ("", 0)

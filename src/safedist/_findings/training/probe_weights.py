@@ -61,6 +61,8 @@ class Weights:
         self.expects_gradients = self.was_updated = self.has_entered_no_sync = False
         self.steps = self.reduced = self._unreduced = self._loads = 0
         self._is_reducing = self._was_reduced = self._is_in_no_sync = False
+        #: Whether DDP has not averaged the gradients of its latest update in the usual way.
+        self.may_drift = False
         self._pass_at: Frame | None = None
         self._position = -1
         #: Set by the reader, to learn whether a bad loss has reached the weights.
@@ -101,6 +103,7 @@ class Weights:
                 self._unreduced += 1
                 self._model.unreduced_at = self._pass_at
                 self._model.was_in_no_sync = self._is_in_no_sync
+            self.may_drift = self._model.is_ddp and bool(self._model.hook or not self._was_reduced)
             self._was_reduced = False
         self._is_reducing, self._pass_at = self.expects_gradients, line
         self._is_in_no_sync = self.has_entered_no_sync or not (

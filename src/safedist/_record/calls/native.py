@@ -32,25 +32,34 @@ def follow(recorder: Recorder, steps: Steps, group: Group, process_group: Any) -
     """Have each of the group's collectives noted on the thread that issues it, if torch can."""
 
     current, table, buckets = recorder.current, recorder.stacks, group.buckets
-    own_group, needs_returns = weakref.ref(process_group), group.traits.lists_failed_calls
+    needs_returns = group.traits.lists_failed_calls
+    #: The group's latest call, if that was a known bucket.
+    bucket: OpenCall | None = None
 
     def before(arguments: Any) -> None:
+        nonlocal bucket
+        previous, bucket = bucket, None
         if not recorder.active:
             return
         try:
-            op_id = arguments.op_id
-            group.op_ids.append(op_id)
             if buckets and sys._getframe().f_back is None and (tensors := arguments.input_tensors):
                 known = buckets.get((id(tensors[0]), table.backward))
                 if known and known.tensor() is tensors[0] and group.is_counted:
-                    # This repeats `_log`, whose calls would add to the cost of every bucket.
-                    position = group.read_counter(own_group()) - group.baseline + 1
-                    call = NativeCall(group, known.site, position, steps.thread, monotonic())
-                    call.op_id = op_id
-                    if needs_returns:
-                        call.state, group.native_in_progress = ISSUING, {op_id: call}
+                    # Asking torch for the numbers costs more than all the rest, so the buckets
+                    # that follow each other in a pass are counted.
+                    if previous is not None and previous.position >= group.backward_start:
+                        position, op_id = previous.position + 1, previous.op_id + 1
+                    else:
+                        position, op_id = group.next_position(), arguments.op_id
+                    call = bucket = NativeCall(
+                        group, known.site, position, steps.thread, monotonic()
+                    )
+                    call.op_id, call.state = op_id, ISSUING if needs_returns else RETURNED
+                    group.op_ids.append(op_id)
                     group.log.append(call)
                     return
+            op_id = arguments.op_id
+            group.op_ids.append(op_id)
             outer = current.get(get_ident())
             if outer is not None and (outer.state != ISSUING or outer.group is not group):
                 outer = None
@@ -63,7 +72,9 @@ def follow(recorder: Recorder, steps: Steps, group: Group, process_group: Any) -
             log.trouble("record a collective", error)
 
     def after(arguments: Any) -> None:
-        if group.native_in_progress:
+        if bucket is not None:
+            bucket.state = RETURNED
+        elif group.native_in_progress:
             call = group.native_in_progress.pop(arguments.op_id, None)
             if call is not None:
                 call.state = RETURNED
