@@ -165,6 +165,29 @@ def test_a_bucket_is_described_once_and_logged_at_every_step(gpu_job):
     gpu_job.run(script).assert_healthy()
 
 
+@from_torch(2, 14)
+def test_buckets_get_torchs_numbers_also_after_a_call_between_two(gpu_job):
+    def script():
+        from safedist._job import sessions
+        from safedist._system.torch import groups
+
+        device = safedist.init(timeout=600).device
+        layers = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(6))).to(device)
+        layers[2].weight.register_hook(lambda _: dist.all_reduce(torch.ones(1, device=device)))
+        model = safedist.wrap_ddp(layers, bucket_cap_mb=1)
+        group, seen = sessions.current().recorder.groups.all()[0], []
+        groups.world().register_pre_hook(
+            1, lambda call: seen.append((group.next_position(), call.op_id))
+        )
+        for _ in range(5):
+            model(torch.ones(1, 600, device=device)).sum().backward()
+        groups.world().unregister_pre_hook(1)
+        assert [(call.position, call.op_id) for call in group.log][-14:] == seen[-14:]
+        dist.destroy_process_group()
+
+    gpu_job.run(script).assert_healthy()
+
+
 def test_an_extra_batch_meets_the_others_metric(gpu_job):
     def script(rank):
         safedist.init(timeout=600)

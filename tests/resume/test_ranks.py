@@ -98,6 +98,22 @@ def test_a_save_after_the_group_has_gone_keeps_each_ranks_earlier_state(job, tru
     assert saved["step"] == 4 and is_whole_step(saved, truth)
 
 
+def test_a_save_after_the_group_has_gone_keeps_the_weights_beside_large_own_states(job):
+    def script(rank):
+        training, order, bank = resumable.Training(), resumable.Batches(0), resumable.Batches(0)
+        order.next, bank.next = torch.arange(10**5) + rank, torch.full([10**5], float(rank))
+        checkpoint = safedist.resume("last.pt", order=order, bank=bank, **training.objects)
+        assert order.next[0] == rank and bank.next[0] == (0 if checkpoint.step else rank)
+        training.step()
+        checkpoint.step_done()
+        torch.distributed.destroy_process_group()
+        assert checkpoint.save() == (rank == 0)
+
+    job.run(script)
+    assert job.run(script).codes == [0] * 4 and load(job.folder / "last.pt")["step"] == 2
+    assert "order begins anew" in job.log and "bank is the writer's on every rank" in job.log
+
+
 def test_a_save_in_the_middle_of_a_step_is_refused(job):
     def script():
         training = resumable.Training()

@@ -1,6 +1,7 @@
 """After a failure, a survivor saves one whole step, or says why it does not."""
 
 import contextlib
+import copy
 import os
 import signal
 import time
@@ -115,6 +116,9 @@ REFUSALS = {
     "late bank": "each rank may have its own indices",
     "accumulated": "its tensors have changed since step_done()",
     "last row": "its tensors have changed since step_done()",
+    "late row": "its tensors have changed since step_done()",
+    "kept alias": "its tensors have changed since step_done()",
+    "unseen swap": "its tensors have changed since step_done()",
     "loaded": "its tensors have changed since step_done()",
     "caught": "a collective of that step failed",
     "drifted": "the replicas have drifted apart",
@@ -149,7 +153,9 @@ def test_a_survivor_refuses_and_the_last_checkpoint_stays(job, flaw):
         )
         checkpoint.save()
         longer = {"drifted": 10**4, "large in the end": 5, "late bank": 5, "accumulated": 12}
-        for step in range({**longer, "last row": 3}.get(flaw, 4)):
+        alias, late = key.weight.data, dict.fromkeys(("late row", "kept alias", "unseen swap"), 6)
+        # Steps 1, 2, 4 and 8 have fingerprints.
+        for step in range({**longer, **late, "last row": 3}.get(flaw, 4)):
             if flaw == "late bank":
                 indices.next = [step, torch.full([10**5], float((rank + 1) * (step == 4)))]
             if (flaw, step) in (("later large", 0), ("large in the end", 4)):
@@ -157,7 +163,7 @@ def test_a_survivor_refuses_and_the_last_checkpoint_stays(job, flaw):
             if (flaw, step) == ("shuffled", 0):
                 indices.next = indices.next.roll(rank)
             if flaw in ("last row", "accumulated"):
-                key.weight.data[3, 50] += 1
+                key.weight.detach().data[3, 50] += 1
             if flaw == "drifted" and (time.sleep(0.05) or has_rank_0_been_told()):
                 break
             if (flaw, step) == ("caught", 3):
@@ -177,7 +183,14 @@ def test_a_survivor_refuses_and_the_last_checkpoint_stays(job, flaw):
         if flaw == "loaded":
             net.load_state_dict(nn.Linear(4, 4).state_dict())
         if flaw in ("last row", "accumulated"):
+            key.weight.detach().data[3, 50] += 1
+        if flaw == "late row":
             key.weight.data[3, 50] += 1
+        if flaw == "kept alias":
+            alias[3, 50] += 1
+        if flaw == "unseen swap":
+            for tensor in net.state_dict().values():
+                tensor.data.add_(1)
         time.sleep(1)  # for the comparisons in the background
         die_on_rank_1()
         dist.barrier()
@@ -229,11 +242,45 @@ def test_a_change_in_the_very_first_step_after_the_call_is_seen(job):
         model(toy.batch()).sum().backward()
         optimizer.step()
         checkpoint.step_done()
-        model.module.bias.data[50] += 1
+        model.module.bias.detach().data[50] += 1
         raise KeyError("label")
 
     assert REFUSALS["last row"] in job.run(script, 1).log
     assert not (job.folder / "last.pt").exists()
+
+
+def test_an_average_that_only_the_lost_rank_has_begun_to_update_is_not_replaced(job):
+    def script(rank):
+        training = resumable.Training()
+        average = copy.deepcopy(training.model.module)
+        checkpoint = safedist.resume("last.pt", average=average, **training.objects)
+        for step in range(6):
+            training.step()
+            if rank == 0 and step >= 4:
+                next(average.parameters()).data.mul_(0.9)
+            checkpoint.step_done()
+        time.sleep(1)  # for the comparisons in the background
+        if rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        training.step()
+
+    assert "each rank may have its own average" in job.run(script).log
+    assert not (job.folder / "last.pt").exists()
+
+
+def test_reading_data_and_moving_nothing_prevent_no_rescue(job):
+    def script():
+        model, _ = toy.begin()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        checkpoint = safedist.resume("last.pt", model=model, optimizer=optimizer)
+        for step in range(4):
+            model.to("cpu")(toy.batch()).sum().backward()
+            assert all(parameter.data.norm() >= 0 for parameter in model.parameters())
+            assert step < 3
+            optimizer.step()
+            checkpoint.step_done()
+
+    assert load(job.run(script, 1).folder / "last.pt")["step"] == 3
 
 
 def test_a_stop_that_no_step_reaches_saves_the_last_one_meanwhile(job, truth):
@@ -258,6 +305,6 @@ def test_nothing_is_kept_alive_once_it_is_saved(job):
         model = weakref.ref(training.model.module)
         del training
         gc.collect()
-        assert model() is None
+        assert model() is None and "data" not in vars(nn.Parameter)
 
     job.run(script).assert_healthy()

@@ -7,6 +7,7 @@ from typing import Iterable, Mapping, Sequence
 
 from .._base.durations import format_duration
 from .._base.frames import name_place
+from .._base.timing import QUIET_FOR
 from .._core.ending import door_for
 from .._core.snapshot import Announcement, Evidence, Phase, Presence, Snapshot, Wait
 from .._core.waits.graph import WaitSet

@@ -19,6 +19,10 @@ from ..._system.torch import host_copies, states
 STEP, BY_RANK, RANDOM = "step", "by_rank", "random generators"
 #: Among a rank's own states: the step that they are from, if that is not the checkpoint's.
 AS_OF = "as of step"
+#: And the objects that differed by rank, where only the writer's could be saved.
+WRITERS = "only the writer's"
+#: Among the own states of a mark, and in no file: `Changes.outside_ddp`.
+CHANGES = "changes in place"
 _NUMPY, _PATH = "numpy dtype", "pathlib path"
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

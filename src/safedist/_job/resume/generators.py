@@ -7,6 +7,7 @@ import ctypes
 import pickle
 import random
 import sys
+from functools import lru_cache
 from typing import Any, Mapping
 
 import torch
@@ -24,32 +25,49 @@ class Generators:
     def __init__(self) -> None:
         self._python: tuple[object, bytes] = None, b""
         self._numpy: tuple[object, bytes] = None, b""
+        self._on_gpu: torch.Generator | None = None
 
     def read(self) -> dict[str, bytes]:
         if (memory := _pythons_memory()) != self._python[0]:
             self._python = memory, pickle.dumps(random.getstate())
-        found = {"python": self._python[1], "torch": states.bytes_of(torch.get_rng_state())}
+        found = {"python": self._python[1], "torch": _state_of(torch.default_generator)}
         if (numpys := sys.modules.get("numpy.random")) is not None:
             if (words := _numpys_memory(numpys)) is None or words != self._numpy[0]:
                 self._numpy = words, pickle.dumps(numpys.get_state())
             found["numpy"] = self._numpy[1]
-        if cuda.is_in_use():
-            generator = torch.cuda.default_generators[torch.cuda.current_device()]
-            found["cuda"] = states.bytes_of(generator.get_state())
+        if self._on_gpu is None and cuda.is_in_use():
+            self._on_gpu = torch.cuda.default_generators[torch.cuda.current_device()]
+        if self._on_gpu is not None:
+            found["cuda"] = _state_of(self._on_gpu)
         return found
+
+
+def _state_of(generator: torch.Generator) -> bytes:
+    state = generator.get_state()
+    return _memory_at(state.data_ptr(), state.numel())
 
 
 def _pythons_memory() -> object:
     """The generator's bytes, which are ten times as quick to read as its state."""
     generator = vars(random)["_inst"]
-    return ctypes.string_at(id(generator), _random.Random.__basicsize__), generator.gauss_next
+    return _memory_at(id(generator), _random.Random.__basicsize__), generator.gauss_next
 
 
 def _numpys_memory(numpys: Any) -> bytes | None:
     generator = numpys.mtrand._rand._bit_generator
     if type(generator) is not numpys.MT19937:
         return None
-    return ctypes.string_at(generator.ctypes.state_address, _MT19937_SIZE)
+    return _memory_at(generator.ctypes.state_address, _MT19937_SIZE)
+
+
+def _memory_at(address: int, size: int) -> bytes:
+    """`ctypes.string_at` is a foreign call, which is slow once training has emptied the caches."""
+    return bytes(_array_of(size).from_address(address))
+
+
+@lru_cache(maxsize=None)
+def _array_of(size: int) -> Any:
+    return ctypes.c_char * size
 
 
 def as_saved(read: Mapping[str, bytes]) -> Any:

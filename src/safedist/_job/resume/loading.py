@@ -11,7 +11,7 @@ from ..._base.errors import ConfigError
 from ..._base.log import log
 from ..._system.torch import states
 from . import contents, generators, sharded, storage
-from .contents import AS_OF, BY_RANK, RANDOM, STEP
+from .contents import AS_OF, BY_RANK, RANDOM, STEP, WRITERS
 from .kept import NOT_PLAIN, Kept, refuse
 from .team import Team
 
@@ -85,7 +85,10 @@ def _restore(
 ) -> None:
     by_rank, saved = content.get(BY_RANK, []), dict(content)
     own = by_rank[team.rank] if len(by_rank) == team.size else {}
-    afresh = [] if own else _without_owner(content, file, kept, team, differing)
+    if own:
+        afresh = _without_own_state(content, file, own.get(WRITERS, []), team)
+    else:
+        afresh = _without_owner(content, file, kept, team, differing)
     if kept.sharded:
         sharded.load(file, kept)
     saved.update(own)
@@ -93,7 +96,7 @@ def _restore(
         if name not in saved:
             refuse(name, file, "The file has no state of that name")
         kept.load(name, saved[name], file)
-    older = sorted(own.keys() - {AS_OF, RANDOM})
+    older = sorted(own.keys() - {AS_OF, RANDOM, WRITERS})
     if older and own.get(AS_OF, content[STEP]) != content[STEP] and team.rank == 0:
         message = (
             f"the state of {', '.join(older)} is that of step {own[AS_OF]}, since it differs by "
@@ -106,6 +109,18 @@ def _restore(
     if team.rank == 0 and (unused := content.keys() - known - {STEP, BY_RANK, sharded.SUMS}):
         names = ", ".join(sorted(map(str, unused)))
         log.warning("resume", f"{file} also has {names}, which later checkpoints will lack")
+
+
+def _without_own_state(
+    content: dict[str, Any], file: str, lost: list[str], team: Team
+) -> list[str]:
+    """Of the objects that the file has only from its writer, those that are not loaded."""
+    afresh = [name for name in lost if not contents.has_weights(content.get(name))]
+    for name in lost if team.rank == 0 else ():
+        outcome = "begins anew" if name in afresh else "is the writer's on every rank"
+        reason = f"each rank had its own, and {file} was saved without the other ranks"
+        log.warning("resume", f"{name} {outcome}: {reason}")
+    return afresh
 
 
 def _without_owner(

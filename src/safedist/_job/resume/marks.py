@@ -20,6 +20,7 @@ import torch
 
 from ..._system.torch import states
 from . import contents
+from .changes import Changes
 from .fingerprints import Fingerprints
 from .generators import Generators
 from .kept import Copies, Kept
@@ -53,7 +54,7 @@ class Mark:
     position: int
     #: The states of the objects that are neither models nor optimizers.
     others: dict[str, Any]
-    #: Those of them that refer to no tensor, and the random generators.
+    #: Those of them that refer to no tensor, the random generators, and the others' changes.
     portable: dict[str, Any]
     #: The extra states of layers, by the name of their model and their key.
     extras: dict[tuple[str, str], Any]
@@ -79,7 +80,8 @@ class Marks:
         everything = chain.from_iterable(map(states.parameters_of, kept.objects.values()))
         self.devices = {parameter.device for parameter in everything}
         self.position = Position(next((d for d in self.devices if d.type != "cpu"), None))
-        self._samples = Samples(self._parameters)
+        self._samples = Samples(map(states.parameters_of, kept.modules.values()))
+        self._changes = Changes(kept)
         self._with_extras = {
             (name, key): layer
             for name, module in kept.modules.items()
@@ -94,25 +96,35 @@ class Marks:
 
     def begin_update(self, by_optimizer: bool = True) -> None:
         """The weights are about to change. While a rescue copies them, this waits."""
-        if self.position.is_at_rest:
-            with self.lock:
-                if self._marks:
-                    self._seal(latest := self._marks[-1])
-                    if by_optimizer:
-                        unchanged = None if latest.refusal else latest.watched
-                        self._hidden_changes.before_update(latest.fingerprints, unchanged)
-                    else:
-                        self._hidden_changes.without_update(latest.fingerprints)
-                self.position.advance()
+        if not self.position.is_at_rest:
+            return
+        latest = self._marks[-1] if self._marks else None
+        # A full queue holds up the fingerprints, and must not keep the lock from a rescue.
+        now = (
+            Fingerprints(latest.watched)
+            if by_optimizer and latest and latest.fingerprints
+            else None
+        )
+        with self.lock:
+            if latest is not None:
+                self._seal(latest)
+                if by_optimizer:
+                    now = None if latest.refusal else now
+                    self._hidden_changes.before_update(latest.fingerprints, now)
+                else:
+                    self._hidden_changes.without_update(latest.fingerprints)
+            self.position.advance()
 
     def mark(self, step: int, refusal: str, are_fingerprints_due: bool) -> Mark:
         self.begin_update(by_optimizer=False)
-        held: list[torch.Tensor] = []
-        others, portable = light_states(self._kept, self._generators, held)
+        others, portable, held_by_name = light_states(self._kept, self._generators)
+        held = list(chain.from_iterable(held_by_name.values()))
         extras = {at: light_copy(m.get_extra_state(), held) for at, m in self._with_extras.items()}
         buffers, copied, watched = self._sorted_buffers()
         copied = [*copied, *filter(_is_small, held)]
         watched = [*self._parameters, *watched, *(t for t in held if not _is_small(t))]
+        self._changes.end_step()
+        portable[contents.CHANGES] = self._changes.outside_ddp(held_by_name)
         optimizers = {name: marks.mark() for name, marks in self._optimizers.items()}
         mark = Mark(
             step=step,
@@ -125,7 +137,7 @@ class Marks:
             shadow=self._shadows.copy(copied),
             samples=self._samples.copy(),
             watched=watched,
-            changes=states.count_changes(watched),
+            changes=self._changes.count(watched),
             fingerprints=self._hidden_changes.at_end_of_step(watched, are_fingerprints_due),
             refusal=refusal,
         )
@@ -188,7 +200,7 @@ class Marks:
         return Copies(state, {name: copies[id(p)] for name, p in named if id(p) in copies})
 
     def _seal(self, mark: Mark) -> None:
-        if states.count_changes(mark.watched) != mark.changes:
+        if self._changes.count(mark.watched) != mark.changes:
             mark.refusal = mark.refusal or _CHANGED
 
     def _sorted_buffers(self) -> tuple[list[Any], list[Any], list[Any]]:
@@ -213,16 +225,18 @@ _CHANGED = (
 
 
 def light_states(
-    kept: Kept, generators: Generators, held: list[torch.Tensor]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a mark has as `others` and as `portable`. `held` is as for `light_copy`."""
-    others, portable = {}, {contents.RANDOM: generators.read()}
+    kept: Kept, generators: Generators
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, list[torch.Tensor]]]:
+    """What a mark has as `others` and as `portable`, and the tensors that each only refers to."""
+    others, portable, held_by_name = {}, {contents.RANDOM: generators.read()}, {}
     for name, other in kept.others.items():
-        count = len(held)
+        held: list[torch.Tensor] = []
         others[name] = light_copy(states.state_without_waiting(other), held)
-        if len(held) == count:
+        if held:
+            held_by_name[name] = held
+        else:
             portable[name] = others[name]
-    return others, portable
+    return others, portable, held_by_name
 
 
 def light_copy(state: Any, held: list[torch.Tensor]) -> Any:

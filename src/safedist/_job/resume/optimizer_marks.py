@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -16,9 +17,9 @@ class OptimizerMark(NamedTuple):
     groups: list[dict[str, Any]]
     #: For each value of the state: its parameter, its key and itself.
     entries: list[tuple[Any, str, Any]]
-    #: The bytes of those values that are single numbers on the host, by their places in `entries`.
+    #: The places in `entries` of the values that are single numbers on the host, and their bytes.
     places: list[int]
-    numbers: list[bytes]
+    numbers: bytes
 
     def applied_to(self, optimizer: Any) -> dict[str, Any]:
         """The optimizer's `state_dict` as it was. Its large tensors are the present ones."""
@@ -26,12 +27,13 @@ class OptimizerMark(NamedTuple):
         groups = list(zip(self.groups, packed["param_groups"]))
         index_of = {id(p): i for was, now in groups for p, i in zip(was["params"], now["params"])}
         packed["param_groups"] = [{**was, "params": now["params"]} for was, now in groups]
-        present, numbers = packed["state"], dict(zip(self.places, self.numbers))
+        present, places, numbers = packed["state"], set(self.places), io.BytesIO(self.numbers)
         state: dict[object, Any] = {}
         for place, (parameter, key, value) in enumerate(self.entries):
             index = index_of.get(id(parameter), parameter)
-            if place in numbers:
-                value = states.from_bytes(numbers[place], value.dtype, value.shape)
+            if place in places:
+                data = numbers.read(value.element_size())
+                value = states.from_bytes(data, value.dtype, value.shape)
             # An optimizer's own `state_dict` may have left a value out, or packed it.
             if key in state.setdefault(index, dict(present.get(index, {}))):
                 state[index][key] = value
@@ -60,7 +62,7 @@ class OptimizerMarks:
             self._places = [place for place, value in enumerate(values) if _is_host_number(value)]
             self._memory = [_memory_of(values[place]) for place in self._places]
         groups = list(map(dict, self._optimizer.param_groups))
-        return OptimizerMark(groups, self._entries, self._places, list(map(bytes, self._memory)))
+        return OptimizerMark(groups, self._entries, self._places, b"".join(self._memory))
 
 
 def _is_host_number(value: Any) -> bool:

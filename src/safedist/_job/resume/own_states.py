@@ -6,6 +6,7 @@ Each rank writes a ring in a file that has no name. The other ranks of its host 
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import pickle
 import struct
@@ -31,9 +32,13 @@ class OwnStates:
         """Every rank makes one at the same time. `neighbours` includes this rank."""
         self._own: Any = None
         self._files: dict[int, Any] = {}
+        #: For each slot, the bytes that the disk has given it.
+        self._room = [0] * _SLOTS
         address = None
         with contextlib.suppress(OSError):
-            self._own = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            own = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            own.truncate(_SLOTS * _SLOT_SIZE)
+            self._map, self._own = mmap.mmap(own.fileno(), 0), own
             address = os.getpid(), self._own.fileno(), os.fstat(self._own.fileno()).st_ino
         addresses = team.share(address)
         for rank in (rank for rank in sorted(neighbours) if addresses[rank]):
@@ -49,10 +54,14 @@ class OwnStates:
 
     def put(self, step: int, states: dict[str, Any]) -> None:
         data = pickle.dumps(states, pickle.HIGHEST_PROTOCOL)
-        if self._own is not None and _HEADER.size + len(data) <= _SLOT_SIZE:
+        record = _HEADER.pack(step, len(data), zlib.adler32(data)) + data
+        slot, size = step % _SLOTS, len(record)
+        if size <= self._room[slot]:
+            self._map[slot * _SLOT_SIZE : slot * _SLOT_SIZE + size] = record
+        elif self._own is not None and size <= _SLOT_SIZE:
+            # This is slower, but a mapped page that the disk cannot hold is a SIGBUS.
             with contextlib.suppress(OSError):
-                record = _HEADER.pack(step, len(data), zlib.adler32(data)) + data
-                os.pwrite(self._own.fileno(), record, step % _SLOTS * _SLOT_SIZE)
+                self._room[slot] = os.pwrite(self._own.fileno(), record, slot * _SLOT_SIZE)
 
     def read(self, step: int) -> dict[int, dict[str, Any]]:
         """By rank, the states of those ranks of this host that have ended that step."""

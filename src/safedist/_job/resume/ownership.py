@@ -6,7 +6,7 @@ from typing import Any, Collection
 
 from ..._system.torch import states
 from . import contents, generators
-from .contents import AS_OF, RANDOM
+from .contents import AS_OF, CHANGES, RANDOM
 from .kept import Copies, Kept
 from .likeness import Likeness
 from .marks import Mark, light_states, with_tensors
@@ -33,17 +33,21 @@ class Ownership:
 
     def remember(self, step: int) -> None:
         """Every rank calls it, and keeps all ranks' small states."""
-        own = light_states(self._kept, generators.Generators(), [])[1]
+        own = light_states(self._kept, generators.Generators())[1]
         self._step, self._gathered = step, self._team.gather(contents.to_bytes(as_saved(own)), True)
 
-    def why_not_alone(self) -> str:
+    def lost_without_others(self) -> list[str]:
+        """The objects that differ by rank, and are too large for one rank to have the others'."""
         small = contents.from_own_bytes(self._gathered[self._team.rank])
         differing = {name for name in self.differing if name not in small}
         for name, found in self._likeness.latest.copy().items() if self._likeness else ():
             if found.step > self._step:
                 differing = differing | {name} if found.parts is None else differing - {name}
-        large = sorted(differing)
-        return f"each rank has its own {', '.join(large)}" if large else ""
+        return sorted(differing)
+
+    def why_not_alone(self) -> str:
+        lost = self.lost_without_others()
+        return f"each rank has its own {', '.join(lost)}" if lost else ""
 
     def compare_in_background(self, mark: Mark) -> None:
         """Every rank calls it at the same steps. It waits for nothing."""
@@ -88,5 +92,5 @@ def as_saved(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _differing(by_rank: list[dict[str, Any]]) -> set[str]:
-    names = {name for own in by_rank for name in own}
+    names = {name for own in by_rank for name in own} - {CHANGES}
     return {n for n in names if len({contents.digest(own.get(n)) for own in by_rank}) > 1}

@@ -18,6 +18,7 @@ from ..._system.torch import host_copies, states
 from ..._system.torch.patching import Patches
 from ..session import Session
 from . import fingerprints, storage
+from .changes import why_not_changed_alike
 from .contents import BY_RANK, STEP
 from .kept import Kept
 from .marks import Mark, Marks
@@ -123,6 +124,10 @@ class Rescue:
             if content is not None:
                 on_host = self._own_states.read(content[STEP])
                 latest = self._survivors.collect(content[STEP], on_host)
+                # A rank that has failed within this step has a record of the one before.
+                for by_rank in (latest, self._own_states.read(content[STEP] - 1)):
+                    if reason := why_not_changed_alike(by_rank):
+                        raise RefusedError(reason)
                 content[BY_RANK] = self._ownership.by_rank(latest)
                 storage.write(self._path, content)
                 note_saved(self._path, content[STEP])

@@ -1,12 +1,15 @@
-"""Noticing a change through `.data`, which no count of torch's shows.
+"""Noticing a change that no count shows, as one by NumPy or through a plain tensor's `.data`.
 
-Every step keeps a few elements of each parameter. A few steps keep fingerprints of all elements.
+Every step keeps a few elements of a few parameters, which shows a change of a whole model. A few
+steps keep fingerprints of all elements, which show what a script does again and again.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from typing import Any, Mapping
+from itertools import product
+from typing import Any, Iterable, Mapping
 
 import torch
 
@@ -14,17 +17,22 @@ from ..._system.torch import host_copies, states
 from .fingerprints import Fingerprints
 from .shadows import Shadow, Shadows
 
-_ELEMENTS = 16
+#: Of each model so many trained parameters and so many frozen ones, and of each so many elements.
+_PARAMETERS, _ELEMENTS = 8, 16
 #: For a check: the steps that get fingerprints while an update is late.
 _MOST_TRIES = 4
 _address = torch.Tensor.data_ptr
 
 
 class Samples:
-    """Owns a view into each parameter, and the copies of those."""
+    """Owns a view into each of some parameters, and the copies of those."""
 
-    def __init__(self, parameters: list[Any]) -> None:
-        self._parameters: list[Any] = [p for p in parameters if host_copies.readable(p) is p]
+    def __init__(self, by_model: Iterable[list[Any]]) -> None:
+        self._parameters: list[Any] = []
+        for parameters, is_trained in product(by_model, (True, False)):
+            alike = [p for p in parameters if p.requires_grad == is_trained]
+            plain = [p for p in alike if host_copies.readable(p) is p]
+            self._parameters += plain[:: math.ceil(len(plain) / _PARAMETERS) or 1]
         self._addresses = [0] * len(self._parameters)
         self._views: list[Any] = [None] * len(self._parameters)
         self._shadows = Shadows()
@@ -68,12 +76,12 @@ class HiddenChanges:
         is_last = 0 <= self._steps - self._period < _MOST_TRIES
         return Fingerprints(tensors) if self._is_wanted and is_last else None
 
-    def before_update(self, at_end: Fingerprints | None, tensors: list[Any] | None) -> None:
-        """An optimizer is about to step. There are no `tensors` if torch has counted a change."""
+    def before_update(self, at_end: Fingerprints | None, now: Fingerprints | None) -> None:
+        """An optimizer is about to step. `now` is None if a change has been counted."""
         self._steps, self._period = 0, self._steps
         if at_end is not None:
             self._is_wanted = False
-            self._add(at_end, at_end if tensors is None else Fingerprints(tensors))
+            self._add(at_end, now or at_end)
 
     def without_update(self, at_end: Fingerprints | None) -> None:
         """The next step has ended with none. What has changed by then, such as an EMA, may."""

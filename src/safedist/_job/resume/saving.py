@@ -17,7 +17,7 @@ from ..._core.snapshot import Announcement
 from ..._system.torch import states
 from .. import sessions
 from . import contents, generators, sharded, storage
-from .contents import BY_RANK, RANDOM, STEP
+from .contents import BY_RANK, RANDOM, STEP, WRITERS
 from .kept import NOT_PLAIN, Kept
 from .loading import SLOW_DISK
 from .ownership import Ownership
@@ -77,12 +77,15 @@ class Saver:
         if any(map(states.is_zero, kept.objects.values())) or not is_whole:
             refusal = "the other ranks hold a part of the state, and can no longer be reached"
         else:
-            refusal = self._why_not() or self._ownership.why_not_alone()
+            refusal = self._why_not()
         if refusal:
             self._tell(step, refusal, again=waits)
             return False
         own = {name: kept.state_dict() for name, kept in kept.objects.items()}
-        content = {STEP: step, **contents.on_host(own), BY_RANK: self._ownership.by_rank({})}
+        by_rank = self._ownership.by_rank({})
+        if lost := self._ownership.lost_without_others():
+            by_rank = [{**theirs, WRITERS: lost} for theirs in by_rank]
+        content = {STEP: step, **contents.on_host(own), BY_RANK: by_rank}
         self._begin_write(step, began, content, again=waits)
         if waits:
             self.await_write()

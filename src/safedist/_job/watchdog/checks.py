@@ -29,7 +29,7 @@ class Checks:
         quiet: Collection[str],
         notices: Notices,
         reporter: Reporter,
-        request_round: Callable[[], None],
+        request_round: Callable[[], object],
     ) -> None:
         rank, size = recorder.rank, recorder.world_size
         self._status, self._notices, self._reporter = status, notices, reporter

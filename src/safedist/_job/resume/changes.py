@@ -1,0 +1,50 @@
+"""How often the kept tensors have been changed in place."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping, Sequence
+
+import torch
+
+from ..._system.torch import states
+from ..._system.torch.aliases import Aliases
+from .contents import CHANGES
+from .kept import Kept
+
+
+class Changes:
+    """Owns each model's aliases. The trainer calls it, and a rescue calls `count`."""
+
+    def __init__(self, kept: Kept) -> None:
+        parameters = {name: states.parameters_of(model) for name, model in kept.modules.items()}
+        self._aliases = {name: Aliases(own) for name, own in parameters.items()}
+        self._untrained = {n: parameters[n] for n in parameters.keys() - kept.trained_modules()}
+        self._at_first_step: dict[str, int] = {}
+
+    def count(self, tensors: Sequence[torch.Tensor]) -> int:
+        """Grows with each change of these, and with each through a parameter's `.data`."""
+        count = states.count_changes(tensors)
+        for aliases in self._aliases.values():
+            count += aliases.count_changes()
+        return count
+
+    def end_step(self) -> None:
+        for aliases in self._aliases.values():
+            aliases.drop_unused()
+
+    def outside_ddp(self, held: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, int]:
+        """By object, the changes since the first step. `held` has the tensors of non-models."""
+        counts = {}
+        for name, tensors in (*self._untrained.items(), *held.items()):
+            aliases = self._aliases.get(name)
+            count = states.count_changes(tensors) + (aliases.count_changes() if aliases else 0)
+            counts[name] = count - self._at_first_step.setdefault(name, count)
+        return counts
+
+
+def why_not_changed_alike(by_rank: Mapping[int, Any]) -> str:
+    """From some ranks' own states at one step, as when only one has begun to update its EMA."""
+    counts: Iterable[Mapping[str, int]] = [own[CHANGES] for own in by_rank.values()]
+    names = sorted({name for own in counts for name in own})
+    differing = [name for name in names if len({own.get(name) for own in counts}) > 1]
+    return f"each rank may have its own {', '.join(differing)}" if differing else ""
