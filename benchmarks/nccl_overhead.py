@@ -23,6 +23,8 @@ from common import nccl_variables, show
 from overhead import WARM_UP, choose, compare, measure, show_instructions
 
 JOBS = 5
+#: Two steps differ by about a tenth, so the median of this many is good to 0.4%.
+PAIRS = 2000
 RECORDER_OFF = {"TORCH_FR_BUFFER_SIZE": 0, "TORCH_NCCL_TRACE_BUFFER_SIZE": 0}
 LAYERS, WIDTH, HEADS, TOKENS, BATCH = 12, 64, 4, 16, 2
 #: GPT-2 small has 124 million weights, which DDP puts into buckets of 25 MiB.
@@ -82,7 +84,7 @@ def make_model():
     return Gpt()
 
 
-def compare_steps(model, device):
+def compare_steps(model, device, pairs):
     import torch
     import torch.distributed as dist
 
@@ -109,7 +111,7 @@ def compare_steps(model, device):
     probe = torch.ones(1, device=device, requires_grad=True) * 2
     probe.register_hook(on_autograds_thread)
     probe.backward()
-    found = compare(step, 1, pairs=100, clock=clock, rest=torch.cuda.synchronize)
+    found = compare(step, 1, pairs=pairs, clock=clock, rest=torch.cuda.synchronize)
     dist.destroy_process_group()
     return found
 
@@ -120,7 +122,8 @@ def ddp_step():
     device = safedist.init().device
     model = make_model().to(device)
     scale = sum(parameter.numel() for parameter in model.parameters()) / FULL_WEIGHTS
-    return compare_steps(safedist.wrap_ddp(model, bucket_cap_mb=FULL_BUCKET_MB * scale), device)
+    model = safedist.wrap_ddp(model, bucket_cap_mb=FULL_BUCKET_MB * scale)
+    return compare_steps(model, device, PAIRS)
 
 
 def step_done():
@@ -173,7 +176,7 @@ def fsdp_step():
     model = make_model().to(device)
     for module in (*model.blocks, model):
         fully_shard(module)
-    return compare_steps(model, device)
+    return compare_steps(model, device, PAIRS // 4)
 
 
 def main(arguments):

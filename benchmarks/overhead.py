@@ -29,8 +29,7 @@ WINDOW = 60
 @contextlib.contextmanager
 def unpatched():
     from safedist._job import sessions
-    from safedist._record.calls import native
-    from safedist._system.torch import groups, hooks
+    from safedist._system.torch import hooks
 
     made, recorder = sessions.current()._patches._made, sessions.current().recorder
     for owner, name, original, _ in reversed(made):
@@ -43,13 +42,8 @@ def unpatched():
     step_hooks.update(ours)
     for owner, name, _, wrapper in made:
         setattr(owner, name, wrapper)
-    for process_group in groups.registered():
-        native.follow(
-            recorder,
-            sessions.current().steps,
-            recorder.groups.group_of(process_group),
-            process_group,
-        )
+    for group in recorder.groups.all():
+        group.set_hooks(True)
 
 
 def compare(
@@ -76,11 +70,13 @@ def compare(
         instructions.count_this_thread()
     times = []
     for number in range(pairs):
-        ours = block(work) if number % 2 else None
-        with other():
-            theirs = block(other_work or work)
-        times.append((ours or block(work), theirs))
-    del times[:2]  # in these, safedist sees the stacks of the two orders for the first time
+        spent = {}
+        # Both orders call from one line, since a script's steps have one stack.
+        for is_ours in (True, False) if number % 2 else (False, True):
+            with contextlib.nullcontext() if is_ours else other():
+                spent[is_ours] = block(work if is_ours else other_work or work)
+        times.append((spent[True], spent[False]))
+    del times[:2]  # in these, safedist sees that stack for the first time
     return {
         "plain": statistics.median(theirs for _, theirs in times),
         "ratio": statistics.median(ours / theirs for ours, theirs in times),

@@ -141,51 +141,52 @@ def test_two_ddp_models_in_different_orders_are_told_apart_by_their_buckets(gpu_
 
 
 @from_torch(2, 14)
-def test_a_bucket_is_described_once_and_logged_at_every_step(gpu_job):
+@pytest.mark.parametrize("has_other_call", [False, True])
+def test_buckets_that_no_hook_sees_are_logged_with_torchs_numbers(gpu_job, has_other_call):
     def script():
         from safedist._job import sessions
         from safedist._record.calls import native
+        from safedist._system.torch import groups
+
+        def note(call):
+            shape = list(call.input_tensors[0].shape)
+            seen.append((group.next_position(), call.op_id, f"float32{shape}"))
+
+        def between_buckets(_):
+            if has_other_call and step >= 5:
+                dist.all_reduce(torch.ones(1, device=device))
 
         device = safedist.init(timeout=600).device
-        layers = (torch.nn.Linear(size, size + 100) for size in (400, 500, 600))
-        model = safedist.wrap_ddp(torch.nn.Sequential(*layers).to(device), bucket_cap_mb=1)
-        log, describe = sessions.current().recorder.groups.all()[0].log, native._note
-        for step in range(6):
-            described = []
-            native._note = lambda *call, seen=described: seen.append(describe(*call))
-            log.clear()
-            model(torch.ones(1, 400, device=device)).sum().backward()
-            if step == 2:
-                expected = [call.site.detail for call in log]
-        assert len(set(expected)) > 1 and not described
-        assert [call.site.detail for call in log] == expected
-        assert [call.position - log[0].position for call in log] == list(range(len(log)))
+        layers = nn.Sequential(*(nn.Linear(n, n + 100) for n in range(500, 1000, 100))).to(device)
+        layers[1].weight.register_hook(between_buckets)
+        model = safedist.wrap_ddp(layers, bucket_cap_mb=1)
+        group, seen, hooked = sessions.current().recorder.groups.all()[0], [], []
+        groups.world().register_pre_hook(1, note)
+        describe = native._note
+        native._note = lambda *call: hooked.append(step) or describe(*call)
+        for step in range(8):  # noqa: B007
+            model(torch.ones(1, 500, device=device)).sum().backward()
+        groups.world().unregister_pre_hook(1)
+        assert sorted(set(hooked)) == [0, 1, 2, *[5, 6, 7] * has_other_call]
+        logged = [(call.position, call.op_id, call.site.detail) for call in group.logged()]
+        assert logged[-25:] == seen[-25:]
         dist.destroy_process_group()
 
     gpu_job.run(script).assert_healthy()
 
 
 @from_torch(2, 14)
-def test_buckets_get_torchs_numbers_also_after_a_call_between_two(gpu_job):
-    def script():
-        from safedist._job import sessions
-        from safedist._system.torch import groups
+def test_a_bucket_of_a_late_step_is_named_in_a_mismatch(gpu_job):
+    def script(rank):
+        safedist.init(timeout=600)
+        model, x = safedist.wrap_ddp(nn.Linear(4, 4).cuda()), torch.ones(4, device="cuda")
+        for _ in range(20 + (rank == 0)):
+            model(x).sum().backward()
+        dist.all_reduce(x)
+        torch.cuda.synchronize()
 
-        device = safedist.init(timeout=600).device
-        layers = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(6))).to(device)
-        layers[2].weight.register_hook(lambda _: dist.all_reduce(torch.ones(1, device=device)))
-        model = safedist.wrap_ddp(layers, bucket_cap_mb=1)
-        group, seen = sessions.current().recorder.groups.all()[0], []
-        groups.world().register_pre_hook(
-            1, lambda call: seen.append((group.next_position(), call.op_id))
-        )
-        for _ in range(5):
-            model(torch.ones(1, 600, device=device)).sum().backward()
-        groups.world().unregister_pre_hook(1)
-        assert [(call.position, call.op_id) for call in group.log][-14:] == seen[-14:]
-        dist.destroy_process_group()
-
-    gpu_job.run(script).assert_healthy()
+    assert "DDP's gradient all_reduce float32[20]" in gpu_job.run(script).log
+    assert gpu_job.report["kind"] == "collective-mismatch"
 
 
 def test_an_extra_batch_meets_the_others_metric(gpu_job):

@@ -64,6 +64,18 @@ def test_a_loaders_workers_survive_and_can_still_be_ended(job, method):
     assert job.run(script, 1).codes == [0]
 
 
+def test_a_fork_servers_child_survives_a_signal_meant_for_the_shield_it_was_born_with(job):
+    def script():
+        from safedist._record.signals import shields
+
+        shields.prepare(is_raised=False)
+        shields.lower()
+        assert not shields._raise_in(os.getpid())
+        os.kill(os.getpid(), shields._RAISE)  # its parent had looked just before
+
+    assert job.run(script, 1).codes == [0]
+
+
 def test_a_forked_child_still_ends_on_sigterm(job):
     def script():
         import multiprocessing

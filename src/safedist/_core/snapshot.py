@@ -65,6 +65,7 @@ MAY_WAIT_FOR_GPU = "in native code, which may be waiting for its GPU"
 EVALUATION = "evaluation"
 JOIN = "join"
 IN_STEP = "a training step"
+LOGGING = "Lightning's logging"
 SYNC_BATCH_NORM = "SyncBatchNorm"
 
 #: These operations cannot finish anywhere until every member has issued them, on any backend.

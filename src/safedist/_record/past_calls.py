@@ -42,7 +42,7 @@ def add_nearby_calls(snapshot: Snapshot, groups: Iterable[Group]) -> None:
         unfinished = (w for w in snapshot.waits if w.group == group.name and w.is_unfinished)
         waited_for = (wait.span.least for wait in unfinished)
         last = min(filter(None, waited_for), default=sys.maxsize) + history.LONGEST // 2
-        logged = [c for c in list(group.log) if c.site.signature and c.position < last]
+        logged = [c for c in group.logged() if c.site.signature and c.position < last]
         taken = [call for call in logged if not may_yet_be_refused(call.state, call.since)]
         calls = _as_calls(taken[-history.LONGEST :])
         if calls and (at := snapshot.positions.get(group.name)):
@@ -102,7 +102,7 @@ def _calls_before_ring(
     first = wait.span.least
     if any(e.description["group"] == wait.group and 0 < e.position < first for e in ring):
         return []
-    near = (call for call in list(group.log) if abs(call.position - first) <= _CALLS_AROUND_WAIT)
+    near = (call for call in group.logged() if abs(call.position - first) <= _CALLS_AROUND_WAIT)
     return [
         Entry(c.index, c.number, c.position, c.state, c.since, json.loads(c.site.encoded), c.count)
         for c in near

@@ -135,7 +135,7 @@ class TrainingProbe:
         """A DDP model begins a forward pass whose gradients it is going to average."""
         if wrapper is not None and (model := self._by_wrapper.get(wrapper)) is not None:
             model.expects_gradients = True
-            if rules.SAME_DATA in self.kinds:
+            if model.batches.wants_more and rules.SAME_DATA in self.kinds:
                 model.batches.note_forward(wrapper, frame)
 
     def _note_backward(self, arguments: tuple[Any, ...], frame: FrameType) -> None:
@@ -149,7 +149,7 @@ class TrainingProbe:
         stack = self._recorder.stacks.backward
         if not stack or (line := self._lines.get(stack)) is None:
             line = self._lines[stack] = line_of(frame)
-        loss, due, done = host_copies.readable(training.loss_in(arguments)), [], 0
+        loss, due, done = training.loss_in(arguments), [], 0
         may_drift = False
         for model in self._models:
             if model.is_alive:
@@ -159,13 +159,14 @@ class TrainingProbe:
                     max(done, model.steps or model.reduced),
                     may_drift or model.may_drift,
                 )
-                if loss is not None:
+                if model.batches.awaits_loss:
                     model.batches.note_loss(loss)
         self._step, self._has_updated = done + 1, False
-        self._traffic.note_pass(is_followed=may_drift)
+        if may_drift or self._traffic.is_following:
+            self._traffic.note_pass(is_followed=may_drift)
         self._samplers.note_backward(self._step)
-        if loss is not None and loss.numel() == 1 and rules.NOT_FINITE in self.kinds:
-            self._losses.note(loss, self._step, line)
+        if rules.NOT_FINITE in self.kinds and (scalar := host_copies.as_float(loss)) is not None:
+            self._losses.note(scalar, self._step, line)
         if due and self._samples_weights:
             for model in due:
                 model.sample(self.seconds_apart)

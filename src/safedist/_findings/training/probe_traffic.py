@@ -8,12 +8,14 @@ import threading
 from functools import lru_cache
 from typing import Iterator
 
-from ..._core.snapshot import DDP_BACKWARD, DDP_FORWARD, SYNC_BATCH_NORM
+from ..._core.snapshot import DDP_BACKWARD, DDP_FORWARD, LOGGING, SYNC_BATCH_NORM
 from ..._record.calls.registry import GroupRegistry
 from ..._record.calls.sites import CallSite
 from .facts import MOST_LOGGED
 
 _TENSOR = re.compile(r"(\w+)\[([\d, ]*)\]")
+#: What these exchange is neither weights nor a part of the loss.
+_ASIDE = (LOGGING, SYNC_BATCH_NORM)
 
 
 class Traffic:
@@ -28,6 +30,7 @@ class Traffic:
         self._at_begin: dict[CallSite, int] = {}
         self._at_pass: dict[CallSite, int] | None = None
         self.floats = self.bytes = 0
+        self.is_following = False
 
     def begin(self) -> None:
         with self._lock:
@@ -38,7 +41,7 @@ class Traffic:
         """Following takes time, and only replicas that DDP does not average need it."""
         if self._at_pass is not None:
             self.read()
-        self._at_pass = self._calls() if is_followed else None
+        self._at_pass, self.is_following = self._calls() if is_followed else None, is_followed
 
     def read(self) -> None:
         with self._lock:
@@ -62,7 +65,7 @@ class Traffic:
     def _sites(self) -> Iterator[CallSite]:
         for group in self._groups.all():
             for site in list(group.sites.values()):
-                if site.op not in (DDP_BACKWARD, DDP_FORWARD) and site.via != SYNC_BATCH_NORM:
+                if site.op not in (DDP_BACKWARD, DDP_FORWARD) and site.via not in _ASIDE:
                     yield site
 
 

@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections import defaultdict, deque
 from types import FrameType
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from ..._base.frames import Frame
 from ..._base.ranks import pack_ranks
@@ -24,13 +24,6 @@ _MOST_FIRSTS = 32
 _MOST_SITES = 1024
 #: A host runs ahead until CUDA's queue of about this many launches is full.
 _LOGGED_ON_DEVICE, _LOGGED_ON_HOST = 1024, 256
-
-
-class Bucket(NamedTuple):
-    """One of DDP's buckets on a GPU, which is the same tensor at every step until it is rebuilt."""
-
-    tensor: Callable[[], Any]
-    site: CallSite
 
 
 class Group:
@@ -76,14 +69,18 @@ class Group:
         #: Called with the sends and receives that have been issued as one work, and that work.
         self.on_transfers_issued: Callable[[list[OpenCall], Any], None] = lambda calls, work: None
         #: The latest calls that a device carries out; on the host, those that C++ has issued.
+        #: Read it through `logged`.
         self.log: deque[OpenCall] = deque(maxlen=_LOGGED_ON_HOST)
         #: Whether torch's hooks report the calls from C++.
         self.has_hooks = False
         #: The numbers that those hooks gave the latest calls.
         self.op_ids: deque[int] = deque(maxlen=8)
         self.native_in_progress: dict[int, OpenCall] = {}
-        #: The buckets that have been described, by their tensor's id and their backward's stack.
-        self.buckets: dict[tuple[int, int], Bucket] = {}
+        self.set_hooks: Callable[[bool], None] = lambda are_on: None
+        #: How many calls those hooks have shown that are neither Python's nor DDP's buckets.
+        self.other_native_calls = 0
+        #: While the hooks are off: gets the count of collectives, to bring the log up to date.
+        self.on_count: Callable[[int], None] | None = None
         #: The sends and receives of a batch that is being put together, and the count before it.
         self.batch: tuple[list[OpenCall], int] | None = None
         #: The sends and receives that nobody has waited on, and the count at the latest such wait.
@@ -230,16 +227,31 @@ class Group:
             number = None if process_group is None else self.count(process_group)
             if number is not None and not self._uncounted_calls and baseline == self.baseline:
                 self._counter = number - baseline
-        return self._counter
+        counter, on_count = self._counter, self.on_count
+        if on_count is not None:
+            on_count(counter)
+        return counter
 
     def counter_in_use(self) -> int:
         """As `counter`, for a thread of the script's, which may be the one to drop the group."""
         process_group, baseline = self._process_group(), self.baseline
         if process_group is not None and self._is_listed:
-            number = self.count(process_group)
+            try:
+                number = self.read_counter(process_group)
+            except RuntimeError:  # a backend that has been shut down may refuse
+                number = None
             if number is not None and not self._uncounted_calls and baseline == self.baseline:
                 self._counter = number - baseline
         return self._counter
+
+    def logged(self) -> list[OpenCall]:
+        """The latest calls of the log, oldest first."""
+        calls: list[OpenCall] = []
+        for entry in reversed(self.log.copy()):
+            calls += reversed(entry.as_calls())
+            if len(calls) >= _LOGGED_ON_DEVICE:
+                break
+        return calls[::-1]
 
     def next_position(self) -> int:
         """The position of the next collective. Only for a thread that is using the group."""
@@ -393,6 +405,10 @@ class OpenCall:
     is_chained = False
     #: Whether only a counter has shown it, so that its time is that of a look.
     is_estimated = False
+
+    def as_calls(self) -> Sequence[OpenCall]:
+        """An entry of a group's log may stand for several."""
+        return (self,)
 
     @property
     def is_transfer(self) -> bool:

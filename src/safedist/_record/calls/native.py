@@ -17,47 +17,26 @@ from ..._system.boxes.blackbox import ISSUED, ISSUING, RETURNED
 from ..._system.python import stacks
 from ..._system.torch import hooks, methods
 from ..._system.torch.flight_recorder import Entry
+from ..._system.torch.patching import hide_from_compiler
 from ..._system.torch_text import frames as torch_frames
-from .groups import Bucket, Group, NativeCall, OpenCall
+from .groups import Group, NativeCall, OpenCall
 from .recorder import Recorder
 from .sites import CallSite, is_on_device, name_tensor, signature_for
 from .steps import Steps
 
 #: The collectives whose size in gloo's record is the one that the other members must have too.
 _SIZED_ON_GLOO = ("all_reduce", "all_gather", "broadcast")
-_MOST_BUCKETS = 4096
 
 
 def follow(recorder: Recorder, steps: Steps, group: Group, process_group: Any) -> None:
     """Have each of the group's collectives noted on the thread that issues it, if torch can."""
 
-    current, table, buckets = recorder.current, recorder.stacks, group.buckets
-    needs_returns = group.traits.lists_failed_calls
-    #: The group's latest call, if that was a known bucket.
-    bucket: OpenCall | None = None
+    current, own_group = recorder.current, weakref.ref(process_group)
 
     def before(arguments: Any) -> None:
-        nonlocal bucket
-        previous, bucket = bucket, None
         if not recorder.active:
             return
         try:
-            if buckets and sys._getframe().f_back is None and (tensors := arguments.input_tensors):
-                known = buckets.get((id(tensors[0]), table.backward))
-                if known and known.tensor() is tensors[0] and group.is_counted:
-                    # Asking torch for the numbers costs more than all the rest, so the buckets
-                    # that follow each other in a pass are counted.
-                    if previous is not None and previous.position >= group.backward_start:
-                        position, op_id = previous.position + 1, previous.op_id + 1
-                    else:
-                        position, op_id = group.next_position(), arguments.op_id
-                    call = bucket = NativeCall(
-                        group, known.site, position, steps.thread, monotonic()
-                    )
-                    call.op_id, call.state = op_id, ISSUING if needs_returns else RETURNED
-                    group.op_ids.append(op_id)
-                    group.log.append(call)
-                    return
             op_id = arguments.op_id
             group.op_ids.append(op_id)
             outer = current.get(get_ident())
@@ -72,15 +51,21 @@ def follow(recorder: Recorder, steps: Steps, group: Group, process_group: Any) -
             log.trouble("record a collective", error)
 
     def after(arguments: Any) -> None:
-        if bucket is not None:
-            bucket.state = RETURNED
-        elif group.native_in_progress:
+        if group.native_in_progress:
             call = group.native_in_progress.pop(arguments.op_id, None)
             if call is not None:
                 call.state = RETURNED
 
-    if group.is_whole:
-        group.has_hooks = hooks.add(process_group, before, after if needs_returns else None)
+    def set_hooks(are_on: bool) -> None:
+        may_add = recorder.active and not group.is_aborted
+        if (target := own_group()) is not None and (may_add or not are_on):
+            hooks.switch(target, are_on, before, post_hook)
+
+    post_hook = after if group.traits.lists_failed_calls else None
+    if group.is_whole and hooks.exist(process_group):
+        hide_from_compiler(before, after)
+        group.has_hooks, group.set_hooks = True, set_hooks
+        set_hooks(True)
 
 
 def _note(
@@ -115,10 +100,7 @@ def _note(
             group, key, tensor, frame_of_script or stacks.caller(stacks.frame_of(thread))
         )
     call = _log(group, site, thread, op_id)
-    if frame is None and site.op == DDP_BACKWARD:
-        if len(group.buckets) >= _MOST_BUCKETS:
-            group.buckets.clear()
-        group.buckets[id(tensor), recorder.stacks.backward] = Bucket(weakref.ref(tensor), site)
+    group.other_native_calls += not from_python and site.op != DDP_BACKWARD
     if not (in_ddp or from_python or (outer is not None and outer.site.op == DDP_CONSTRUCTOR)):
         # The black box has DDP's steps in place of its buckets, which would flood it.
         recorder.note(site, 0, call.position, ISSUED)

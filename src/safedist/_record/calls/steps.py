@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import deque
 from sys import _getframe
@@ -28,6 +29,7 @@ from ..._system.torch import ddp, methods
 from ..._system.torch.methods import Method
 from ..._system.torch_text.errors import echo_of
 from ..._system.torch_text.frames import is_ddp
+from .buckets import Buckets
 from .groups import Group, OpenCall
 from .recorder import Recorder
 from .sites import CallSite, is_on_device
@@ -45,7 +47,9 @@ class _Model:
         self.group = group
         self.steps = 0
         #: How many collectives its latest complete backward pass has issued.
-        self.buckets = 1
+        self.collectives = 1
+        is_hooked = group is not None and group.has_hooks and group.nccl_only
+        self.buckets = Buckets(group) if group and is_hooked else None
 
 
 class Steps:
@@ -63,6 +67,8 @@ class Steps:
         self._index_of_step = self._index_of_backward = self.backward_passes = self._searches = 0
         self._is_in_backward = self._expects_backward = False
         self._failed_pass = -1
+        #: Those of the model whose gradients the backward pass under way reduces.
+        self._buckets: Buckets | None = None
         #: Listeners that get a DDP model that begins a step, and the arguments of a backward pass.
         #: Each also gets the frame of that call.
         self.on_step: list[Callable[[Any, FrameType], None]] = []
@@ -158,6 +164,9 @@ class Steps:
                 self._index_of_backward = recorder.note(site, group.backward_passes, position)
             for listener in self.on_backward:
                 listener(arguments, frame)
+            if self._expects_backward and (buckets := self._model.buckets) is not None:
+                self._buckets, callers = buckets, recorder.current
+                buckets.begin_pass(stack, self.thread, len(callers) == (self.thread in callers))
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True
@@ -172,6 +181,13 @@ class Steps:
     def end_backward(self) -> None:
         model, group, stacks = self._model, self._model.group, self._recorder.stacks
         expected, self._expects_backward = self._expects_backward, False
+        has_failed = self.has_backward_failed
+        if (buckets := self._buckets) is not None:
+            self._buckets = None
+            try:
+                buckets.end_pass(has_failed)
+            except Exception as error:
+                log.trouble("record a backward pass", error)
         if expected and group is not None and group.is_counted:
             counter, recorder = group.counter_in_use(), self._recorder
             if recorder.latest - self._index_of_backward < SLOTS and group.shares_positions:
@@ -179,14 +195,14 @@ class Steps:
                 in_this_pass = counter + 1 - group.backward_start
                 recorder.box.revise_issued(self._index_of_backward, in_this_pass)
             issued = counter - (self.counter_before_backward or 0)
-            if issued >= model.buckets:
-                model.buckets = issued
-            elif self._searches < _MOST_SEARCHES and not self.has_backward_failed:
+            if issued >= model.collectives:
+                model.collectives = issued
+            elif self._searches < _MOST_SEARCHES and not has_failed:
                 self._searches += 1
                 with log.guard("look for unused parameters"):
                     self._note_unused(group, stacks.backward)
         stacks.backward, self._is_in_backward = 0, False
-        if not self.has_backward_failed:
+        if not has_failed and sys.exc_info()[1] is not None:
             self._recorder.handled.note_training(self._recorder.latest)
 
     def _note_unused(self, group: Group, stack: int) -> None:

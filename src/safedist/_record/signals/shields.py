@@ -40,8 +40,10 @@ def prepare(is_raised: bool) -> None:
 
 def lower() -> None:
     """Undo `prepare` in a fork server's child."""
-    for number in (*NUMBERS, _RAISE, _END):
+    for number in (*NUMBERS, _END):
         set_handler(number, None)
+    # The rank may have seen the server's handler in this child, and be about to send the signal.
+    set_handler(_RAISE, int(signal.SIG_IGN))
 
 
 class Shields:

@@ -132,7 +132,7 @@ def _name_native_collective(
     ):
         position, wait.span = oldest, Count(oldest, tracked.counter)
         wait.is_unfinished = True
-    call = next((c for c in reversed(list(tracked.group.log)) if c.position == position), None)
+    call = next((c for c in reversed(tracked.group.logged()) if c.position == position), None)
     if call is None or wait.op == DDP_FORWARD:
         return None
     wait.op, wait.signature = call.site.op, call.site.signature

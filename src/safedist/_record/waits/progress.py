@@ -257,9 +257,7 @@ class Nccl2(Nccl):
 
     def _judge(self, group: Group, issued: int, active: set[int], now: float) -> Progress:
         calls = (
-            [c for c in list(group.log) if c.op_id in active and c.state != RAISED]
-            if active
-            else []
+            [c for c in group.logged() if c.op_id in active and c.state != RAISED] if active else []
         )
         oldest = next((call for call in calls if call.position), None)
         found = Progress(oldest.position - 1 if oldest else issued)

@@ -80,7 +80,7 @@ def find_outstanding(
     group: Group, rank: int, issued: int, progress: Progress, times: IssueTimes, in_teardown: bool
 ) -> list[Outstanding]:
     """The oldest calls that are known to be unfinished, or else the latest that could be."""
-    calls = [call for call in list(group.log) if call.state != RAISED]
+    calls = [call for call in group.logged() if call.state != RAISED]
     found = [
         Outstanding(call, call.since, Unfinished(0))
         for call in _oldest_of_each_peer(progress.transfers)
@@ -148,7 +148,7 @@ def _latest_to_need_others(
 ) -> OpenCall | None:
     """The latest collective that cannot end on this `rank` without other members."""
     collectives = [call for call in calls if not call.is_transfer]
-    last = next((call for call in reversed(list(group.log)) if not call.is_transfer), None)
+    last = next((call for call in reversed(group.logged()) if not call.is_transfer), None)
     if group.is_counted and issued > (max(last.position, last.last_position) if last else 0):
         return _call_at(group, (), issued, times)
     if not group.is_counted and group.step_began_at > (last.since if last else 0.0):

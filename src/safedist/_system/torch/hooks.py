@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 from . import groups
 from .methods import Method
-from .patching import hide_from_compiler
 
+_Hook = Callable[[Any], None]
 _ID = 0x73616665
 _GATHER, _SCATTER = Method("all_gather"), Method("reduce_scatter", 1)
 # `tensor_at` is 0 for the input and 1 for the output: the tensor that the Python call goes by.
@@ -32,23 +32,25 @@ _BY_VALUE = {
 }
 
 
-def add(
-    process_group: Any, before: Callable[[Any], None], after: Callable[[Any], None] | None
-) -> bool:
-    """Hook a group, and return whether this torch has hooks."""
-    if not hasattr(process_group, "register_pre_hook"):
-        return False
-    hide_from_compiler(before)
-    process_group.register_pre_hook(_ID, before)
-    if after is not None:
-        hide_from_compiler(after)
-        process_group.register_post_hook(_ID, after)
-    return True
+def exist(process_group: Any) -> bool:
+    return hasattr(process_group, "register_pre_hook")
+
+
+def switch(process_group: Any, are_on: bool, before: _Hook, after: _Hook | None) -> None:
+    """No other thread may be making a call on the group."""
+    if are_on:
+        process_group.register_pre_hook(_ID, before)
+        if after is not None:
+            process_group.register_post_hook(_ID, after)
+    else:
+        process_group.unregister_pre_hook(_ID)
+        if after is not None:
+            process_group.unregister_post_hook(_ID)
 
 
 def remove(process_group: Any) -> None:
     """Unhook a group. One that outlives Python crashes the process as it drops a Python hook."""
-    if hasattr(process_group, "unregister_pre_hook"):
+    if exist(process_group):
         process_group.unregister_pre_hook(_ID)
         process_group.unregister_post_hook(_ID)
 

@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import math
 from collections import defaultdict
-from typing import Any, Sequence
+from typing import Any, Sequence, cast
 
 import torch
 
@@ -63,6 +63,16 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     real = torch.view_as_real(own.detach()) if own.is_complex() else own.detach()
     return readable(real.view(_INTEGERS[real.element_size()]))
+
+
+def as_float(value: Any) -> torch.Tensor | None:
+    """A `readable` tensor of one element as a float32 scalar outside autograd, or else None."""
+    # Every backward pass asks, so the usual loss takes few calls.
+    is_usual = type(value) is torch.Tensor and value.dtype is torch.float32 and value.is_cuda
+    if is_usual and not value.dim():
+        return cast(torch.Tensor, value.data)
+    tensor = readable(value)
+    return None if tensor is None or tensor.numel() != 1 else tensor.data.float().reshape(())
 
 
 class Copy:
@@ -126,10 +136,8 @@ class Ring:
         ctypes.memset(self._values, 0, ctypes.sizeof(self._values))
 
     def put(self, slot: int, scalar: torch.Tensor) -> None:
-        value = scalar.data
-        if value.dtype is not torch.float32 or value.dim():
-            value = value.float().reshape(())
-        self._slots[slot].copy_(value, True)
+        """`scalar` is from `as_float`."""
+        self._slots[slot].copy_(scalar, True)
 
     def take_not_finite(self) -> list[int]:
         """The slots in which a NaN or an infinity has landed since the last call."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+import traceback
+from itertools import islice
 from types import FrameType
 from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ..._core.snapshot import DDP_FORWARD, JOIN, SYNC_BATCH_NORM
+from ..._core.snapshot import DDP_FORWARD, JOIN, LOGGING, SYNC_BATCH_NORM
 
 
 class Method(NamedTuple):
@@ -76,6 +78,8 @@ code_of_reduction: Callable[[Any], int] = dist.ReduceOp.__hash__ or (lambda op: 
 _WRAPPERS = ("/distributed_c10d.py", "/c10d_logger.py")
 #: The frames between a script's dist.all_reduce and the method: the function, and later its logger.
 WRAPPER_FRAMES = 2 if hasattr(dist.all_reduce, "__wrapped__") else 1
+#: The file that averages a value for `self.log`, and how far from the collective it is at most.
+_LIGHTNINGS_LOGGING, _FRAMES_OF_LOGGING = "/logger_connector/result.py", 5
 _ISSUERS = {
     "/nn/modules/_functions.py": SYNC_BATCH_NORM,
     "/nn/parallel/distributed.py": JOIN,
@@ -156,11 +160,14 @@ def reduction_name(options: Any) -> str:
 
 
 def issuer(frame: FrameType | None) -> str:
-    """The part of torch that issued a collective on the script's behalf, if it is a notable one."""
+    """What has issued a collective on the script's behalf, if that is notable."""
     while frame is not None and frame.f_code.co_filename.endswith(_WRAPPERS):
         frame = frame.f_back
-    file = frame.f_code.co_filename if frame else ""
-    return next((name for end, name in _ISSUERS.items() if file.endswith("/torch" + end)), "")
+    callers = islice(traceback.walk_stack(frame), _FRAMES_OF_LOGGING) if frame else ()
+    files = [caller.f_code.co_filename for caller, _ in callers] or [""]
+    if any(file.endswith(_LIGHTNINGS_LOGGING) for file in files):
+        return LOGGING
+    return next((name for end, name in _ISSUERS.items() if files[0].endswith("/torch" + end)), "")
 
 
 def came_through_wrappers(frame: FrameType | None) -> bool:
