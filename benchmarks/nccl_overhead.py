@@ -155,7 +155,7 @@ def step_done():
 
     for table, known in zip(hooks, earlier):
         table.update({key: timed(table[key]) for key in table.keys() - known.keys()})
-    for _ in range(WARM_UP + 200):
+    for _ in range(WARM_UP + 1000):
         spent.append(0.0)
         optimizer.zero_grad()
         model(tokens).sum().backward()

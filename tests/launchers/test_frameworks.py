@@ -131,6 +131,33 @@ def test_a_stuck_rank_is_named_with_the_users_own_lines(job, start, way):
     assert any(line.endswith("# shown") for line in lines[1:])
 
 
+@pytest.mark.skipif(importlib.util.find_spec("lightning") is None, reason="needs lightning")
+def test_a_loss_that_lightning_logs_over_all_ranks_does_not_hide_equal_batches(job):
+    def script():
+        import lightning
+
+        class Network(lightning.LightningModule):
+            def training_step(self, batch, index):
+                loss = self.layer(batch).square().mean()
+                self.log("loss", loss, sync_dist=True)
+                return loss
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.01)
+
+        safedist.attach()
+        torch.manual_seed(0)
+        network, batches = Network(), iter(torch.randn(24, 2, 3))
+        network.layer = nn.Linear(3, 1)
+        options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **options)
+        trainer.fit(network, batches)
+
+    job.write(script)
+    job.torchrun()
+    assert job.wait().codes == [0] and "feed the model the same batches" in job.log
+
+
 def parts_under_lightning(rank, mistake, is_mended):
     import lightning
 

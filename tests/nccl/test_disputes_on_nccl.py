@@ -167,7 +167,7 @@ def test_buckets_that_no_hook_sees_are_logged_with_torchs_numbers(gpu_job, has_o
         for step in range(8):  # noqa: B007
             model(torch.ones(1, 500, device=device)).sum().backward()
         groups.world().unregister_pre_hook(1)
-        assert sorted(set(hooked)) == [0, 1, 2, *[5, 6, 7] * has_other_call]
+        assert sorted(set(hooked)) == [0, 1, 2, *[5, 6, 7] * has_other_call], hooked
         logged = [(call.position, call.op_id, call.site.detail) for call in group.logged()]
         assert logged[-25:] == seen[-25:]
         dist.destroy_process_group()

@@ -7,7 +7,6 @@ import ctypes
 import pickle
 import random
 import sys
-from functools import lru_cache
 from typing import Any, Mapping
 
 import torch
@@ -26,13 +25,17 @@ class Generators:
         self._python: tuple[object, bytes] = None, b""
         self._numpy: tuple[object, bytes] = None, b""
         self._on_gpu: torch.Generator | None = None
+        self._pythons = vars(random)["_inst"]
+        self._pythons_memory = _memory_at(id(self._pythons), _random.Random.__basicsize__)
+        self._numpys: tuple[object, memoryview | None] = None, None
 
     def read(self) -> dict[str, bytes]:
-        if (memory := _pythons_memory()) != self._python[0]:
+        memory = self._pythons_memory.tobytes(), self._pythons.gauss_next
+        if memory != self._python[0]:
             self._python = memory, pickle.dumps(random.getstate())
         found = {"python": self._python[1], "torch": _state_of(torch.default_generator)}
         if (numpys := sys.modules.get("numpy.random")) is not None:
-            if (words := _numpys_memory(numpys)) is None or words != self._numpy[0]:
+            if (words := self._numpys_words(numpys)) is None or words != self._numpy[0]:
                 self._numpy = words, pickle.dumps(numpys.get_state())
             found["numpy"] = self._numpy[1]
         if self._on_gpu is None and cuda.is_in_use():
@@ -41,33 +44,23 @@ class Generators:
             found["cuda"] = _state_of(self._on_gpu)
         return found
 
+    def _numpys_words(self, numpys: Any) -> bytes | None:
+        """None if the script has put another kind of generator in place."""
+        if (generator := numpys.mtrand._rand._bit_generator) is not self._numpys[0]:
+            is_usual = type(generator) is numpys.MT19937
+            memory = _memory_at(generator.ctypes.state_address, _MT19937_SIZE) if is_usual else None
+            self._numpys = generator, memory
+        return None if self._numpys[1] is None else self._numpys[1].tobytes()
+
 
 def _state_of(generator: torch.Generator) -> bytes:
     state = generator.get_state()
-    return _memory_at(state.data_ptr(), state.numel())
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
-def _pythons_memory() -> object:
-    """The generator's bytes, which are ten times as quick to read as its state."""
-    generator = vars(random)["_inst"]
-    return _memory_at(id(generator), _random.Random.__basicsize__), generator.gauss_next
-
-
-def _numpys_memory(numpys: Any) -> bytes | None:
-    generator = numpys.mtrand._rand._bit_generator
-    if type(generator) is not numpys.MT19937:
-        return None
-    return _memory_at(generator.ctypes.state_address, _MT19937_SIZE)
-
-
-def _memory_at(address: int, size: int) -> bytes:
-    """`ctypes.string_at` is a foreign call, which is slow once training has emptied the caches."""
-    return bytes(_array_of(size).from_address(address))
-
-
-@lru_cache(maxsize=None)
-def _array_of(size: int) -> Any:
-    return ctypes.c_char * size
+def _memory_at(address: int, size: int) -> memoryview:
+    """A generator's bytes are ten times as quick to read as its state."""
+    return memoryview((ctypes.c_char * size).from_address(address))
 
 
 def as_saved(read: Mapping[str, bytes]) -> Any:
