@@ -14,6 +14,9 @@ from .progress import Records
 from .threads import ScriptThreads, Stillness
 from .tracking import Outstanding, TrackedGroup, find_outstanding, is_queued
 
+#: Seconds for a backend's record to show its oldest unfinished call.
+_DECIDED_AFTER = 3.0
+
 
 class DeviceWaits:
     """Owns the error that a backend has noted, if any. Used only under the observer's lock."""
@@ -21,6 +24,7 @@ class DeviceWaits:
     def __init__(self, recorder: Recorder, still: Stillness, threads: ScriptThreads) -> None:
         self._recorder, self._still, self._threads = recorder, still, threads
         self.failure: tuple[Error, Group] | None = None
+        self._undecided: set[Group] = set()
 
     def infer(
         self,
@@ -33,12 +37,16 @@ class DeviceWaits:
 
         `inside` has the calls in which the host blocks. Their waits learn whether they are queued.
         """
+        self._undecided = set()
         outstanding = [o for t in on_device for o in self._outstanding(t, records, in_teardown)]
         self.failure = next(filter(None, map(self._failure_of, on_device)), None)
         for call, observed in inside.items():
             if call.is_logged:
                 observed.wait.runs_on_device = True
                 observed.wait.is_queued = is_queued(call, outstanding)
+                # The call that blocks the host may only be queued behind the one at fault.
+                if call.group in self._undecided and observed.wait.seconds < _DECIDED_AFTER:
+                    observed.wait.blocks_script = False
         latest = max((item.call.since for item in outstanding), default=0.0)
         return [
             self._wait_for(item, is_queued(item.call, outstanding), item.call.since == latest)
@@ -51,6 +59,8 @@ class DeviceWaits:
     ) -> list[Outstanding]:
         group, issued, times = tracked.group, tracked.counter, tracked.issue_times
         progress = tracked.source.progress(group, issued, records)
+        if progress.is_undecided:
+            self._undecided.add(group)
         times.note(issued, progress.completed, records.now)
         if progress.completed > group.extension[1]:
             group.extension = 0.0, 0

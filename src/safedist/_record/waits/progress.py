@@ -42,6 +42,8 @@ class Progress:
     transfers: list[OpenCall] = field(default_factory=list)
     #: Whether all of the group's other sends and receives have completed.
     knows_transfers: bool = False
+    #: Whether several calls may be unfinished, and the record is about to tell which is the oldest.
+    is_undecided: bool = False
 
 
 class Records:
@@ -242,7 +244,7 @@ class Nccl2(Nccl):
         if not busy:
             return Progress(issued, knows_transfers=True) if rows else Progress()
         if all(now - since < _STANDING for _, since in self._standing.values()):
-            return Progress()
+            return Progress(is_undecided=any(r.enqueued > r.completed + 1 for r in busy.values()))
         if self._listed is None or self._listed[0] != rows:
             entries = records.active(self._traits.recorder)
             self._listed = (
@@ -265,6 +267,7 @@ class Nccl2(Nccl):
         known = [call for call in calls if call.state != ISSUING and now - call.since >= _LAG]
         if collective := next((call for call in known if call.position), None):
             found.collective = Unfinished(collective.position)
+        found.is_undecided = len(calls) > 1 and not known
         found.transfers = [call for call in known if call.is_transfer]
         found.knows_transfers = not any(c.is_transfer and c not in known for c in calls)
         return found
