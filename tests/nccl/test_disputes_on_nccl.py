@@ -141,9 +141,11 @@ def test_two_ddp_models_in_different_orders_are_told_apart_by_their_buckets(gpu_
 
 
 @from_torch(2, 14)
-@pytest.mark.parametrize("has_other_call", [False, True])
-def test_buckets_that_no_hook_sees_are_logged_with_torchs_numbers(gpu_job, has_other_call):
+@pytest.mark.parametrize("other_call", ["", "eager", "functional"])
+def test_buckets_that_no_hook_sees_are_logged_with_torchs_numbers(gpu_job, other_call):
     def script():
+        import torch.distributed._functional_collectives as functional
+
         from safedist._job import sessions
         from safedist._record.calls import native
         from safedist._system.torch import groups
@@ -153,8 +155,10 @@ def test_buckets_that_no_hook_sees_are_logged_with_torchs_numbers(gpu_job, has_o
             seen.append((group.next_position(), call.op_id, f"float32{shape}"))
 
         def between_buckets(_):
-            if has_other_call and step >= 5:
+            if other_call == "eager" and step >= 5:
                 dist.all_reduce(torch.ones(1, device=device))
+            if other_call == "functional" and step >= 5:
+                functional.all_reduce(torch.ones(1, device=device), "sum", dist.group.WORLD).wait()
 
         device = safedist.init(timeout=600).device
         layers = nn.Sequential(*(nn.Linear(n, n + 100) for n in range(500, 1000, 100))).to(device)
@@ -167,7 +171,7 @@ def test_buckets_that_no_hook_sees_are_logged_with_torchs_numbers(gpu_job, has_o
         for step in range(8):  # noqa: B007
             model(torch.ones(1, 500, device=device)).sum().backward()
         groups.world().unregister_pre_hook(1)
-        assert sorted(set(hooked)) == [0, 1, 2, *[5, 6, 7] * has_other_call], hooked
+        assert sorted(set(hooked)) == [0, 1, 2, *[5, 6, 7] * bool(other_call)], hooked
         logged = [(call.position, call.op_id, call.site.detail) for call in group.logged()]
         assert logged[-25:] == seen[-25:]
         dist.destroy_process_group()

@@ -1,10 +1,9 @@
 """The property that counts changes through a parameter's `.data`."""
 
-import weakref
-
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness.releases import from_torch
 from safedist._system.torch.aliases import Aliases
@@ -17,16 +16,26 @@ def test_writes_are_counted_and_reads_are_not():
         layer.weight.data.norm()
     assert aliases.count_changes() == 0
     layer.weight.data.view(-1).zero_()
-    aliases.drop_unused()
+    aliases.let_go()
     assert aliases.count_changes() == 1 and not layer.weight.any()
 
 
+@from_torch(2, 0)
 def test_memory_that_a_parameter_has_given_up_is_freed():
     layer = nn.Linear(4, 4)
     aliases = Aliases(layer.parameters())
-    earlier = weakref.ref(layer.weight.data)
+    earlier = StorageWeakRef(layer.weight.data.untyped_storage())
     layer.double()
-    assert earlier() is None and aliases.count_changes() == 2
+    assert earlier.expired() and aliases.count_changes() == 2
+
+
+@from_torch(2, 0)
+def test_a_graph_that_is_attached_to_an_alias_is_not_kept():
+    layer, batch = nn.Linear(4, 4), torch.ones(4)
+    aliases, held = Aliases(layer.parameters()), StorageWeakRef(batch.untyped_storage())
+    layer.bias.data.add_(layer(batch))
+    del batch
+    assert held.expired() and aliases.count_changes() == 1
 
 
 def test_a_wrong_assignment_raises_torchs_error():

@@ -114,6 +114,19 @@ def test_a_save_after_the_group_has_gone_keeps_the_weights_beside_large_own_stat
     assert "order begins anew" in job.log and "bank is the writer's on every rank" in job.log
 
 
+def test_a_save_after_the_group_has_gone_leaves_a_whole_one_of_that_step_alone(job):
+    def script(rank):
+        training, bank = resumable.Training(), resumable.Batches(0)
+        bank.next = torch.full([10**5], float(rank))
+        checkpoint = safedist.resume("last.pt", bank=bank, **training.objects)
+        assert checkpoint.save()
+        torch.distributed.destroy_process_group()
+        assert not checkpoint.save()
+
+    assert job.run(script).codes == [0, 0]
+    assert all("bank" in own for own in load(job.folder / "last.pt")["by_rank"])
+
+
 def test_a_save_in_the_middle_of_a_step_is_refused(job):
     def script():
         training = resumable.Training()

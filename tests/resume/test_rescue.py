@@ -187,7 +187,7 @@ def test_a_survivor_refuses_and_the_last_checkpoint_stays(job, flaw):
         if flaw == "late row":
             key.weight.data[3, 50] += 1
         if flaw == "kept alias":
-            alias[3, 50] += 1
+            alias.zero_()
         if flaw == "unseen swap":
             for tensor in net.state_dict().values():
                 tensor.data.add_(1)
@@ -266,6 +266,25 @@ def test_an_average_that_only_the_lost_rank_has_begun_to_update_is_not_replaced(
 
     assert "each rank may have its own average" in job.run(script).log
     assert not (job.folder / "last.pt").exists()
+
+
+def test_an_average_that_one_rank_has_swapped_in_and_out_is_rescued(job):
+    def script(rank):
+        training = resumable.Training()
+        average = copy.deepcopy(training.model.module)
+        checkpoint = safedist.resume("last.pt", average=average, **training.objects)
+        for step in range(6):
+            training.step()
+            for own, trained in zip(average.parameters(), training.model.parameters()):
+                own.data.lerp_(trained.data, 0.1)
+                for _ in range(2 * ((rank, step) == (0, 4))):
+                    own.data, trained.data = trained.data, own.data
+            checkpoint.step_done()
+        time.sleep(1)  # for the comparisons in the background
+        assert rank == 0
+        training.step()
+
+    assert load(job.run(script).folder / "last.pt")["step"] == 6
 
 
 def test_reading_data_and_moving_nothing_prevent_no_rescue(job):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 
 from ..._system.torch import states
 from ..._system.torch.aliases import Aliases
-from .contents import CHANGES
+from .contents import CHANGED
 from .kept import Kept
 
 
@@ -20,6 +20,7 @@ class Changes:
         self._aliases = {name: Aliases(own) for name, own in parameters.items()}
         self._untrained = {n: parameters[n] for n in parameters.keys() - kept.trained_modules()}
         self._at_first_step: dict[str, int] = {}
+        self._changed: list[str] = []
 
     def count(self, tensors: Sequence[torch.Tensor]) -> int:
         """Grows with each change of these, and with each through a parameter's `.data`."""
@@ -30,21 +31,21 @@ class Changes:
 
     def end_step(self) -> None:
         for aliases in self._aliases.values():
-            aliases.drop_unused()
+            aliases.let_go()
 
-    def outside_ddp(self, held: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, int]:
-        """By object, the changes since the first step. `held` has the tensors of non-models."""
-        counts = {}
+    def changed_outside_ddp(self, held: Mapping[str, Sequence[torch.Tensor]]) -> list[str]:
+        """The objects changed since the first step. `held` has the tensors of non-models."""
         for name, tensors in (*self._untrained.items(), *held.items()):
-            aliases = self._aliases.get(name)
-            count = states.count_changes(tensors) + (aliases.count_changes() if aliases else 0)
-            counts[name] = count - self._at_first_step.setdefault(name, count)
-        return counts
+            if name not in self._changed:
+                aliases = self._aliases.get(name)
+                count = states.count_changes(tensors) + (aliases.count_changes() if aliases else 0)
+                if count != self._at_first_step.setdefault(name, count):
+                    self._changed = [*self._changed, name]
+        return self._changed
 
 
 def why_not_changed_alike(by_rank: Mapping[int, Any]) -> str:
     """From some ranks' own states at one step, as when only one has begun to update its EMA."""
-    counts: Iterable[Mapping[str, int]] = [own[CHANGES] for own in by_rank.values()]
-    names = sorted({name for own in counts for name in own})
-    differing = [name for name in names if len({own.get(name) for own in counts}) > 1]
+    changed = [set(own[CHANGED]) for own in by_rank.values()]
+    differing = sorted({name for own in changed for other in changed for name in own - other})
     return f"each rank may have its own {', '.join(differing)}" if differing else ""

@@ -21,8 +21,8 @@ STEP, BY_RANK, RANDOM = "step", "by_rank", "random generators"
 AS_OF = "as of step"
 #: And the objects that differed by rank, where only the writer's could be saved.
 WRITERS = "only the writer's"
-#: Among the own states of a mark, and in no file: `Changes.outside_ddp`.
-CHANGES = "changes in place"
+#: Among the own states of a mark, and in no file: `Changes.changed_outside_ddp`.
+CHANGED = "changed in place"
 _NUMPY, _PATH = "numpy dtype", "pathlib path"
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -85,10 +85,9 @@ def _restore(
 ) -> None:
     by_rank, saved = content.get(BY_RANK, []), dict(content)
     own = by_rank[team.rank] if len(by_rank) == team.size else {}
-    if own:
-        afresh = _without_own_state(content, file, own.get(WRITERS, []), team)
-    else:
-        afresh = _without_owner(content, file, kept, team, differing)
+    afresh = [] if own else _without_owner(content, file, kept, team, differing)
+    lost = by_rank[0].get(WRITERS, []) if by_rank else []
+    afresh += _without_own_state(content, file, [name for name in lost if name not in afresh], team)
     if kept.sharded:
         sharded.load(file, kept)
     saved.update(own)

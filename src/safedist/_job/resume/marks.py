@@ -54,7 +54,7 @@ class Mark:
     position: int
     #: The states of the objects that are neither models nor optimizers.
     others: dict[str, Any]
-    #: Those of them that refer to no tensor, the random generators, and the others' changes.
+    #: Those of them that refer to no tensor, the random generators, and which others have changed.
     portable: dict[str, Any]
     #: The extra states of layers, by the name of their model and their key.
     extras: dict[tuple[str, str], Any]
@@ -80,7 +80,7 @@ class Marks:
         everything = chain.from_iterable(map(states.parameters_of, kept.objects.values()))
         self.devices = {parameter.device for parameter in everything}
         self.position = Position(next((d for d in self.devices if d.type != "cpu"), None))
-        self._samples = Samples(map(states.parameters_of, kept.modules.values()))
+        self._samples = Samples(self._parameters)
         self._changes = Changes(kept)
         self._with_extras = {
             (name, key): layer
@@ -124,7 +124,7 @@ class Marks:
         copied = [*copied, *filter(_is_small, held)]
         watched = [*self._parameters, *watched, *(t for t in held if not _is_small(t))]
         self._changes.end_step()
-        portable[contents.CHANGES] = self._changes.outside_ddp(held_by_name)
+        portable[contents.CHANGED] = self._changes.changed_outside_ddp(held_by_name)
         optimizers = {name: marks.mark() for name, marks in self._optimizers.items()}
         mark = Mark(
             step=step,

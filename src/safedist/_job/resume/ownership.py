@@ -6,7 +6,7 @@ from typing import Any, Collection
 
 from ..._system.torch import states
 from . import contents, generators
-from .contents import AS_OF, CHANGES, RANDOM
+from .contents import AS_OF, CHANGED, RANDOM
 from .kept import Copies, Kept
 from .likeness import Likeness
 from .marks import Mark, light_states, with_tensors
@@ -92,5 +92,5 @@ def as_saved(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _differing(by_rank: list[dict[str, Any]]) -> set[str]:
-    names = {name for own in by_rank for name in own} - {CHANGES}
+    names = {name for own in by_rank for name in own} - {CHANGED}
     return {n for n in names if len({contents.digest(own.get(n)) for own in by_rank}) > 1}

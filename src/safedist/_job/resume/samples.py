@@ -1,15 +1,12 @@
-"""Noticing a change that no count shows, as one by NumPy or through a plain tensor's `.data`.
+"""Noticing a change that no count shows, as one by NumPy or through a `.data` taken long before.
 
-Every step keeps a few elements of a few parameters, which shows a change of a whole model. A few
-steps keep fingerprints of all elements, which show what a script does again and again.
+Every step keeps a few elements of each parameter. A few steps keep fingerprints of all elements.
 """
 
 from __future__ import annotations
 
-import math
 from collections import deque
-from itertools import product
-from typing import Any, Iterable, Mapping
+from typing import Any, Mapping
 
 import torch
 
@@ -17,22 +14,17 @@ from ..._system.torch import host_copies, states
 from .fingerprints import Fingerprints
 from .shadows import Shadow, Shadows
 
-#: Of each model so many trained parameters and so many frozen ones, and of each so many elements.
-_PARAMETERS, _ELEMENTS = 8, 16
+_ELEMENTS = 16
 #: For a check: the steps that get fingerprints while an update is late.
 _MOST_TRIES = 4
 _address = torch.Tensor.data_ptr
 
 
 class Samples:
-    """Owns a view into each of some parameters, and the copies of those."""
+    """Owns a view into each parameter, and the copies of those."""
 
-    def __init__(self, by_model: Iterable[list[Any]]) -> None:
-        self._parameters: list[Any] = []
-        for parameters, is_trained in product(by_model, (True, False)):
-            alike = [p for p in parameters if p.requires_grad == is_trained]
-            plain = [p for p in alike if host_copies.readable(p) is p]
-            self._parameters += plain[:: math.ceil(len(plain) / _PARAMETERS) or 1]
+    def __init__(self, parameters: list[Any]) -> None:
+        self._parameters: list[Any] = [p for p in parameters if host_copies.readable(p) is p]
         self._addresses = [0] * len(self._parameters)
         self._views: list[Any] = [None] * len(self._parameters)
         self._shadows = Shadows()

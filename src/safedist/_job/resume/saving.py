@@ -76,6 +76,8 @@ class Saver:
         )
         if any(map(states.is_zero, kept.objects.values())) or not is_whole:
             refusal = "the other ranks hold a part of the state, and can no longer be reached"
+        elif storage.step_in(self._path) >= step:
+            refusal = self._why_not() or self._ownership.why_not_alone()  # that file may have all
         else:
             refusal = self._why_not()
         if refusal:
@@ -85,6 +87,11 @@ class Saver:
         by_rank = self._ownership.by_rank({})
         if lost := self._ownership.lost_without_others():
             by_rank = [{**theirs, WRITERS: lost} for theirs in by_rank]
+            message = (
+                f"step {step} is saved with only rank {self._team.rank}'s {', '.join(lost)}: each "
+                "rank has its own, and the others can no longer be reached"
+            )
+            log.warn_once("writer's states", message)
         content = {STEP: step, **contents.on_host(own), BY_RANK: by_rank}
         self._begin_write(step, began, content, again=waits)
         if waits:

@@ -2,6 +2,7 @@
 
 DDP reduces the same buckets in the same order in every step. Once two backward passes have shown
 them, and nothing else, the hooks are off during such a pass. torch's counter tells how far it is.
+Any other call that Python sets off turns them on again first.
 """
 
 from __future__ import annotations
@@ -79,7 +80,7 @@ class Buckets:
         is_after_one, self._steps = group.steps == self._steps + 1, group.steps
         if is_only_thread and is_after_one and not self._is_irregular and stack in self._usual:
             unhooked = self._unhooked = _UnhookedPass(group, self._usual[stack], thread)
-            group.on_count, group.before_next_call = unhooked.note_count, self._meet_other_call
+            group.on_count, group.before_next_call = unhooked.note_count, self.meet_other_call
             group.log.append(unhooked)
             group.set_hooks(False)
         else:
@@ -102,8 +103,8 @@ class Buckets:
             # The call that has failed may have taken an op_id, which only the hooks can tell.
             unhooked.has_failed, self._usual = True, {}
 
-    def _meet_other_call(self) -> None:
-        """Python is about to issue a call that it has never made in this pass."""
+    def meet_other_call(self) -> None:
+        """The script is about to issue a call in this pass, which the hooks must see."""
         self._is_irregular = True
         self.end_pass(has_failed=False)
 

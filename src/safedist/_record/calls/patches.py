@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ..._base.log import log
 from ..._core.snapshot import IN_FUTURE, IN_STORE, IN_UNRECORDED
 from ..._system.boxes.blackbox import ISSUED, RETURNED, WAITING
-from ..._system.torch import ddp, groups, hooks, methods, operators
+from ..._system.torch import cuda, ddp, groups, hooks, methods, operators
 from ..._system.torch.methods import Method
 from ..._system.torch.patching import (
     AnyFunction,
@@ -71,7 +71,9 @@ def record_collectives(patches: Patches, recorder: Recorder, steps: Steps) -> No
     )
     natively = partial(_waiting_natively, recorder)
     patches.wrap(reducer, "_rebuild_buckets", lambda original: ddp.as_its_own(natively(original)))
-    operators.wrap_waits(patches, natively)
+    operators.wrap(patches, operators.WAITS, natively)
+    if hooks.exist(group) and cuda.has_nccl():
+        operators.wrap(patches, operators.issuing(), partial(_issuing_natively, steps))
     patches.wrap(*methods.BACKWARD, partial(_running_backward, recorder, steps))
 
 
@@ -313,6 +315,16 @@ def _expecting_backward(steps: Steps, original: AnyFunction) -> AnyFunction:
         return original(self, *args)
 
     return prepare_for_backward
+
+
+def _issuing_natively(steps: Steps, original: AnyFunction) -> AnyFunction:
+    """The patch on an operator whose collective only torch's hooks can record."""
+
+    def issue(*args: Any, **kwargs: Any) -> Any:
+        steps.need_hooks()
+        return original(*args, **kwargs)
+
+    return issue
 
 
 def _waiting_natively(recorder: Recorder, original: AnyFunction) -> AnyFunction:

@@ -171,6 +171,11 @@ class Steps:
             log.trouble("record a backward pass", error)
         return True
 
+    def need_hooks(self) -> None:
+        if (buckets := self._buckets) is not None:
+            with log.guard("record a collective"):
+                buckets.meet_other_call()
+
     def fail_backward(self, error: BaseException) -> None:
         """Record that a backward pass has raised. The script may catch that."""
         self._failed_pass = self.backward_passes

@@ -6,7 +6,6 @@ count of its own. So a property on `Parameter` keeps those tensors, to read thei
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections import deque
@@ -19,22 +18,22 @@ from .host_copies import readable
 from .patching import hide_from_compiler, is_compiling
 from .states import count_changes
 
-#: An evaluation may read `.data` in every pass, so this many new ones are looked through at once.
-_MOST_NEW = 4096
+#: An evaluation may read `.data` in every pass, and no step ends meanwhile.
+_MOST_KEPT = 4096
 
 #: By the id of a parameter.
 _owners: weakref.WeakValueDictionary[int, Aliases] = weakref.WeakValueDictionary()
 
 
 class Aliases:
-    """Owns the tensors that `.data` has given for some parameters, while those may be written."""
+    """Owns the tensors that `.data` has given for some parameters, until it is told to let go."""
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         self._parameters = [p for p in parameters if readable(p) is p]
         self._kept: deque[torch.Tensor] = deque()
         self._dropping = threading.Lock()
         #: Assignments to `.data`, and the changes through aliases that are gone.
-        self._past, self._limit = 0, _MOST_NEW
+        self._past = 0
         _owners.update(dict.fromkeys(map(id, self._parameters), self))
         if "data" not in vars(Parameter):
             hide_from_compiler(_get, _set)
@@ -42,32 +41,28 @@ class Aliases:
         weakref.finalize(self, _unpatch_if_unused).atexit = False
 
     def count_changes(self) -> int:
-        """Any thread may ask. Beside `drop_unused` it may be too high, but never too low."""
+        """Any thread may ask. Beside `let_go` it may be too high, but never too low."""
         return (count_changes(list(self._kept)) if self._kept else 0) + self._past
 
-    def drop_unused(self) -> None:
-        """Let go of those that the script no longer has, and keep their counts."""
-        if not self._kept or not self._dropping.acquire(blocking=False):
-            return
-        try:
-            for _ in range(len(self._kept)):
-                if _references_to_first(self._kept) > _UNUSED:
-                    self._kept.append(self._kept[0])
-                else:
+    def let_go(self) -> None:
+        """Keep only the counts. A later change through an alias from before is not seen."""
+        if self._kept and self._dropping.acquire(blocking=False):
+            try:
+                while self._kept:
                     self._past += count_changes([self._kept[0]])
-                self._kept.popleft()
-            self._limit = len(self._kept) + _MOST_NEW
-        finally:
-            self._dropping.release()
+                    self._kept.popleft()
+            finally:
+                self._dropping.release()
 
     def note_alias(self, alias: torch.Tensor) -> None:
-        self._kept.append(alias)
-        if len(self._kept) > self._limit:
-            self.drop_unused()
+        if len(self._kept) >= _MOST_KEPT:
+            self.let_go()
+        # This shares the alias's count, but not a graph that the script may attach to that.
+        self._kept.append(alias.detach())
 
     def note_assignment(self) -> None:
         self._past += 1
-        self.drop_unused()  # or the parameter's earlier memory would stay in use
+        self.let_go()  # or the parameter's earlier memory would stay in use
 
 
 def _get(parameter: Any) -> Any:
@@ -91,9 +86,4 @@ def _unpatch_if_unused() -> None:
         del Parameter.data
 
 
-def _references_to_first(items: deque[Any]) -> int:
-    return sys.getrefcount(items[0])
-
-
 _PROPERTY = property(_get, _set)
-_UNUSED = _references_to_first(deque([object()]))

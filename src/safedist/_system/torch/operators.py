@@ -1,16 +1,17 @@
-"""The operators of `torch.ops` in which DTensor and functional collectives wait."""
+"""The operators of `torch.ops` by which DTensor and functional collectives issue and wait."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch.jit import _builtins
 
 from .patching import AnyFunction, Patches, as_part_of, hide_from_compiler
 
-_NAMESPACE, _WAITS = "_c10d_functional", ("wait_tensor", "wait_tensors")
+WAITS = ("_c10d_functional::wait_tensor", "_c10d_functional::wait_tensors")
+_ISSUING = ("_c10d_functional::", "_c10d_functional_autograd::", "_dtensor::shard_dim_alltoall")
 
 
 class _StandIn(functools.partial):  # type: ignore[type-arg]
@@ -22,8 +23,15 @@ class _StandIn(functools.partial):  # type: ignore[type-arg]
         return getattr(self.native, name)
 
 
-def wrap_waits(patches: Patches, make: Callable[[AnyFunction], AnyFunction]) -> None:
-    """Wrap the native function behind each of those operators.
+def issuing() -> list[str]:
+    names = (name for name in torch._C._dispatch_get_all_op_names() if "." not in name)
+    return [name for name in names if name.startswith(_ISSUING) and name not in WAITS]
+
+
+def wrap(
+    patches: Patches, names: Iterable[str], make: Callable[[AnyFunction], AnyFunction]
+) -> None:
+    """Wrap the native function behind each of those operators that this torch has.
 
     The operators themselves stay, since torch.compile knows them by their identity.
     """
@@ -39,8 +47,8 @@ def wrap_waits(patches: Patches, make: Callable[[AnyFunction], AnyFunction]) -> 
             patches.on_undo(lambda: _builtins._get_builtin_table().pop(id(stand_in)))
         return stand_in
 
-    for name in _WAITS:
-        if torch._C._jit_get_schemas_for_operator(f"{_NAMESPACE}::{name}"):
-            operator = getattr(getattr(torch.ops, _NAMESPACE), name)
+    for name in names:
+        if torch._C._jit_get_schemas_for_operator(name):
+            operator = functools.reduce(getattr, name.split("::"), torch.ops)
             for owner in (operator, operator.default):
                 patches.wrap(owner, "_op", stand_in_for)
