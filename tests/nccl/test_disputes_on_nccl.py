@@ -193,6 +193,27 @@ def test_a_bucket_of_a_late_step_is_named_in_a_mismatch(gpu_job):
     assert gpu_job.report["kind"] == "collective-mismatch"
 
 
+@from_torch(2, 14)
+def test_a_late_call_from_one_ranks_backward_pass_is_not_taken_for_an_empty_pass(gpu_job):
+    def script(rank):
+        import torch.distributed._functional_collectives as functional
+
+        def log_gradient(gradient):
+            functional.all_reduce(gradient.norm(), "sum", dist.group.WORLD).wait()  # shown
+
+        safedist.init(timeout=600)
+        model = safedist.wrap_ddp(nn.Linear(4, 4).cuda())
+        for step in range(20):
+            output = model(torch.ones(4, device="cuda"))
+            if (rank, step) == (2, 15):
+                output.register_hook(log_gradient)
+            output.sum().backward()
+            torch.cuda.synchronize()
+
+    gpu_job.run(script, 3).assert_verdict("collective-mismatch", [2])
+    assert "no gradients" not in gpu_job.report["advice"]
+
+
 def test_an_extra_batch_meets_the_others_metric(gpu_job):
     def script(rank):
         safedist.init(timeout=600)

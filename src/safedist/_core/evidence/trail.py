@@ -129,5 +129,10 @@ class Trail:
             and all(self.stacks[mark.stack] for mark in self.marks)
         )
 
+    def is_within(self, inner: Mark, outer: Mark) -> bool:
+        """Whether a call was made from inside another, as by a hook in a backward pass."""
+        own, around = self.stacks[inner.stack], self.stacks[outer.stack]
+        return len(own) > len(around) and own[: len(around)] == around
+
     def stack(self, index: int) -> Stack:
         return tuple(self.places[place] for place in self.stacks[index])

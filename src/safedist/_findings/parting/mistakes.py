@@ -175,14 +175,14 @@ def _empty_backward(ranks: Sequence[Snapshot], group: str) -> Mistake | None:
 
 
 def _empty_passes(trail: Trail, group: str) -> dict[int, int]:
-    """The step of each backward pass after which the next call took its position, by that."""
+    """The step of each backward pass after whose end the next call took its position, by that."""
     marks = [m for m in trail.marks if m.group == group and m.position]
     found, step = {}, 0
     for mark, following in zip(marks, marks[1:]):
         step = mark.number if mark.op == DDP_STEP else step
         # A second pass may bring the gradients that the first has not.
         is_last = following.op != BACKWARD and following.position == mark.position
-        if mark.op == BACKWARD and is_last and step:
+        if mark.op == BACKWARD and is_last and step and not trail.is_within(following, mark):
             found[mark.position] = step
     return found
 
