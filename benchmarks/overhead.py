@@ -29,12 +29,13 @@ WINDOW = 60
 @contextlib.contextmanager
 def unpatched():
     from safedist._job import sessions
-    from safedist._system.torch import hooks
 
     made, recorder = sessions.current()._patches._made, sessions.current().recorder
     for owner, name, original, _ in reversed(made):
         setattr(owner, name, original)
-    hooks.remove_all()
+    sessions.current().steps.need_hooks()  # safedist must know that they are on afterwards
+    for group in recorder.groups.all():
+        group.set_hooks(False)
     step_hooks = vars(sys.modules["torch.optim.optimizer"]).get("_global_optimizer_post_hooks", {})
     ours = dict(step_hooks)
     step_hooks.clear()

@@ -139,7 +139,8 @@ class TrainingProbe:
                 model.batches.note_forward(wrapper, frame)
 
     def _note_backward(self, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        if not host_copies.may_copy():
+        loss = training.loss_in(arguments)
+        if not host_copies.may_copy_in_backward(loss):
             return
         if self._is_new_model:
             self._is_new_model, self.began_at = False, monotonic()
@@ -149,8 +150,7 @@ class TrainingProbe:
         stack = self._recorder.stacks.backward
         if not stack or (line := self._lines.get(stack)) is None:
             line = self._lines[stack] = line_of(frame)
-        loss, due, done = training.loss_in(arguments), [], 0
-        may_drift = False
+        due, done, may_drift = [], 0, False
         for model in self._models:
             if model.is_alive:
                 if model.begin_pass(line):

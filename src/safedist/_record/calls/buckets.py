@@ -1,7 +1,7 @@
 """Logging DDP's buckets on a GPU without torch's hooks, which would cost each step 2%.
 
 DDP reduces the same buckets in the same order in every step. Once two backward passes have shown
-them, and nothing else, the hooks are off during such a pass. torch's counter tells how far it is.
+them, and nothing else, such a pass turns the hooks off, and torch's counter tells how far it is.
 Any other call that Python sets off turns them on again first.
 """
 
@@ -61,7 +61,8 @@ class Buckets:
         #: By the stack of a pass: the sites of its latest buckets, and those that it has had twice.
         self._seen: dict[int, list[CallSite]] = {}
         self._usual: dict[int, list[CallSite]] = {}
-        self._native_calls = self._stack = 0
+        self._native_calls = self._stack = self._end = 0
+        self._is_in_pass = False
         #: The group's DDP steps at the latest pass, and its last call before that.
         self._steps = 0
         self._before: OpenCall | None = None
@@ -72,29 +73,31 @@ class Buckets:
     def begin_pass(self, stack: int, thread: int, is_only_thread: bool) -> None:
         """torch's hooks must not be changed while another thread may be making a call."""
         group = self._group
-        self._stack = stack
-        if group.other_native_calls != self._native_calls:
+        self._stack, self._is_in_pass = stack, True
+        has_missed_calls = group.need_hooks is not None and group.backward_start != self._end + 1
+        if has_missed_calls or group.other_native_calls != self._native_calls:
             # DDP may have laid out its buckets anew, or this pass may answer a call from C++.
             self._native_calls, self._seen, self._usual = group.other_native_calls, {}, {}
         # After several forward passes, this one may reduce other models' buckets too.
         is_after_one, self._steps = group.steps == self._steps + 1, group.steps
         if is_only_thread and is_after_one and not self._is_irregular and stack in self._usual:
             unhooked = self._unhooked = _UnhookedPass(group, self._usual[stack], thread)
-            group.on_count, group.before_next_call = unhooked.note_count, self.meet_other_call
+            group.on_count = unhooked.note_count
             group.log.append(unhooked)
-            group.set_hooks(False)
+            if group.need_hooks is None:
+                group.need_hooks = self.need_hooks
+                group.set_hooks(False)
         else:
+            self._hook()
             self._before = group.log[-1] if group.log else None
 
-    def end_pass(self, has_failed: bool) -> None:
+    def end_pass(self, counter: int, has_failed: bool) -> None:
         group, unhooked, self._unhooked = self._group, self._unhooked, None
-        counter = group.counter_in_use()
-        issued = counter + 1 - group.backward_start
+        issued, self._end, self._is_in_pass = counter + 1 - group.backward_start, counter, False
         if unhooked is None:
             self._learn(issued)
             return
-        group.on_count = group.before_next_call = None
-        group.set_hooks(True)
+        group.on_count = None
         unhooked.note_count(counter)
         if issued > len(unhooked.sites):
             self._is_irregular, issued = True, 0  # which of its calls were the buckets is not known
@@ -103,10 +106,17 @@ class Buckets:
             # The call that has failed may have taken an op_id, which only the hooks can tell.
             unhooked.has_failed, self._usual = True, {}
 
-    def meet_other_call(self) -> None:
-        """The script is about to issue a call in this pass, which the hooks must see."""
-        self._is_irregular = True
-        self.end_pass(has_failed=False)
+    def need_hooks(self) -> None:
+        """The script is about to issue something that may not be these buckets."""
+        if self._is_in_pass:
+            self._is_irregular = True
+            self.end_pass(self._group.counter_in_use(), has_failed=False)
+        self._hook()
+
+    def _hook(self) -> None:
+        if self._group.need_hooks is not None:
+            self._group.set_hooks(True)
+            self._group.need_hooks = None
 
     def _learn(self, issued: int) -> None:
         if self._is_irregular or not self._stack or issued <= 0:

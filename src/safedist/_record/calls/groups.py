@@ -42,6 +42,7 @@ class Group:
         "finished",
         "last_call",
         "log",
+        "need_hooks",
         "op_ids",
         "read_counter",
         "routes",
@@ -79,7 +80,9 @@ class Group:
         self.set_hooks: Callable[[bool], None] = lambda are_on: None
         #: How many calls those hooks have shown that are neither Python's nor DDP's buckets.
         self.other_native_calls = 0
-        #: While the hooks are off: gets the count of collectives, to bring the log up to date.
+        #: While the hooks are off: what must be called before any other call than DDP's buckets.
+        self.need_hooks: Callable[[], None] | None = None
+        #: During a backward pass without hooks: gets the count, to bring the log up to date.
         self.on_count: Callable[[int], None] | None = None
         #: The sends and receives of a batch that is being put together, and the count before it.
         self.batch: tuple[list[OpenCall], int] | None = None

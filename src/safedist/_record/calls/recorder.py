@@ -207,6 +207,8 @@ class Recorder:
             self.ring, start, ISSUING, site.size, count, index, number, position, now, site.encoded
         )
         if not group.waits_on_host and (is_counted or group.nccl_only):
+            if group.need_hooks is not None:
+                group.need_hooks()
             call.is_logged = True
             group.log.append(call)
         return call
@@ -368,6 +370,8 @@ class Recorder:
         self, group: Group, site: CallSite, number: int, transfer: tuple[int, int] = (0, 0)
     ) -> OpenCall:
         """Record a call that has no position: a send, a recv or a wait for members."""
+        if group.need_hooks is not None:
+            group.need_hooks()
         call = OpenCall()
         call.group, call.site, call.transfer = group, site, transfer
         call.options, call.work, call.slot, call.count = None, no_work, 0, 0

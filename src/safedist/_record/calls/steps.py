@@ -67,7 +67,7 @@ class Steps:
         self._index_of_step = self._index_of_backward = self.backward_passes = self._searches = 0
         self._is_in_backward = self._expects_backward = False
         self._failed_pass = -1
-        #: Those of the model whose gradients the backward pass under way reduces.
+        #: Those of the latest backward pass, whose group alone may have its hooks off.
         self._buckets: Buckets | None = None
         #: Listeners that get a DDP model that begins a step, and the arguments of a backward pass.
         #: Each also gets the frame of that call.
@@ -164,17 +164,22 @@ class Steps:
                 self._index_of_backward = recorder.note(site, group.backward_passes, position)
             for listener in self.on_backward:
                 listener(arguments, frame)
-            if self._expects_backward and (buckets := self._model.buckets) is not None:
-                self._buckets, callers = buckets, recorder.current
+            buckets = self._model.buckets if self._expects_backward else None
+            if buckets is not self._buckets:
+                self.need_hooks()
+                self._buckets = buckets
+            if buckets is not None:
+                callers = recorder.current
                 buckets.begin_pass(stack, self.thread, len(callers) == (self.thread in callers))
         except Exception as error:
             log.trouble("record a backward pass", error)
         return True
 
     def need_hooks(self) -> None:
+        """Turn torch's hooks on, where DDP's buckets have turned them off."""
         if (buckets := self._buckets) is not None:
             with log.guard("record a collective"):
-                buckets.meet_other_call()
+                buckets.need_hooks()
 
     def fail_backward(self, error: BaseException) -> None:
         """Record that a backward pass has raised. The script may catch that."""
@@ -187,14 +192,16 @@ class Steps:
         model, group, stacks = self._model, self._model.group, self._recorder.stacks
         expected, self._expects_backward = self._expects_backward, False
         has_failed = self.has_backward_failed
+        counter = group.counter_in_use() if expected and group is not None else 0
         if (buckets := self._buckets) is not None:
-            self._buckets = None
             try:
-                buckets.end_pass(has_failed)
+                if buckets is not model.buckets:  # another model has run inside this pass
+                    buckets.need_hooks()
+                buckets.end_pass(counter, has_failed)
             except Exception as error:
                 log.trouble("record a backward pass", error)
         if expected and group is not None and group.is_counted:
-            counter, recorder = group.counter_in_use(), self._recorder
+            recorder = self._recorder
             if recorder.latest - self._index_of_backward < SLOTS and group.shares_positions:
                 # The ring has none of DDP's buckets, and this rank may freeze before its next call.
                 in_this_pass = counter + 1 - group.backward_start

@@ -42,6 +42,13 @@ def may_copy() -> bool:
     return not (torch.cuda.is_initialized() and _is_capturing())
 
 
+def may_copy_in_backward(loss: Any) -> bool:
+    """As `may_copy`, at half the cost: only a dispatch mode traces a pass from a plain tensor."""
+    if type(loss) is torch.Tensor and loss.is_cuda:
+        return not (_count_modes() or _is_capturing())
+    return may_copy()
+
+
 def readable(value: Any) -> torch.Tensor | None:
     """This rank's own part of a tensor, if that is plain memory on the CPU or a GPU."""
     tensor = getattr(value, "_local_tensor", value) if isinstance(value, torch.Tensor) else None
