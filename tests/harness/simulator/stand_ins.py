@@ -86,9 +86,8 @@ def _now():
     return Process.current.now
 
 
-def _add_hook(process_group, before, after):
-    process_group.hook = before if process_group.release.has_hooks else None
-    return process_group.release.has_hooks
+def _switch_hooks(process_group, are_on, before, after):
+    process_group.hook = before if are_on else None
 
 
 def _raise(what, error):
@@ -115,7 +114,8 @@ def standing_in():
         (groups, "backends_of", lambda process_group: {process_group.release.backend}),
         (recorded_groups, "traits_of", lambda process_group, backends: process_group.traits),
         (waits, "source_for", lambda group, process_group: process_group),
-        (hooks, "add", _add_hook),
+        (hooks, "exist", lambda process_group: process_group.release.has_hooks),
+        (hooks, "switch", _switch_hooks),
         (hooks, "read", lambda arguments: arguments.call),
         (stacks, "spots", spots),
         (stacks, "all_stacks", all_stacks),
