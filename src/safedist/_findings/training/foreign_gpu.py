@@ -5,16 +5,21 @@ from __future__ import annotations
 from ..._base.ranks import name_ranks
 from .facts import Run, Wrong, lines_at
 
+#: The steps for which a rank is awaited that has not told which GPU is its own. It may have none.
+_PATIENCE = 512
+
 
 def find(run: Run) -> Wrong | None:
-    if not run.is_over and any(facts.step and not facts.models for facts in run.ranks):
-        return None  # that rank is about to learn which GPU is its own
+    is_early = not run.is_over and max(facts.step for facts in run.ranks) < _PATIENCE
+    if is_early and not all(facts.contexts for facts in run.ranks):
+        return None
     held = [(facts.rank, context) for facts in run.ranks for context in facts.contexts]
     owners = {context.key: (rank, context) for rank, context in held if context.holds_model}
     foreign = [(rank, c) for rank, c in held if not c.holds_model and c.key in owners]
     if not foreign:
         return None
-    first, context = foreign[0]
+    # A copy between two GPUs may open contexts on others too, so a load goes first.
+    first, context = min(foreign, key=lambda pair: not pair[1].loaded_at)
     owner, own = owners[context.key]
     ranks = [rank for rank, other in foreign if other.key == context.key]
     summary = (
