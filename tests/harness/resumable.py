@@ -76,23 +76,28 @@ class Training:
         return copy.deepcopy({name: kept.state_dict() for name, kept in objects.items()})
 
 
-def dies_with_an_average(rank):
-    """Rank 1 is killed after 12 steps. Two kept modules lie outside DDP, and are alike on all."""
+def blend(step, averaged, trained):
+    averaged.data.lerp_(trained.data, 0.1)
+
+
+def dies_with_an_average(rank, update=blend, steps=12, victim=1, holders=(0, 1)):
+    """Two kept modules lie outside DDP: a frozen one, and one whose parameters `update` changes."""
     training = Training()
     net = training.model.module
     average, teacher = copy.deepcopy(net), copy.deepcopy(net)
     # As torch's wrapper for activation checkpointing does, this renames the keys of its state.
     teacher._register_state_dict_hook(lambda _, state, *__: {f"_{k}": v for k, v in state.items()})
-    checkpoint = safedist.resume("last.pt", average=average, teacher=teacher, **training.objects)
-    for step in range(12):
+    kept = {"average": average if rank in holders else None, "teacher": teacher}
+    checkpoint = safedist.resume("last.pt", **kept, **training.objects)
+    for step in range(steps):
         if step != 2:  # as when a scaler skips the update
             training.step()
         for averaged, parameter in zip(average.parameters(), net.parameters()):
-            averaged.data.lerp_(parameter.data, 0.1)
+            update(step, averaged, parameter)
         checkpoint.step_done()
     torch.save(average.state_dict(), f"average-{rank}.pt")
     time.sleep(1)  # for the comparisons in the background
-    if rank == 1:
+    if rank == victim:
         os.kill(os.getpid(), signal.SIGKILL)
     training.step()
     torch.cuda.synchronize()  # on gloo, that step has raised

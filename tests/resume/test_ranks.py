@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import signal
 import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import safedist
@@ -90,7 +92,7 @@ def test_a_save_after_the_group_has_gone_keeps_each_ranks_earlier_state(job, tru
         training = resumable.Training()
         training.run(2).save()
         checkpoint = training.run(4)
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
         assert checkpoint.save() == (rank == 0)
 
     job.run(script).assert_healthy(quiet=False)
@@ -106,7 +108,7 @@ def test_a_save_after_the_group_has_gone_keeps_the_weights_beside_large_own_stat
         assert order.next[0] == rank and bank.next[0] == (0 if checkpoint.step else rank)
         training.step()
         checkpoint.step_done()
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
         assert checkpoint.save() == (rank == 0)
 
     job.run(script)
@@ -120,11 +122,54 @@ def test_a_save_after_the_group_has_gone_leaves_a_whole_one_of_that_step_alone(j
         bank.next = torch.full([10**5], float(rank))
         checkpoint = safedist.resume("last.pt", bank=bank, **training.objects)
         assert checkpoint.save()
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
         assert not checkpoint.save()
 
     assert job.run(script).codes == [0, 0]
     assert all("bank" in own for own in load(job.folder / "last.pt")["by_rank"])
+
+
+@pytest.mark.parametrize(
+    ("fate", "holders"), [(signal.SIGKILL, [0, 1]), (signal.SIGKILL, [0]), (signal.SIGSTOP, [])]
+)
+def test_periodic_saves_without_the_store_push_out_no_ranks_own_state(job, fate, holders):
+    def server():
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 1, True)
+        cues.give(f"serving {store.port}")
+        time.sleep(600)
+
+    def script(rank):
+        training, bank = resumable.Training(), resumable.Batches(0)
+        bank.next = torch.full([10**5], float(rank))
+        kept = {**training.objects, "bank": bank if rank in holders else None}
+        checkpoint = safedist.resume("last.pt", every=0.2, **kept)
+        assert checkpoint.save()
+        cues.give(rank)
+        cues.wait_for("lost")
+        seen = set()
+        while not safedist.on_any_rank(len(seen) > 3):
+            training.step()
+            checkpoint.step_done()
+            time.sleep(0.05)
+            seen.add(load(newest)["step"] if rank == 0 and os.path.exists(newest) else 0)
+
+    newest = "last.pt.partial" if len(holders) > 1 else "last.pt"
+    job.write(server)
+    store = job.start_script(env=job.master)
+    job.wait_for(f"serving {job.port}")
+    env = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    job.start(script, env=env, newest=newest).wait_for(0, 1)
+    store.send_signal(fate)
+    job.give("lost")
+    job.wait(*job.processes[1:])
+    assert job.codes[1:] == [0, 0]
+    saved = load(job.folder / "last.pt")
+    if len(holders) > 1:
+        assert [own["bank"]["next"][0] for own in saved["by_rank"]] == [0, 1]
+        assert job.log.count("last.pt.partial has rank 0's state") == 1
+    else:
+        assert saved["step"] > 0 and ("bank" in saved) == bool(holders)
+        assert "not saved" not in job.log
 
 
 def test_a_save_in_the_middle_of_a_step_is_refused(job):

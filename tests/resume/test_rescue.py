@@ -1,7 +1,6 @@
 """After a failure, a survivor saves one whole step, or says why it does not."""
 
 import contextlib
-import copy
 import os
 import signal
 import time
@@ -251,18 +250,11 @@ def test_a_change_in_the_very_first_step_after_the_call_is_seen(job):
 
 def test_an_average_that_only_the_lost_rank_has_begun_to_update_is_not_replaced(job):
     def script(rank):
-        training = resumable.Training()
-        average = copy.deepcopy(training.model.module)
-        checkpoint = safedist.resume("last.pt", average=average, **training.objects)
-        for step in range(6):
-            training.step()
+        def update(step, own, trained):
             if rank == 0 and step >= 4:
-                next(average.parameters()).data.mul_(0.9)
-            checkpoint.step_done()
-        time.sleep(1)  # for the comparisons in the background
-        if rank == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        training.step()
+                own.data.mul_(0.9)
+
+        resumable.dies_with_an_average(rank, update, steps=6, victim=0)
 
     assert "each rank may have its own average" in job.run(script).log
     assert not (job.folder / "last.pt").exists()
@@ -270,21 +262,28 @@ def test_an_average_that_only_the_lost_rank_has_begun_to_update_is_not_replaced(
 
 def test_an_average_that_one_rank_has_swapped_in_and_out_is_rescued(job):
     def script(rank):
-        training = resumable.Training()
-        average = copy.deepcopy(training.model.module)
-        checkpoint = safedist.resume("last.pt", average=average, **training.objects)
-        for step in range(6):
-            training.step()
-            for own, trained in zip(average.parameters(), training.model.parameters()):
-                own.data.lerp_(trained.data, 0.1)
-                for _ in range(2 * ((rank, step) == (0, 4))):
-                    own.data, trained.data = trained.data, own.data
-            checkpoint.step_done()
-        time.sleep(1)  # for the comparisons in the background
-        assert rank == 0
-        training.step()
+        def update(step, own, trained):
+            resumable.blend(step, own, trained)
+            for _ in range(2 * ((rank, step) == (0, 4))):
+                own.data, trained.data = trained.data, own.data
+
+        resumable.dies_with_an_average(rank, update, steps=6)
 
     assert load(job.run(script).folder / "last.pt")["step"] == 6
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_average_that_is_none_on_other_ranks_is_rescued_by_its_rank_alone(job, victim):
+    def script(rank):
+        resumable.dies_with_an_average(rank, victim=victim, holders=[0])
+
+    job.run(script)
+    if victim == 0:
+        assert "only other ranks have average" in job.log and not (job.folder / "last.pt").exists()
+    else:
+        rescued = load(job.folder / "last.pt")
+        assert rescued["step"] == 12 and "as of step" not in rescued["by_rank"][1]
+        assert is_same(rescued["average"], load(job.folder / "average-0.pt"))
 
 
 def test_reading_data_and_moving_nothing_prevent_no_rescue(job):

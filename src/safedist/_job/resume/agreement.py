@@ -51,15 +51,15 @@ class Agreement:
         self._worker.start()
 
     @property
-    def is_broken(self) -> bool:
-        """Whether no wish can come true any more."""
-        return self._has_given_up or self._client.is_lost
+    def is_stalled(self) -> bool:
+        """Whether no wish can come true for now, or for good."""
+        return self._has_given_up or self._client.is_cut_off(self._patience)
 
     def count_call(self) -> Collection[str]:
         """Returns the wishes that come true at this call."""
         while True:
             with self._lock:
-                if self._is_free.is_set() or self.is_broken:
+                if self._is_free.is_set() or self._has_given_up or self._client.is_lost:
                     self._calls += 1
                     return self._granted.pop(self._calls, ()) if self._granted else ()
             self._clock.wait(self._is_free, _AT_REST)

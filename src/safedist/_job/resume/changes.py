@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import torch
 
 from ..._system.torch import states
 from ..._system.torch.aliases import Aliases
-from .contents import CHANGED
 from .kept import Kept
 
 
@@ -42,10 +41,3 @@ class Changes:
                 if count != self._at_first_step.setdefault(name, count):
                     self._changed = [*self._changed, name]
         return self._changed
-
-
-def why_not_changed_alike(by_rank: Mapping[int, Any]) -> str:
-    """From some ranks' own states at one step, as when only one has begun to update its EMA."""
-    changed = [set(own[CHANGED]) for own in by_rank.values()]
-    differing = sorted({name for own in changed for other in changed for name in own - other})
-    return f"each rank may have its own {', '.join(differing)}" if differing else ""

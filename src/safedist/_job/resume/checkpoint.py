@@ -103,7 +103,7 @@ class Checkpoint:
         if moments.should_stop():
             self.save()
             sys.exit(STOPPED_CODE)
-        if moments.is_save_due or (moments.is_cut_off and monotonic() >= self._due):
+        if moments.is_save_due or (monotonic() >= self._due and moments.is_cut_off):
             save = self._saver.save if moments.is_save_due else self._saver.save_alone
             save(self.step, waits=False)
             self._plan_next_save()

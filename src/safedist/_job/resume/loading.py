@@ -85,9 +85,7 @@ def _restore(
 ) -> None:
     by_rank, saved = content.get(BY_RANK, []), dict(content)
     own = by_rank[team.rank] if len(by_rank) == team.size else {}
-    afresh = [] if own else _without_owner(content, file, kept, team, differing)
-    lost = by_rank[0].get(WRITERS, []) if by_rank else []
-    afresh += _without_own_state(content, file, [name for name in lost if name not in afresh], team)
+    afresh = _without_own_state(content, file, kept, team, differing)
     if kept.sharded:
         sharded.load(file, kept)
     saved.update(own)
@@ -111,32 +109,24 @@ def _restore(
 
 
 def _without_own_state(
-    content: dict[str, Any], file: str, lost: list[str], team: Team
-) -> list[str]:
-    """Of the objects that the file has only from its writer, those that are not loaded."""
-    afresh = [name for name in lost if not contents.has_weights(content.get(name))]
-    for name in lost if team.rank == 0 else ():
-        outcome = "begins anew" if name in afresh else "is the writer's on every rank"
-        reason = f"each rank had its own, and {file} was saved without the other ranks"
-        log.warning("resume", f"{name} {outcome}: {reason}")
-    return afresh
-
-
-def _without_owner(
     content: dict[str, Any], file: str, kept: Kept, team: Team, differing: list[str]
 ) -> list[str]:
-    """In a world of another size, the objects that are not loaded, since they differ by rank.
+    """Tells of the objects that cannot get each rank's own state. Returns those that get none.
 
-    With one rank's position in its data, all ranks might read the same.
+    Weights get the writer's. But with one rank's position in its data, all might read the same.
     """
-    by_rank, afresh = content.get(BY_RANK, []), []
+    by_rank = content.get(BY_RANK, [])
+    only_writers = by_rank[0].get(WRITERS, []) if by_rank else []
+    reasons = dict.fromkeys(only_writers, f"{file} was saved without the other ranks")
     sizes = f"the checkpoint is of {len(by_rank)}, and this job has {team.size}"
-    for name in kept.objects:
+    for name in kept.objects if len(by_rank) != team.size else ():
         was_owned = sum(name in own for own in by_rank) > 1
         if was_owned and name not in kept.others:
             refuse(name, file, f"Each rank had its own, {sizes}")
-        if (was_owned or name in differing) and not contents.has_weights(content.get(name)):
-            afresh.append(name)
-    if afresh and team.rank == 0:
-        log.warning("resume", f"{', '.join(afresh)} begins anew: each rank has its own, {sizes}")
+        if was_owned or (name in differing and not contents.has_weights(content.get(name))):
+            reasons[name] = sizes
+    afresh = [name for name in reasons if not contents.has_weights(content.get(name))]
+    for name, reason in reasons.items() if team.rank == 0 else ():
+        outcome = "begins anew" if name in afresh else "is the writer's on every rank"
+        log.warning("resume", f"{name} {outcome}: each rank has its own, but {reason}")
     return afresh

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection
+from typing import Any, Collection, Mapping
 
 from ..._system.torch import states
 from . import contents, generators
@@ -19,7 +19,9 @@ class Ownership:
     def __init__(self, kept: Kept, team: Team, likeness: Likeness | None) -> None:
         """There is no `likeness` in a job of one rank, or in one that safedist does not watch."""
         self._kept, self._team, self._likeness = kept, team, likeness
-        self.differing: list[str] = []
+        self._differing: list[str] = []
+        #: The objects that are None on every other rank, as an EMA model often is.
+        self._only_here: set[str] = set()
         #: A step, and each rank's small states at it.
         self._step = 0
         self._gathered: list[bytes] = []
@@ -28,8 +30,9 @@ class Ownership:
         """Every rank calls it. Returns those of the objects that are not the same on all."""
         everyones = self._team.share({name: self._kept.digest_of(name) for name in names})
         known = dict.fromkeys(name for own in everyones for name in own)
-        self.differing = [name for name in known if len({own.get(name) for own in everyones}) > 1]
-        return self.differing
+        self._differing = [name for name in known if len({own.get(name) for own in everyones}) > 1]
+        self._only_here = {name for name in names if sum(name in own for own in everyones) == 1}
+        return self._differing
 
     def remember(self, step: int) -> None:
         """Every rank calls it, and keeps all ranks' small states."""
@@ -39,7 +42,7 @@ class Ownership:
     def lost_without_others(self) -> list[str]:
         """The objects that differ by rank, and are too large for one rank to have the others'."""
         small = contents.from_own_bytes(self._gathered[self._team.rank])
-        differing = {name for name in self.differing if name not in small}
+        differing = set(self._differing) - small.keys() - self._only_here
         for name, found in self._likeness.latest.copy().items() if self._likeness else ():
             if found.step > self._step:
                 differing = differing | {name} if found.parts is None else differing - {name}
@@ -48,6 +51,12 @@ class Ownership:
     def why_not_alone(self) -> str:
         lost = self.lost_without_others()
         return f"each rank has its own {', '.join(lost)}" if lost else ""
+
+    def why_not_changed_alike(self, by_rank: Mapping[int, Any]) -> str:
+        """From some ranks' own states at one step, as when only one has begun to update its EMA."""
+        changed = [set(own[CHANGED]) - self._only_here for own in by_rank.values()]
+        differing = sorted(set.union(*changed) - set.intersection(*changed)) if changed else []
+        return f"each rank may have its own {', '.join(differing)}" if differing else ""
 
     def compare_in_background(self, mark: Mark) -> None:
         """Every rank calls it at the same steps. It waits for nothing."""
@@ -63,12 +72,13 @@ class Ownership:
         return self._likeness.why_not_shared(parts)
 
     def _in_doubt(self, mark: Mark) -> list[str]:
-        """The objects that die with their rank, and that DDP does not keep equal.
+        """The objects that die with another rank, and that DDP does not keep equal.
 
         A scaler follows the averaged gradients, and reading its state would wait for the GPU.
         """
         kept = self._kept
-        names = (n for n in (*kept.modules, *kept.others) if n not in mark.portable)
+        safe = {*mark.portable, *self._only_here}
+        names = (name for name in (*kept.modules, *kept.others) if name not in safe)
         return [n for n in names if kept.may_differ(n) and not states.is_scaler(kept.objects[n])]
 
     def by_rank(self, latest: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:

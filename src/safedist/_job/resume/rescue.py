@@ -8,28 +8,23 @@ from time import monotonic
 from typing import Any, Callable
 
 from ..._base.background import start_thread
-from ..._base.log import log
 from ..._base.text import excerpt
 from ..._base.timing import CLOCK
 from ..._findings import causes
 from ..._findings.report import Report
 from ..._record.signals.held_abort import abort_held
-from ..._system.torch import host_copies, states
-from ..._system.torch.patching import Patches
 from ..session import Session
-from . import fingerprints, storage
-from .changes import why_not_changed_alike
+from . import storage
 from .contents import BY_RANK, STEP
+from .follower import Follower, weakly
 from .kept import Kept
 from .marks import Mark, Marks
-from .own_states import OwnStates
 from .ownership import Ownership
 from .saving import note_saved
 from .stop import current_moments
 from .storage import RefusedError
 from .survivors import Survivors
 from .team import Team
-from .trust import Trust
 
 #: A rescue's time: so many seconds, and more for its bytes at this rate.
 _SECONDS, _BYTES_A_SECOND = 20.0, 50e6
@@ -46,7 +41,7 @@ class _MovedError(RefusedError):
 
 
 class Rescue:
-    """Owns the marks and the hooks that they need. The trainer marks, and another thread saves.
+    """Owns the thread that awaits a reason to save. The trainer marks, and another thread saves.
 
     The session holds it, and with it the script's objects, only while there is a step to lose.
     """
@@ -57,35 +52,21 @@ class Rescue:
         """Every rank makes one at the same time."""
         self._path, self._kept, self._rank = path, kept, team.rank
         self._session, self._moments, self._ownership = session, current_moments(), ownership
-        self._own_states = OwnStates(team, session.member.ranks_on_host)
+        self._follower = Follower(kept, team, ownership, session)
+        self._own_states, self.trust = self._follower.own_states, self._follower.trust
         self._survivors = Survivors(team, session)
-        self.trust = Trust(session, kept, team)
         self.seconds = _SECONDS + kept.size() / _BYTES_A_SECOND
-        self._marks = None if self.trust.why_never else Marks(kept)
         self._step, self._at_ease_until = 0, monotonic()
-        self._count, self._is_late = 0, False
+        self._is_late = False
         self._offered: int | None = None
-        if self._marks is not None:
+        if self._follower.marks is not None:
             session.publisher.agent_files.announce_time_to_save(self.seconds)
-            self._follow(session)
+            self._watch()
 
     def mark(self, step: int) -> None:
         self._step, self._at_ease_until, self._is_late = step, monotonic(), False
         self._session.hooks.rescue = self
-        if self._marks is None:
-            return
-        try:
-            if not host_copies.may_copy():
-                raise RuntimeError("step_done() is being captured or traced")
-            self._count += 1
-            are_due = fingerprints.are_due(self._count)
-            mark = self._marks.mark(step, self.trust.why_not_step(), are_due)
-            self._own_states.put(step, mark.portable)
-            if are_due:
-                self._ownership.compare_in_background(mark)
-        except Exception as error:
-            self._marks, self.trust.why_never = None, "safedist could not follow the steps"
-            log.trouble("prepare for a rescue", error)
+        self._follower.end_step(step)
 
     def disarm(self) -> None:
         """Nothing is left to lose."""
@@ -111,12 +92,12 @@ class Rescue:
 
     def _save(self) -> None:
         reason = self.trust.why_not_rank() or self._ownership.why_not_alone()
-        if reason or self._marks is None:
+        if reason or (marks := self._follower.marks) is None:
             raise RefusedError(reason)
         with self._survivors.claims() as claim:
             for tries_left in reversed(range(_TRIES)):
                 try:
-                    content = self._copy(self._marks, claim)
+                    content = self._copy(marks, claim)
                     break
                 except _MovedError:
                     if not tries_left:
@@ -126,7 +107,7 @@ class Rescue:
                 latest = self._survivors.collect(content[STEP], on_host)
                 # A rank that has failed within this step has a record of the one before.
                 for by_rank in (latest, self._own_states.read(content[STEP] - 1)):
-                    if reason := why_not_changed_alike(by_rank):
+                    if reason := self._ownership.why_not_changed_alike(by_rank):
                         raise RefusedError(reason)
                 content[BY_RANK] = self._ownership.by_rank(latest)
                 storage.write(self._path, content)
@@ -170,51 +151,26 @@ class Rescue:
             raise RefusedError(reason)
         return marks.at(seen)
 
-    def _follow(self, session: Session) -> None:
-        """Nothing that this sets up keeps the script's objects alive."""
-        held, patches, is_over = weakref.ref(self), Patches(), threading.Event()
-
-        def calling(method: Callable[..., None]) -> Callable[..., None]:
-            def call(*arguments: object) -> None:
-                try:
-                    if (rescue := held()) is not None:
-                        method(rescue, *arguments)
-                except Exception as error:
-                    log.trouble("prepare for a rescue", error)
-
-            return call
+    def _watch(self) -> None:
+        look, pin, is_over = weakly(self._look), weakly(self._follower.pin), threading.Event()
 
         def watch() -> None:
             while not is_over.wait(_AT_REST):
-                calling(Rescue._look)()
+                look()
 
         def end() -> None:
-            calling(Rescue._note_teardown)()
+            pin()
             is_over.set()
             CLOCK.join(thread, 1.0)
 
-        hooks = calling(Rescue._begin_update), calling(Rescue._end_update)
-        states.around_optimizer_steps(patches, list(self._kept.optimizers.values()), *hooks)
-        patches.on_undo(is_over.set)
-        weakref.finalize(self, patches.undo).atexit = False
+        weakref.finalize(self, is_over.set).atexit = False
         thread = start_thread("rescue", watch)
-        session.on_leaving.append(end)
-
-    def _begin_update(self, optimizer: object) -> None:
-        if self._marks is not None and self.trust.begin_update(optimizer):
-            self._marks.begin_update()
-
-    def _end_update(self) -> None:
-        self.trust.end_update()
-
-    def _note_teardown(self) -> None:
-        if self._marks is not None:
-            self.trust.pin(self._marks.position.on_device())
+        self._session.on_leaving.append(end)
 
     def _look(self) -> None:
-        marks, is_armed = self._marks, self._session.hooks.rescue is self
-        if marks is not None and self.trust.has_device_error():
-            self.trust.pin(marks.position.on_device())
+        marks, is_armed = self._follower.marks, self._session.hooks.rescue is self
+        if self.trust.has_device_error():
+            self._follower.pin()
         # Another host may rescue long before this rank ends.
         if marks is not None and self._session.reporter.has_failed:
             step = marks.step_on_device()

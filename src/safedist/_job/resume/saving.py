@@ -26,6 +26,7 @@ from .trust import Trust
 
 SAVE, END_OF_SAVE = "checkpoint.save", "the end of checkpoint.save"
 NOT_SAVED = "not-saved"
+_OUT_OF_REACH = "the other ranks hold a part of the state, and can no longer be reached"
 
 
 class Saver:
@@ -57,7 +58,7 @@ class Saver:
         if self._kept.sharded:
             self._write(step, began, functools.partial(self._write_folder, content), again=waits)
         elif team.is_writer:
-            self._begin_write(step, began, content, again=waits)
+            self._begin_write(step, began, functools.partial(self._write_file, content), waits)
         if not waits:
             return True
         self.await_write()
@@ -74,26 +75,19 @@ class Saver:
         is_whole = kept.is_replicated(
             p for o in kept.objects.values() for p in states.parameters_of(o)
         )
-        if any(map(states.is_zero, kept.objects.values())) or not is_whole:
-            refusal = "the other ranks hold a part of the state, and can no longer be reached"
-        elif storage.step_in(self._path) >= step:
-            refusal = self._why_not() or self._ownership.why_not_alone()  # that file may have all
-        else:
-            refusal = self._why_not()
-        if refusal:
+        is_split = any(map(states.is_zero, kept.objects.values())) or not is_whole
+        if refusal := _OUT_OF_REACH if is_split else self._why_not():
             self._tell(step, refusal, again=waits)
             return False
         own = {name: kept.state_dict() for name, kept in kept.objects.items()}
-        by_rank = self._ownership.by_rank({})
+        content = {STEP: step, **contents.on_host(own), BY_RANK: self._ownership.by_rank({})}
+        write: Callable[[dict[str, Any]], None] = self._write_file
         if lost := self._ownership.lost_without_others():
-            by_rank = [{**theirs, WRITERS: lost} for theirs in by_rank]
-            message = (
-                f"step {step} is saved with only rank {self._team.rank}'s {', '.join(lost)}: each "
-                "rank has its own, and the others can no longer be reached"
-            )
-            log.warn_once("writer's states", message)
-        content = {STEP: step, **contents.on_host(own), BY_RANK: by_rank}
-        self._begin_write(step, began, content, again=waits)
+            content[BY_RANK] = [{**theirs, WRITERS: lost} for theirs in content[BY_RANK]]
+            # A script's last save must have its weights. Any other would push a whole one out.
+            is_last = waits and storage.step_in(self._path) < step
+            write = functools.partial(self._write_without, lost, is_last)
+        self._begin_write(step, began, functools.partial(write, content), again=waits)
         if waits:
             self.await_write()
         return not self._trouble
@@ -128,13 +122,7 @@ class Saver:
         )
         return {STEP: step, **whole, BY_RANK: by_rank} if team.is_writer else {}
 
-    def _begin_write(self, step: int, began: float, content: dict[str, Any], again: bool) -> None:
-        def write() -> None:
-            storage.write(self._path, content)
-            if not contents.is_loadable(content):
-                message = f"resume will refuse an object in {self._path}. {NOT_PLAIN}"
-                log.warn_once("plain state", message)
-
+    def _begin_write(self, step: int, began: float, write: Callable[[], None], again: bool) -> None:
         # It counts as a thread of the script's, so that an exit and a failed job both wait for it.
         self._writer = threading.Thread(
             target=self._write, args=(step, began, write, again), name="checkpoint", daemon=False
@@ -159,6 +147,23 @@ class Saver:
             if self._team.is_writer:
                 note_saved(self._path, step)
         self.longest = max(self.longest, monotonic() - began)
+
+    def _write_file(self, content: dict[str, Any]) -> None:
+        storage.write(self._path, content)
+        if not contents.is_loadable(content):
+            message = f"resume will refuse an object in {self._path}. {NOT_PLAIN}"
+            log.warn_once("plain state", message)
+
+    def _write_without(self, lost: list[str], is_last: bool, content: dict[str, Any]) -> None:
+        """Write content that has only this rank's state of the `lost` objects."""
+        reason = f"each rank has its own {', '.join(lost)}, and the others can no longer be reached"
+        writers = f"rank {self._team.rank}'s"
+        if not is_last:
+            storage.write_partial(self._path, content)
+            partial = storage.partial_of(self._path)
+            raise storage.RefusedError(f"{reason}. {partial} has {writers} state")
+        self._write_file(content)
+        log.warning("resume", f"{reason}, so step {content[STEP]} is saved with only {writers}")
 
     def _write_folder(self, content: dict[str, Any]) -> None:
         team = self._team

@@ -67,8 +67,8 @@ class Moments:
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether the ranks can no longer agree on anything."""
-        return self._agreement is not None and self._agreement.is_broken
+        """Whether the ranks cannot agree on anything."""
+        return self._agreement is not None and self._agreement.is_stalled
 
     @property
     def is_stop_pending(self) -> bool:

@@ -50,6 +50,10 @@ def previous_of(path: str) -> str:
     return f"{path}.previous"
 
 
+def partial_of(path: str) -> str:
+    return f"{path}.partial"
+
+
 def new_draft(path: str) -> str:
     return hidden(path, f"draft-{secrets.token_hex(4)}")
 
@@ -61,10 +65,22 @@ def hidden(path: str, suffix: str) -> str:
 
 def write(path: str, content: dict[str, Any]) -> None:
     """`content` begins with its step."""
+    with _drafted(path, content) as draft:
+        put_in_place(draft, path)
+
+
+def write_partial(path: str, content: dict[str, Any]) -> None:
+    """Keep what is no whole checkpoint beside those that are. `find` never takes it."""
+    with _drafted(path, content) as draft:
+        os.replace(draft, partial_of(path))
+
+
+@contextlib.contextmanager
+def _drafted(path: str, content: dict[str, Any]) -> Iterator[str]:
     draft = new_draft(path)
     try:
         write_new(draft, content)
-        put_in_place(draft, path)
+        yield draft
     finally:
         remove(draft)
 

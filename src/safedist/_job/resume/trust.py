@@ -24,9 +24,9 @@ class Trust:
     def __init__(self, session: Session, kept: Kept, team: Team) -> None:
         """Every rank makes one at the same time."""
         self._session, self._kept, self._is_alone = session, kept, team.size == 1
-        lacking = set().union(*team.share(list(kept.objects))) - kept.objects.keys()
-        #: Why this rank can never rescue.
-        self.why_never = _why_never(kept, sorted(lacking))
+        self._lacking = sorted(set().union(*team.share(list(kept.objects))) - kept.objects.keys())
+        #: Why this rank's steps cannot be followed, for its own rescue or another rank's.
+        self.why_never = _why_never(kept)
         #: A framework's optimizer may be a wrapper of the one that steps.
         optimizers = kept.optimizers.values()
         self._own_optimizers = {id(o) for o in optimizers} | {
@@ -93,6 +93,7 @@ class Trust:
         doubts = [_DOUBTS[kind] for kind in self._session.lasting_notices() if kind in _DOUBTS]
         reasons = {
             self.why_never: True,
+            f"only other ranks have {', '.join(self._lacking)}": bool(self._lacking),
             "the optimizer's step is in a graph, where it cannot be followed": self._is_captured,
             "the optimizer was not seen to step, as when it is compiled": not self._has_seen_update,
             "no DDP model over all ranks has the optimizer's parameters": (
@@ -106,13 +107,11 @@ class Trust:
         return next((reason for reason, holds in reasons.items() if reason and holds), "")
 
 
-def _why_never(kept: Kept, lacking: list[str]) -> str:
+def _why_never(kept: Kept) -> str:
     devices = {p.device for held in kept.objects.values() for p in states.parameters_of(held)}
     accelerators = [device for device in devices if device.type != "cpu"]
     if kept.sharded or any(map(states.is_zero, kept.optimizers.values())):
         return "the state is sharded, so no rank has all of it"
-    if lacking:
-        return f"only other ranks have {', '.join(lacking)}"
     if not kept.optimizers:
         return "resume has got no optimizer, so the updates cannot be followed"
     if len(accelerators) > 1 or any(device.type != "cuda" for device in accelerators):
