@@ -1,4 +1,4 @@
-"""A rescue where the host runs ahead of its GPU."""
+"""A rescue where the host runs ahead of its GPU, and the checkpoints of models that need one."""
 
 import copy
 import os
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import safedist
-from harness import cues, resumable
+from harness import cues, resumable, sharded
 from harness.releases import from_torch
 from harness.resumable import is_whole_step, load
 
@@ -95,3 +95,13 @@ def test_a_rank_that_loses_the_store_as_it_waits_on_it_still_rescues(gpu_job, wa
         checkpoint.save()
 
     assert load(gpu_job.run(script, nodes=[0, 1]).folder / "last.pt")["step"] == 3
+
+
+def test_a_sharded_model_goes_on_as_in_an_unbroken_run(gpu_job):
+    def script():
+        safedist.init()
+        for kind in ("fsdp1", "fsdp1 with original parameters", "fsdp2"):
+            sharded.check_against_unbroken_run(kind)
+        dist.destroy_process_group()
+
+    assert gpu_job.run(script).codes == [0, 0]

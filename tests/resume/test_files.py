@@ -74,6 +74,7 @@ def test_a_checkpoint_of_format_1_loads():
 
 
 def test_numpys_values_come_back():
+    numpy.random.seed(1)  # NumPy imports its generator only on first use
     array = numpy.arange(6, dtype=numpy.uint32).reshape(2, 3)
     save_steps(1, box=Box([array, numpy.float64(0.5)]))
     expected, box = numpy.random.rand(), Box()
@@ -174,6 +175,28 @@ def test_neither_an_earlier_step_nor_bad_weights_replace_it(capfd):
     assert steps_on_disk() == {"last.pt": 2, "last.pt.previous": 1}
     told = capfd.readouterr().err
     assert "of the later step 2" in told and "not finite, in model.bias" in told
+
+
+def test_a_checkpoint_that_is_put_back_by_hand_is_saved_on_from(capfd):
+    save_steps(1)
+    first = Path("last.pt").read_bytes()
+    for _ in range(2):
+        save_steps(4)
+        Path("last.pt").write_bytes(first)
+    save_steps(1)
+    later = {"last.pt.step-4": 4, "last.pt.step-4.2": 4}
+    assert steps_on_disk() == {"last.pt": 2, "last.pt.previous": 1, **later}
+    assert "is of the later step 4, and is now" in capfd.readouterr().err
+
+
+def test_only_an_optimizer_of_another_kind_is_refused():
+    model = nn.Linear(64, 2)
+    older = torch.optim.Adam(model.parameters())
+    older.param_groups[0]["name"] = older.param_groups[0].pop("amsgrad")
+    save_steps(1, model, optimizer=older)
+    with pytest.raises(safedist.ModelMismatchError, match=r"another kind, with.* betas"):
+        save_steps(0, model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    assert save_steps(0, model, optimizer=torch.optim.Adam(model.parameters()))[0].step == 1
 
 
 def test_a_full_disk_leaves_the_last_ones(capfd):

@@ -1,4 +1,4 @@
-"""Checkpoints of several ranks: on disks of their own, with states of their own, and sharded."""
+"""Checkpoints of several ranks: on disks of their own, and with states of their own."""
 
 import os
 import shutil
@@ -215,38 +215,6 @@ def test_the_shards_of_zero_are_put_together(job):
     assert job.run(script).codes == [0] * 4
     state = load(job.folder / "last.pt")["optimizer"]["state"]
     assert [int(own["step"]) for own in state.values()] == [2, 2]
-
-
-@from_torch(2, 8)
-@pytest.mark.slow
-def test_a_sharded_model_resumes_in_a_world_of_another_size(job):
-    def script(rank, steps, path, width):
-        from torch.distributed.fsdp import fully_shard
-
-        safedist.init()
-        torch.manual_seed(0)
-        model = fully_shard(nn.Sequential(nn.Linear(4, width), nn.Linear(width, 1)))
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-        checkpoint = safedist.resume(path, model=model, optimizer=optimizer, scheduler=scheduler)
-        for _ in range(checkpoint.step, steps):
-            optimizer.zero_grad()
-            model(torch.ones(2, 4)).sum().square().backward()
-            optimizer.step()
-            scheduler.step()
-            checkpoint.step_done()
-            assert checkpoint.save()
-        torch.save([p.full_tensor() for p in model.parameters()], f"{path}-{rank}.pt")
-        cues.give(f"{path}-{steps}")
-
-    job.run(script, 1, steps=5, path="unbroken", width=6)
-    job.run(script, steps=3, path="last", width=6)
-    next((job.folder / "last").glob("__1_*")).write_bytes(b"")
-    job.run(script, 1, steps=5, path="last", width=6)
-    assert job.codes == [0] * 4 and "resuming after step 2" in job.log and "is damaged" in job.log
-    assert is_same(load(job.folder / "last-0.pt"), load(job.folder / "unbroken-0.pt"), 1e-6)
-    job.run(script, 1, steps=6, path="last", width=7)
-    assert "does not fit the model" in job.log and not job.gave("last-6")
 
 
 @from_torch(2, 4)

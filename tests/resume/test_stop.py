@@ -1,5 +1,6 @@
 """should_stop is true on every rank at the same call."""
 
+import atexit
 import os
 import re
 import signal
@@ -129,3 +130,24 @@ def test_safedist_run_waits_for_a_slow_save_and_does_not_restart(job):
         time.sleep(0.5)
     assert job.wait().codes == [75] and (job.folder / "saved-0").exists()
     assert re.search("all ranks stopped at the same step, because of SIGTERM", job.log)
+
+
+def test_a_rank_that_is_slow_to_exit_after_a_stop_is_no_failure(job):
+    def script():
+        checkpoint, rank = resumable.Training().run(1), dist.get_rank()
+        os.kill(os.getpid(), signal.SIGUSR1)
+        try:
+            while True:
+                checkpoint.step_done()
+        finally:
+            dist.destroy_process_group()
+            if rank == 0:
+                # This stands for Python's shutdown, which gives SIGTERM its default action.
+                atexit.register(time.sleep, 600)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                cues.give("leaving")
+            cues.wait_for("leaving")
+
+    job.write(script)
+    job.agent()
+    assert "all ranks stopped at the same step, because of SIGUSR1" in job.wait().log

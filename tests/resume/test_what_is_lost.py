@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 import safedist
 from harness import cues, toy
 from harness.releases import from_torch
+from safedist._job import sessions
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,7 @@ from harness.releases import from_torch
         "path",
         "file",
         "killed",
+        "renamed",
         pytest.param("shards", marks=[from_torch(2, 3), pytest.mark.slow]),
         "safetensors",
     ],
@@ -29,6 +32,9 @@ def test_the_report_names_the_last_save(job, how):
         class Fatal:
             def __reduce__(self):
                 os.kill(os.getpid(), signal.SIGKILL)
+
+        def has_noted(name):
+            return sessions.current().observer.status.last_save.path.endswith(name)
 
         if how == "shards":
             from torch.distributed import checkpoint
@@ -42,9 +48,15 @@ def test_the_report_names_the_last_save(job, how):
             elif number == 3 and rank == 0:
                 if how == "safetensors":
                     save_file(model.state_dict(), "last")
+                elif how == "renamed":
+                    model.load_state_dict(model.state_dict())
+                    torch.save([], "draft")
+                    os.replace("draft", "last")
                 else:
                     with open("last", "wb") as file:
                         torch.save([Fatal()] * (how == "killed"), file if how == "file" else "last")
+        while how == "renamed" and safedist.on_any_rank(rank == 0 and not has_noted("/last")):
+            time.sleep(0.05)
         assert rank == 0
         dist.barrier()
 
@@ -52,7 +64,10 @@ def test_the_report_names_the_last_save(job, how):
         pytest.importorskip("safetensors")
     job.run(script)
     end = ". That write had not finished" if how == "killed" else r"\. Full"
-    assert re.search(rf"Saved: \S+/last at step 3, [\d.]+s ago{end}", " ".join(job.log.split()))
+    step = "3 of this run" if how == "renamed" else "3"
+    assert re.search(
+        rf"Saved: \S+/last at step {step}, [\d.]+s ago{end}", " ".join(job.log.split())
+    )
     assert job.report["last_save"]["rank"] == 0
 
 

@@ -94,7 +94,8 @@ def _describe_save(save: dict[str, Any]) -> str:
         return ""
     age = f", {format_duration(save['seconds_ago'])} ago" if "seconds_ago" in save else ""
     doubt = "" if save["is_finished"] else ". That write had not finished, so check the file"
-    return f"{save['path']} at step {save['step']}{age}{doubt}."
+    since = " of this run" if save.get("is_after_load") else ""
+    return f"{save['path']} at step {save['step']}{since}{age}{doubt}."
 
 
 def render_full(report: Report) -> str:

@@ -126,7 +126,8 @@ class Attempt:
     def report_on_stop(self) -> Report | None:
         """The report on ranks that have agreed to stop, unless one has then failed."""
         reason, codes = self.workers.files.reason_for_stop(), set(self.exit_codes())
-        if not reason or not codes <= {0, STOPPED_CODE, self._retry_code} - {1}:
+        # Once one has exited, torch sends SIGTERM to those whose Python is still shutting down.
+        if not reason or not codes <= {0, STOPPED_CODE, self._retry_code, -signal.SIGTERM} - {1}:
             return None
         summary = f"all ranks stopped at the same step, because of {reason}"
         report = Report(kinds.TERMINATED, [], summary, "Start the job again to go on.")

@@ -27,6 +27,8 @@ class Saved:
     #: By the wall clock, since it is read on other hosts and in later attempts.
     time: float
     is_finished: bool = False
+    #: Whether the script has loaded something, so that its own count of steps may be higher.
+    is_after_load: bool = False
 
 
 @dataclass(frozen=True)

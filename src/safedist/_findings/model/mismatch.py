@@ -77,17 +77,20 @@ def mismatch_report(variants: Sequence[tuple[Sequence[int], Manifest]], line: st
 
 
 def unfit_report(
-    name: str, file: str, saved: Sequence[Entry], present: Sequence[Entry], reason: str = ""
+    name: str,
+    file: str,
+    saved: Sequence[Entry],
+    present: Sequence[Entry],
+    reason: str = "",
+    remedy: str = "",
 ) -> Report:
     """The report on a checkpoint that the object `name` cannot load."""
     rows = _rows(diff(saved, present))
     evidence = table([("", "checkpoint", "script"), *rows[:_ROWS_SHOWN]]) if rows else [reason]
     if len(rows) > _ROWS_SHOWN:
         evidence.append(f"... and {len(rows) - _ROWS_SHOWN} more differences")
-    advice = (
-        f"The file is untouched. Build the {name} as in the run that saved it, or give resume "
-        "another path to begin at step 0."
-    )
+    remedy = remedy or f"Build the {name} as in the run that saved it"
+    advice = f"The file is untouched. {remedy}, or give resume another path to begin at step 0."
     summary = f"the checkpoint {file} does not fit the {name}"
     return Report(kinds.MODEL_MISMATCH, [], summary, advice, evidence)
 

@@ -13,6 +13,7 @@ from ..._core.evidence.training import Saved
 from ..._system.python.objects import instances_of
 from ..._system.torch import writers
 from ..._system.torch.patching import Patches
+from .probe_renames import Renames
 
 
 class Checkpoints:
@@ -22,12 +23,14 @@ class Checkpoints:
         self._step, self._note_save = step, note_save
         self._writers: writers.Writers | None = None
         self._begun: dict[str, Saved] = {}
+        self.renames = Renames(note_save)
         self.may_have_loaded = False
         #: What the attempt before this one had saved.
         self.before_restart: Saved | None = None
 
     def patch(self, patches: Patches) -> None:
         self._writers = writers.Writers(patches, self._begin, self._finish)
+        patches.on_undo(self.renames.forget)
 
     def patch_new_libraries(self) -> None:
         if self._writers is not None:
@@ -47,14 +50,16 @@ class Checkpoints:
             self.before_restart = saved
 
     def _begin(self, name: str) -> None:
+        self.renames.forget()
         path = redact(os.path.abspath(name))
         if path != os.devnull:
             self._begun = {
                 **dict(list(self._begun.items())[-8:]),
-                name: Saved(path, self._step(), time.time()),
+                name: Saved(path, self._step(), time.time(), is_after_load=self.may_have_loaded),
             }
             self._note_save(self._begun[name])
 
     def _finish(self, name: str) -> None:
         if (saved := self._begun.pop(name, None)) is not None:
-            self._note_save(replace(saved, is_finished=True))
+            self._note_save(saved := replace(saved, is_finished=True))
+            self.renames.follow(os.path.abspath(name), saved)

@@ -13,7 +13,7 @@ from typing import Any, Callable, Mapping, MutableSequence
 
 import torch
 
-from ..._system.torch import host_copies, states
+from ..._system.torch import host_copies, shards, states
 
 #: The keys of a checkpoint that name no object, and the key of a rank's random generators.
 STEP, BY_RANK, RANDOM = "step", "by_rank", "random generators"
@@ -163,9 +163,17 @@ def without(state: Any, is_left_out: Callable[[Any, Any], bool]) -> Any:
 
 def has_weights(state: Any) -> bool:
     """Whether it holds a tensor of floats, unlike a loader's position."""
+    return any(isinstance(v, torch.Tensor) and v.is_floating_point() for v in _leaves_of(state))
+
+
+def has_shards(state: Any) -> bool:
+    return any(map(shards.is_distributed, _leaves_of(state)))
+
+
+def _leaves_of(state: Any) -> list[Any]:
     leaves: list[Any] = []
     mapped(state, leaves.append)
-    return any(isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in leaves)
+    return leaves
 
 
 def to_bytes(state: Any) -> bytes:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, NamedTuple, NoReturn
+import contextlib
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from ..._base.errors import ConfigError, ModelMismatchError, attach_report
 from ..._base.text import excerpt
 from ..._core.evidence.model import Entry
 from ..._findings.model.mismatch import unfit_report
-from ..._system.torch import ddp, states
+from ..._system.torch import ddp, shards, states
 from .. import sessions
 from . import contents
 
@@ -21,6 +22,8 @@ NOT_PLAIN = (
     "Have its state_dict() give only numbers, text, tensors, arrays, lists and dicts, or allow the "
     "type with torch.serialization.add_safe_globals"
 )
+#: A RuntimeError says nothing of the file: it may be from a GPU that is out of memory.
+_UNFIT = (ValueError, KeyError, TypeError, AttributeError)
 
 
 class Copies(NamedTuple):
@@ -44,6 +47,7 @@ class Kept:
         self.others = {
             n: o for n, o in self.objects.items() if not isinstance(o, (Module, Optimizer))
         }
+        self.reshard()
         self.sharded = [name for name, kept in self.objects.items() if states.is_sharded(kept)]
         self._wrappers = [w for name in self.modules if (w := ddp.wrapper_in(given[name]))]
         #: A parameter may be a mask with infinities, or never be initialised or used.
@@ -124,17 +128,40 @@ class Kept:
 
         return contents.without(state, is_buffer)
 
+    def reshard(self) -> None:
+        for module in self.modules.values():
+            shards.reshard(module)
+
     def load(self, name: str, state: Any, file: str) -> None:
         kept = self.objects[name]
+        present = kept.state_dict() if name in self.others else None
+        with self.loading(name, file):
+            try:
+                kept.load_state_dict(contents.as_it_was(state, present))
+            except (RuntimeError, *_UNFIT):
+                if name in self.modules and isinstance(state, dict):
+                    check_fit(name, shapes_in(state), shapes_in(kept.state_dict()), file)
+                raise
+
+    @contextlib.contextmanager
+    def loading(self, name: str, file: str) -> Iterator[None]:
+        """Refuses the file if the block shows that its state is not for this object."""
+        optimizer = self.optimizers.get(name)
+        known = _settings_of(optimizer)
+        needed = known.intersection(getattr(optimizer, "defaults", ()))
         try:
-            present = kept.state_dict() if name in self.others else None
-            kept.load_state_dict(contents.as_it_was(state, present))
-        except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
-            if name in self.modules and isinstance(state, dict):
-                check_fit(name, shapes_in(state), shapes_in(kept.state_dict()), file)
-            if isinstance(error, RuntimeError):
-                raise  # such as a GPU that is out of memory, which says nothing of the file
+            yield
+        except _UNFIT as error:
             refuse(name, file, f"{type(error).__name__}: {excerpt(str(error), 300)}")
+        # torch takes any optimizer's state. A new release of the same one only adds settings.
+        loaded = _settings_of(optimizer)
+        if (lacking := needed - loaded) and (foreign := loaded - known):
+            listed = [", ".join(sorted(map(str, names))) for names in (foreign, lacking)]
+            refuse(name, file, "It is of another kind, with {} and without {}".format(*listed))
+
+
+def _settings_of(optimizer: Optimizer | None) -> set[str]:
+    return set().union(*optimizer.param_groups) if optimizer is not None else set()
 
 
 def shapes_in(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,6 +178,12 @@ def check_fit(name: str, saved: Mapping[str, Any], present: Mapping[str, Any], f
 
 def refuse(name: str, file: str, reason: str) -> NoReturn:
     _raise(unfit_report(name, file, [], [], reason))
+
+
+def refuse_size(name: str, file: str, size_then: int, size: int) -> NoReturn:
+    sizes = f"the checkpoint is of {size_then}, and this job has {size}"
+    remedy = f"Start the job with a world size of {size_then}"
+    _raise(unfit_report(name, file, [], [], f"Each rank had its own, {sizes}", remedy))
 
 
 def _raise(report: object) -> NoReturn:

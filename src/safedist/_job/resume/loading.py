@@ -12,7 +12,7 @@ from ..._base.log import log
 from ..._system.torch import states
 from . import contents, generators, sharded, storage
 from .contents import AS_OF, BY_RANK, RANDOM, STEP, WRITERS
-from .kept import NOT_PLAIN, Kept, refuse
+from .kept import NOT_PLAIN, Kept, refuse, refuse_size
 from .team import Team
 
 RESUME = "safedist.resume"
@@ -38,10 +38,15 @@ def load_newest(path: str, kept: Kept, team: Team, differing: list[str]) -> tupl
         return "", 0
     content = _read(file, source, team)
     _restore(content, file, kept, team, differing)
+    step = content[STEP]
     for name, reason in found.damaged if team.is_writer else ():
-        moved = storage.set_aside(name)
+        moved = storage.set_aside(name, path, f"{name}.damaged")
         log.warning("damaged", f"{name} is damaged ({reason}), and is now {moved}")
-    return file, content[STEP]
+    # A person has put an earlier checkpoint in place. The later one would refuse every save.
+    if team.is_writer and (later := storage.step_in(previous := storage.previous_of(path))) > step:
+        moved = storage.set_aside(previous, path, f"{path}.step-{later}")
+        log.warning("resume", f"{previous} is of the later step {later}, and is now {moved}")
+    return file, step
 
 
 def _find(path: str, kept: Kept, team: Team) -> storage.Found:
@@ -53,6 +58,12 @@ def _find(path: str, kept: Kept, team: Team) -> storage.Found:
                 f"{name} is no {wanted}, as the checkpoint of a model that is "
                 f"{'' if kept.sharded else 'not '}sharded is. Choose another path."
             )
+    is_others = storage.others_files_in(path) and not storage.taken(path)
+    if kept.sharded and (is_others or os.path.ismount(path)):
+        raise ConfigError(
+            f"{path} has other files or is a mount, and each save would move it. Give the "
+            f"checkpoint a path of its own, such as {os.path.join(path, 'last')}."
+        )
     if team.is_writer:
         storage.remove_drafts(path)
     if kept.sharded:
@@ -86,8 +97,7 @@ def _restore(
     by_rank, saved = content.get(BY_RANK, []), dict(content)
     own = by_rank[team.rank] if len(by_rank) == team.size else {}
     afresh = _without_own_state(content, file, kept, team, differing)
-    if kept.sharded:
-        sharded.load(file, kept)
+    in_shards = sharded.load(file, kept, team, len(by_rank)) if kept.sharded else set()
     saved.update(own)
     for name in (name for name in kept.objects if name not in (*kept.sharded, *afresh)):
         if name not in saved:
@@ -103,7 +113,9 @@ def _restore(
     if RANDOM in own:
         generators.restore(own[RANDOM])
     known = {name for names in team.share(list(kept.objects)) for name in names}
-    if team.rank == 0 and (unused := content.keys() - known - {STEP, BY_RANK, sharded.SUMS}):
+    if team.rank == 0 and (
+        unused := {*content, *in_shards} - known - {STEP, BY_RANK, sharded.SUMS}
+    ):
         names = ", ".join(sorted(map(str, unused)))
         log.warning("resume", f"{file} also has {names}, which later checkpoints will lack")
 
@@ -121,8 +133,8 @@ def _without_own_state(
     sizes = f"the checkpoint is of {len(by_rank)}, and this job has {team.size}"
     for name in kept.objects if len(by_rank) != team.size else ():
         was_owned = sum(name in own for own in by_rank) > 1
-        if was_owned and name not in kept.others:
-            refuse(name, file, f"Each rank had its own, {sizes}")
+        if (was_owned and name not in kept.others) or contents.has_shards(content.get(name)):
+            refuse_size(name, file, len(by_rank), team.size)
         if was_owned or (name in differing and not contents.has_weights(content.get(name))):
             reasons[name] = sizes
     afresh = [name for name in reasons if not contents.has_weights(content.get(name))]

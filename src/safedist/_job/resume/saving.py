@@ -47,6 +47,7 @@ class Saver:
         team, began = self._team, monotonic()
         if waits:
             self.await_write()
+        self._kept.reshard()
         team.meet(SAVE, self._kept.size() / SLOW_DISK * waits)
         if refusal := next(filter(None, team.share(self._why_not())), ""):
             if team.rank == 0:

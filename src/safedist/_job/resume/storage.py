@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import glob
+import itertools
 import os
 import pickletools
+import re
 import secrets
-import shutil
 import zipfile
 import zlib
 from typing import Any, Callable, Iterator, NamedTuple
@@ -26,6 +27,7 @@ with contextlib.suppress(ImportError):  # without it, `resume` refuses
 
 #: In a folder, the file with all that is not sharded.
 REST = "rest.pt"
+_OWN = re.compile(rf"{re.escape(REST)}|\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 _BLOCK = 1 << 22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError)
 
@@ -122,19 +124,40 @@ def put_in_place(draft: str, path: str) -> None:
         new, present = step_in(draft), step_in(path)
         if new < (latest := max(present, step_in(previous))):
             raise RefusedError(f"the checkpoint there is of the later step {latest}")
-        if os.path.exists(path) and (new != present or not os.path.exists(previous)):
+        if path in taken(path) and (new != present or previous not in taken(path)):
             _move_folder_aside(previous, replaced)
             os.replace(path, previous)
         else:
             _move_folder_aside(path, replaced)
         os.replace(draft, path)
+        for earlier in (previous, replaced):
+            _hand_on(earlier, path)
     remove(replaced)
+
+
+def taken(path: str) -> list[str]:
+    """Those of a checkpoint's two names under which there is one, be it whole or not."""
+    return [
+        name
+        for name in (path, previous_of(path))
+        if (
+            any(map(_OWN.fullmatch, os.listdir(name)))
+            if os.path.isdir(name)
+            else os.path.lexists(name)
+        )
+    ]
+
+
+def others_files_in(folder: str) -> list[str]:
+    """What a script or a person has put beside the shards. It is never removed."""
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [name for name in names if not _OWN.fullmatch(name)]
 
 
 def find(path: str, check: Callable[[str], None]) -> Found:
     """`check` raises DamagedError. Any other error says nothing of the file, and is passed on."""
     damaged: list[tuple[str, str]] = []
-    for file in filter(os.path.lexists, (path, previous_of(path))):
+    for file in taken(path):
         try:
             check(file)
             return Found(file, step_in(file), damaged)
@@ -173,23 +196,38 @@ def step_in(path: str) -> int:
     return -1
 
 
-def set_aside(damaged: str) -> str:
-    """Keep a damaged checkpoint from becoming the predecessor. Returns its new name."""
-    remove(f"{damaged}.damaged")
-    os.replace(damaged, f"{damaged}.damaged")
-    return f"{damaged}.damaged"
+def set_aside(unwanted: str, path: str, name: str) -> str:
+    """Take a checkpoint out of the succession at `path`. Returns its new name, one like `name`."""
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    free = next(itertools.filterfalse(os.path.lexists, names))
+    os.replace(unwanted, free)
+    _hand_on(free, path)
+    return free
 
 
 def remove_drafts(path: str) -> None:
     """Remove what writers that were killed have left."""
     for draft in glob.glob(glob.escape(hidden(path, "draft-")) + "*"):
+        _hand_on(draft, path)
         remove(draft)
 
 
 def remove(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
-        os.unlink(path)
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+            return
+        for name in filter(_OWN.fullmatch, os.listdir(path)):
+            os.unlink(os.path.join(path, name))
+        os.rmdir(path)
+
+
+def _hand_on(earlier: str, path: str) -> None:
+    """Others' files stay where they were put, although the folder around them has been moved."""
+    for name in others_files_in(earlier):
+        if not os.path.lexists(target := os.path.join(path, name)):
+            os.makedirs(path, exist_ok=True)
+            os.rename(os.path.join(earlier, name), target)
 
 
 def _move_folder_aside(path: str, aside: str) -> None:

@@ -50,9 +50,10 @@ class Team:
         except OSError as error:
             trouble = error.strerror or str(error)
         try:
+            copying = ", and copy the checkpoint there" if os.path.exists(path) else ""
+            advice = f"Choose another path{copying}"
             self.raise_together(
-                trouble
-                and f"no checkpoint can be written at {path} ({trouble}). Choose another path"
+                trouble and f"no checkpoint can be written at {path} ({trouble}). {advice}"
             )
             self.writers = self.share(next(r for r, m in enumerate(marks) if os.path.exists(m)))
         finally:

@@ -1,0 +1,92 @@
+"""Small sharded trainings, each with what has made a sharded checkpoint go wrong."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import safedist
+from harness.resumable import is_same
+
+STEPS = 5
+
+
+class Net(nn.Sequential):
+    def __init__(self, seed):
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+        torch.manual_seed(seed)
+        layers = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 8)
+        super().__init__(*layers, checkpoint_wrapper(nn.Linear(8, 8)))
+
+
+def build(kind, device):
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+
+    size, rank = dist.get_world_size(), dist.get_rank()
+    net = Net(rank if kind == "stages" else 0).to(device)
+    if kind.startswith("fsdp1"):
+        net[0].requires_grad_(kind == "fsdp1")
+        return fsdp.FullyShardedDataParallel(net, use_orig_params=kind != "fsdp1")
+    net[0].requires_grad_(False)
+    if kind == "stages":
+        mesh = init_device_mesh(device.type, (size, 1), mesh_dim_names=("stage", "shard"))
+        return fsdp.fully_shard(net, mesh=mesh["shard"])
+    mesh = init_device_mesh(device.type, (size,))
+    if kind == "tensor parallel":
+        plan = {"2": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+        return parallel.parallelize_module(net, mesh, plan)
+    fsdp.fully_shard(net[2], mesh=mesh)
+    return net if kind == "own experts" else fsdp.fully_shard(net, mesh=mesh)
+
+
+class Training:
+    """The first layer may be frozen until step 1, and a validation follows each step."""
+
+    def __init__(self, kind):
+        is_on_gpu = "nccl" in dist.get_backend()
+        self.device = torch.device("cuda" if is_on_gpu else "cpu")
+        self.model = build(kind, self.device)
+        self.optimizer = torch.optim.Adam(
+            self.model.parameters(), 0.01, weight_decay=0.1, foreach=False
+        )
+        self.objects = {"model": self.model, "optimizer": self.optimizer}
+        self._data_rank = 0 if kind == "tensor parallel" else dist.get_rank()
+
+    def run(self, steps, checkpoint=None):
+        for step in steps:
+            torch.manual_seed(10 * step + self._data_rank)
+            batch = torch.randn(4, 8).to(self.device)
+            if step >= 1:
+                for group in self.optimizer.param_groups:
+                    for parameter in group["params"]:
+                        parameter.requires_grad_(True)
+            self.optimizer.zero_grad()
+            self.model(batch).square().mean().backward()
+            self.optimizer.step()
+            with torch.no_grad():
+                self.model(batch).sum().item()
+            if checkpoint is not None:
+                checkpoint.step_done()
+        return self
+
+    def own_part(self):
+        tensors = (*self.optimizer.param_groups[0]["params"], *self.model.buffers())
+        return [(t.to_local() if hasattr(t, "to_local") else t).detach().cpu() for t in tensors]
+
+
+def check_against_unbroken_run(kind):
+    """Neither a save nor a resume changes a bit, also before the first step."""
+    unbroken = Training(kind).run(range(STEPS)).own_part()
+    for saved_at in (0, 3):
+        path = f"{kind}-{saved_at}"
+        for is_resumed in (False, True):
+            training = Training(kind)
+            checkpoint = safedist.resume(path, **training.objects)
+            if not is_resumed:
+                training.run(range(saved_at), checkpoint)
+                assert checkpoint.save()
+            assert checkpoint.step == saved_at
+            training.run(range(saved_at, STEPS), checkpoint)
+            assert is_same(training.own_part(), unbroken), (path, is_resumed)
