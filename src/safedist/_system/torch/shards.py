@@ -7,7 +7,8 @@ import re
 import sys
 import warnings
 from importlib import import_module
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
+from itertools import chain
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
 
 import torch
 import torch.distributed as dist
@@ -125,9 +126,16 @@ def fill_state(model: Any, optimizer: Any, names: Iterable[object]) -> None:
             group["lr"] = rate
 
 
-def leaves_of(state: dict[str, Any]) -> dict[Path, Any]:
-    leaves, paths = import_module(f"{_PACKAGE}._nested_dict").flatten_state_dict(state)
-    return {tuple(paths[key]): leaf for key, leaf in leaves.items()}
+def leaves_of(state: Any, path: Path = ()) -> dict[Path, Any]:
+    """As torch names them from 2.4. Before, the paths depend on where the state has tensors."""
+    items: Iterable[tuple[str | int, Any]]
+    if isinstance(state, Mapping):
+        items = ((str(key), item) for key, item in state.items())
+    elif isinstance(state, list) and _has_inner_leaves(state):
+        items = enumerate(state)
+    else:
+        return {path: state}
+    return dict(chain.from_iterable(leaves_of(item, (*path, key)).items() for key, item in items))
 
 
 def state_from(leaves: dict[Path, Any], present: Any) -> Any:
@@ -201,6 +209,12 @@ def _first_fsdp(model: Any) -> Iterator[tuple[Any, Any]]:
         warnings.filterwarnings("ignore", "FSDP.state_dict_type", FutureWarning)
         with fsdp.state_dict_type(model, api.StateDictType.SHARDED_STATE_DICT, *configs):
             yield fsdp, dist.group.WORLD if is_hybrid else first.process_group
+
+
+def _has_inner_leaves(item: Any) -> bool:
+    if isinstance(item, list):
+        return any(map(_has_inner_leaves, item))
+    return isinstance(item, (Mapping, torch.Tensor))
 
 
 def _names_in(name: str, parameter: Any) -> set[str]:
