@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safedist
-from harness import cues
+from harness import cues, lone_store
 from harness.job import ABORTED
 from harness.processes import wait_until
 
@@ -219,11 +219,6 @@ def test_a_bug_in_the_watchdog_costs_one_warning(job):
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["lost", "hung"])
 @pytest.mark.parametrize("then", ["finishes", "hangs"])
 def test_a_job_that_loses_its_store(job, fate, then):
-    def server():
-        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 1, True)
-        cues.give(f"serving {store.port}")
-        time.sleep(600)
-
     def script(rank):
         safedist.init(timeout=5)
         dist.barrier()
@@ -233,10 +228,8 @@ def test_a_job_that_loses_its_store(job, fate, then):
             time.sleep(600)  # shown
         dist.barrier()
 
-    job.write(server)
-    store = job.start_script(env=job.master)
-    job.wait_for(f"serving {job.port}")
-    job.start(script, env={"TORCHELASTIC_USE_AGENT_STORE": "True"}).wait_for(0, 1)
+    store = lone_store.start(job, script)
+    job.wait_for(0, 1)
     store.send_signal(fate)
     job.wait(*job.processes[1:])
     assert sum("the store does not answer" in message for message in job.messages) == 1
@@ -326,11 +319,6 @@ def test_the_warning_of_wrong_results_reaches_every_node(job):
 
 
 def test_a_store_that_hangs_in_wrap_ddp_costs_the_comparison_alone(job):
-    def server():
-        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 1, True)
-        cues.give(f"serving {store.port}")
-        time.sleep(600)
-
     def script(rank):
         safedist.init(timeout=12)
         cues.give(rank)
@@ -341,10 +329,8 @@ def test_a_store_that_hangs_in_wrap_ddp_costs_the_comparison_alone(job):
         time.sleep(5)
         dist.barrier()
 
-    job.write(server)
-    store = job.start_script(env=job.master)
-    job.wait_for(f"serving {job.port}")
-    job.start(script, env={"TORCHELASTIC_USE_AGENT_STORE": "True"}).wait_for(0, 1)
+    store = lone_store.start(job, script)
+    job.wait_for(0, 1)
     store.send_signal(signal.SIGSTOP)
     job.give("stopped")
     job.wait_for("trained 0", "trained 1")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safedist
-from harness import cues, resumable, toy
+from harness import cues, lone_store, resumable, toy
 from harness.releases import from_torch
 from harness.resumable import is_same, is_whole_step, load, weights_in
 
@@ -133,11 +133,6 @@ def test_a_save_after_the_group_has_gone_leaves_a_whole_one_of_that_step_alone(j
     ("fate", "holders"), [(signal.SIGKILL, [0, 1]), (signal.SIGKILL, [0]), (signal.SIGSTOP, [])]
 )
 def test_periodic_saves_without_the_store_push_out_no_ranks_own_state(job, fate, holders):
-    def server():
-        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 1, True)
-        cues.give(f"serving {store.port}")
-        time.sleep(600)
-
     def script(rank):
         training, bank = resumable.Training(), resumable.Batches(0)
         bank.next = torch.full([10**5], float(rank))
@@ -154,11 +149,8 @@ def test_periodic_saves_without_the_store_push_out_no_ranks_own_state(job, fate,
             seen.add(load(newest)["step"] if rank == 0 and os.path.exists(newest) else 0)
 
     newest = "last.pt.partial" if len(holders) > 1 else "last.pt"
-    job.write(server)
-    store = job.start_script(env=job.master)
-    job.wait_for(f"serving {job.port}")
-    env = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
-    job.start(script, env=env, newest=newest).wait_for(0, 1)
+    store = lone_store.start(job, script, newest=newest)
+    job.wait_for(0, 1)
     store.send_signal(fate)
     job.give("lost")
     job.wait(*job.processes[1:])

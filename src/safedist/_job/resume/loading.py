@@ -10,7 +10,7 @@ from typing import Any
 from ..._base.errors import ConfigError
 from ..._base.log import log
 from ..._system.torch import states
-from . import contents, generators, sharded, storage
+from . import contents, generators, sharded, storage, sums
 from .contents import AS_OF, BY_RANK, RANDOM, STEP, WRITERS
 from .kept import NOT_PLAIN, Kept, refuse, refuse_size
 from .team import Team
@@ -67,7 +67,7 @@ def _find(path: str, kept: Kept, team: Team) -> storage.Found:
     if team.is_writer:
         storage.remove_drafts(path)
     if kept.sharded:
-        return storage.find(path, lambda folder: sharded.check(folder, team))
+        return storage.find(path, lambda folder: sums.check(folder, team))
     return storage.find(path, storage.check_file) if team.is_writer else storage.Found("", -1, [])
 
 
@@ -113,9 +113,7 @@ def _restore(
     if RANDOM in own:
         generators.restore(own[RANDOM])
     known = {name for names in team.share(list(kept.objects)) for name in names}
-    if team.rank == 0 and (
-        unused := {*content, *in_shards} - known - {STEP, BY_RANK, sharded.SUMS}
-    ):
+    if team.rank == 0 and (unused := {*content, *in_shards} - known - {STEP, BY_RANK, sums.SUMS}):
         names = ", ".join(sorted(map(str, unused)))
         log.warning("resume", f"{file} also has {names}, which later checkpoints will lack")
 

@@ -16,7 +16,7 @@ from ..._core.evidence.training import Saved
 from ..._core.snapshot import Announcement
 from ..._system.torch import states
 from .. import sessions
-from . import contents, generators, sharded, storage
+from . import contents, generators, sharded, storage, sums
 from .contents import BY_RANK, RANDOM, STEP, WRITERS
 from .kept import NOT_PLAIN, Kept
 from .loading import SLOW_DISK
@@ -170,9 +170,10 @@ class Saver:
         team = self._team
         draft = team.share(storage.new_draft(self._path))[0]
         try:
-            sums = sharded.write_shards(draft, self._kept, team)
+            sharded.write_shards(draft, self._kept, team)
+            by_file = sums.sums_of(draft, team)
             if team.is_writer:
-                storage.write_new(f"{draft}/{storage.REST}", {**content, sharded.SUMS: sums})
+                storage.write_new(f"{draft}/{storage.REST}", {**content, sums.SUMS: by_file})
                 storage.put_in_place(draft, self._path)
         finally:
             if team.is_writer:

@@ -6,11 +6,6 @@ experts, so what differs between its holders lies under `by_rank` and the number
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import glob
-import os
-import zlib
 from collections import defaultdict
 from typing import Any, Mapping
 
@@ -24,10 +19,6 @@ from .contents import BY_RANK
 from .kept import Kept, check_fit, refuse, refuse_size, shapes_in
 from .team import Team
 
-#: The key, in the folder's own file, of the sum of each other file.
-SUMS = "sums of the files"
-_BLOCK = 1 << 22
-
 
 def check_support(kept: Kept, team: Team, path: str) -> None:
     if not shards.can_save():
@@ -40,29 +31,13 @@ def check_support(kept: Kept, team: Team, path: str) -> None:
     _model_of_each(kept)
 
 
-def write_shards(draft: str, kept: Kept, team: Team) -> dict[str, int]:
-    """Every rank calls it. Returns the sum of each file. Raises RefusedError on every rank."""
+def write_shards(draft: str, kept: Kept, team: Team) -> None:
+    """Every rank calls it. Raises RefusedError on every rank."""
     leaves = _leaves_to_write(kept, team)
     try:
         shards.save(leaves, draft)
     except OSError as error:
         raise storage.RefusedError(str(error)) from None
-    own = glob.glob(os.path.join(glob.escape(draft), f"__{team.rank}_*"))
-    own += [os.path.join(draft, ".metadata")] if team.rank == 0 else []
-    sums = {os.path.basename(file): _sum_of(file) for file in own}
-    return {name: value for shared in team.share(sums) for name, value in shared.items()}
-
-
-def check(folder: str, team: Team) -> None:
-    """Every rank calls it, and reads a share of the files."""
-    rest = os.path.join(folder, storage.REST)
-    if not os.path.exists(rest):
-        raise storage.DamagedError(f"it has no {storage.REST}")
-    storage.check_file(rest)
-    share = sorted(states.load(rest).get(SUMS, {}).items())[team.rank :: team.size]
-    bad = [name for name, value in share if _sum_of(os.path.join(folder, name)) != value]
-    if names := [name for shared in team.share(bad) for name in shared]:
-        raise storage.DamagedError(f"its file {names[0]} is missing or has changed")
 
 
 def load(folder: str, kept: Kept, team: Team, size_then: int) -> set[str]:
@@ -75,12 +50,10 @@ def load(folder: str, kept: Kept, team: Team, size_then: int) -> set[str]:
         if name not in in_folder:
             refuse(name, folder, "The folder has no state of that name")
         if name in kept.optimizers:
-            with_state = (
-                path[2] for path in of_any_rank if path[:2] == (name, "state") and path[2:]
-            )
+            with_state = (path[2] for path in of_any_rank if path[:2] == (name, "state"))
             shards.fill_state(model, kept.objects[name], with_state)
         present[name] = shards.state_of(model, kept.objects[name])
-        leaves = shards.leaves_of({name: present[name]})
+        leaves = shards.leaves_of(present[name], (name,))
         sources[name] = {path: path for path in saved if path[0] == name}
         if size_then == team.size:
             sources[name].update(_own_sources(name, saved, leaves, team.rank))
@@ -108,9 +81,8 @@ def _leaves_to_write(kept: Kept, team: Team) -> dict[Path, Any]:
     sections: dict[str, dict[Path, Any]] = defaultdict(dict)
     for name, model in _model_of_each(kept).items():
         buffers = shards.buffer_names(model) if name in kept.modules else set()
-        for path, leaf in shards.leaves_of(
-            {name: shards.state_of(model, kept.objects[name])}
-        ).items():
+        state = shards.state_of(model, kept.objects[name])
+        for path, leaf in shards.leaves_of(state, (name,)).items():
             is_extra = str(path[1]).endswith("_extra_state")
             is_buffer = (path[1] in buffers or is_extra) and not shards.is_distributed(leaf)
             sections[f"{name} buffers" if is_buffer else name][path] = leaf
@@ -195,10 +167,3 @@ def _model_of_each(kept: Kept) -> dict[str, Any]:
                 "has got. Pass a model that has them all, such as a ModuleDict."
             )
     return found
-
-
-def _sum_of(file: str) -> int:
-    with contextlib.suppress(FileNotFoundError), open(file, "rb") as data:
-        blocks = iter(functools.partial(data.read, _BLOCK), b"")
-        return functools.reduce(lambda total, block: zlib.crc32(block, total), blocks, 0)
-    return -1

@@ -124,7 +124,7 @@ def put_in_place(draft: str, path: str) -> None:
         new, present = step_in(draft), step_in(path)
         if new < (latest := max(present, step_in(previous))):
             raise RefusedError(f"the checkpoint there is of the later step {latest}")
-        if path in taken(path) and (new != present or previous not in taken(path)):
+        if _is_taken(path) and (new != present or not _is_taken(previous)):
             _move_folder_aside(previous, replaced)
             os.replace(path, previous)
         else:
@@ -137,15 +137,13 @@ def put_in_place(draft: str, path: str) -> None:
 
 def taken(path: str) -> list[str]:
     """Those of a checkpoint's two names under which there is one, be it whole or not."""
-    return [
-        name
-        for name in (path, previous_of(path))
-        if (
-            any(map(_OWN.fullmatch, os.listdir(name)))
-            if os.path.isdir(name)
-            else os.path.lexists(name)
-        )
-    ]
+    return list(filter(_is_taken, (path, previous_of(path))))
+
+
+def _is_taken(name: str) -> bool:
+    if os.path.isdir(name):
+        return any(map(_OWN.fullmatch, os.listdir(name)))
+    return os.path.lexists(name)
 
 
 def others_files_in(folder: str) -> list[str]:

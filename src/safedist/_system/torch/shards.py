@@ -126,7 +126,7 @@ def fill_state(model: Any, optimizer: Any, names: Iterable[object]) -> None:
             group["lr"] = rate
 
 
-def leaves_of(state: Any, path: Path = ()) -> dict[Path, Any]:
+def leaves_of(state: Any, path: Path) -> dict[Path, Any]:
     """As torch names them from 2.4. Before, the paths depend on where the state has tensors."""
     items: Iterable[tuple[str | int, Any]]
     if isinstance(state, Mapping):
