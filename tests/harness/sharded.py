@@ -10,13 +10,46 @@ from harness.resumable import is_same
 STEPS = 5
 
 
+class Tally(nn.Module):
+    """Its extra state grows, has numbers for keys, and differs by rank."""
+
+    def __init__(self):
+        super().__init__()
+        self.tally, self.offset = {}, dist.get_rank() % 2
+
+    def forward(self, x):
+        self.tally[len(self.tally)] = torch.ones(len(self.tally) + self.offset)
+        return x * (1 + sum(key * len(ones) for key, ones in self.tally.items()) / 1000)
+
+    def get_extra_state(self):
+        return dict(self.tally)
+
+    def set_extra_state(self, state):
+        self.tally = state
+
+
+class OddAdam(torch.optim.Adam):
+    """It takes no step that the script has not asked for, and a part of its state comes late."""
+
+    is_asked = False
+
+    @torch.no_grad()
+    def step(self):
+        assert self.is_asked
+        super().step()
+        for parameter, state in self.state.items():
+            if state["step"] > 1:
+                late = state.setdefault("late", {"unused": {}, 7: [torch.zeros_like(parameter)]})
+                parameter.sub_(late[7][0].add_(parameter.grad), alpha=0.01 + len(late["unused"]))
+
+
 class Net(nn.Sequential):
     def __init__(self, seed):
         from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
         torch.manual_seed(seed)
         layers = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 8)
-        super().__init__(*layers, checkpoint_wrapper(nn.Linear(8, 8)))
+        super().__init__(*layers, checkpoint_wrapper(nn.Linear(8, 1)), Tally())
 
 
 def build(kind, device):
@@ -35,6 +68,7 @@ def build(kind, device):
         return fsdp.fully_shard(net, mesh=mesh["shard"])
     mesh = init_device_mesh(device.type, (size,))
     if kind == "tensor parallel":
+        net[-1].offset = 0  # these ranks must have the same activations
         plan = {"2": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
         return parallel.parallelize_module(net, mesh, plan)
     fsdp.fully_shard(net[2], mesh=mesh)
@@ -48,13 +82,14 @@ class Training:
         is_on_gpu = "nccl" in dist.get_backend()
         self.device = torch.device("cuda" if is_on_gpu else "cpu")
         self.model = build(kind, self.device)
-        self.optimizer = torch.optim.Adam(
-            self.model.parameters(), 0.01, weight_decay=0.1, foreach=False
-        )
+        # FSDP1 knows only a flat state.
+        make = torch.optim.Adam if kind.startswith("fsdp1") else OddAdam
+        self.optimizer = make(self.model.parameters(), 0.01, weight_decay=0.1, foreach=False)
         self.objects = {"model": self.model, "optimizer": self.optimizer}
         self._data_rank = 0 if kind == "tensor parallel" else dist.get_rank()
 
     def run(self, steps, checkpoint=None):
+        self.optimizer.is_asked = True
         for step in steps:
             torch.manual_seed(10 * step + self._data_rank)
             batch = torch.randn(4, 8).to(self.device)

@@ -60,3 +60,17 @@ def test_no_rank_stops_or_waits_for_long_if_one_has_lost_the_store(seed, fault):
 
     stops, longest = run(seed, 3, trouble, calls=100)
     assert stops == [None] * 3 and longest < 12
+
+
+@pytest.mark.parametrize("seed", SEEDS[:6])
+def test_all_stop_at_one_call_after_the_store_has_hung_in_the_middle_of_a_round(seed):
+    def trouble(simulation, clients):
+        while not any(n for key, n in simulation.counters.items() if key.endswith("answers")):
+            simulation.sleep(0.001)
+        for hangs in (True, False):
+            for client in clients:
+                client.link.hangs = hangs
+            simulation.sleep(15)
+
+    stops, longest = run(seed, 3, trouble, calls=600)
+    assert len(set(stops)) == 1 and stops[0] is not None and longest < 12

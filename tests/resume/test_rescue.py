@@ -286,6 +286,25 @@ def test_an_average_that_is_none_on_other_ranks_is_rescued_by_its_rank_alone(job
         assert is_same(rescued["average"], load(job.folder / "average-0.pt"))
 
 
+def test_a_small_state_of_the_rescuer_alone_is_that_of_the_step(job):
+    def script(rank):
+        training = resumable.Training()
+        tally = resumable.Batches(0) if rank == 0 else None
+        checkpoint = safedist.resume("last.pt", tally=tally, **training.objects)
+        assert rank or tally.next == checkpoint.step
+        for step in range(checkpoint.step, 4):
+            if (rank, step) == (1, 3) and not cues.was_given("failed"):
+                cues.give("failed")
+                os.kill(os.getpid(), signal.SIGKILL)
+            training.step()
+            if tally is not None:
+                tally.next += 1
+            checkpoint.step_done()
+
+    job.run(script, nodes=[0, 1])
+    assert job.run(script).codes[2:] == [0, 0] and "resuming after step 3" in job.log
+
+
 def test_reading_data_and_moving_nothing_prevent_no_rescue(job):
     def script():
         model, _ = toy.begin()

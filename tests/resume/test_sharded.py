@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ def test_each_kind_goes_on_as_in_an_unbroken_run(job):
         for kind in ("fsdp2", "tensor parallel", "own experts", "stages"):
             sharded.check_against_unbroken_run(kind)
 
-    assert job.run(script).codes == [0, 0]
+    assert job.run(script).codes == [0, 0] and "Warning" not in job.log
 
 
 def test_only_what_differs_by_rank_beside_buffers_is_tied_to_the_size_of_the_world(job):
@@ -39,6 +40,22 @@ def test_only_what_differs_by_rank_beside_buffers_is_tied_to_the_size_of_the_wor
     assert job.codes == [0] * 5 + [1] and "with a world size of 2" in " ".join(job.log.split())
 
 
+def test_a_folder_of_format_1_loads(job):
+    def script():
+        from torch.distributed.fsdp import fully_shard
+
+        safedist.init()
+        model = fully_shard(nn.Linear(2, 2, bias=False))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
+        assert safedist.resume("last", model=model, optimizer=optimizer).step == 7
+        assert model.weight.full_tensor().tolist() == [[1, 2], [3, 4]]
+        momentum = optimizer.state[model.weight]["momentum_buffer"].full_tensor()
+        assert momentum.tolist() == [[5, 6], [7, 8]] and optimizer.param_groups[0]["lr"] == 0.25
+
+    shutil.copytree(Path(__file__).parents[1] / "samples" / "sharded-1", job.folder / "last")
+    assert job.run(script, 1).codes == [0]
+
+
 def test_a_state_that_an_object_cannot_take_is_refused(job):
     def script():
         def refused(message, **objects):
@@ -52,7 +69,7 @@ def test_a_state_that_an_object_cannot_take_is_refused(job):
         assert checkpoint.save()
         parameters = list(training.model.parameters())
         refused("no state of that name", renamed=training.optimizer)
-        refused("exp_avg .* absent", optimizer=torch.optim.SGD(parameters, 0.1, 0.9))
+        refused("another kind", optimizer=torch.optim.SGD(parameters, 0.1, 0.9))
         groups = [{"params": parameters[:1]}, {"params": parameters[1:]}]
         refused("groups have other parameters", optimizer=torch.optim.Adam(groups))
 
@@ -64,19 +81,23 @@ def test_others_files_stay_in_the_folder_and_a_full_disk_is_named(job):
         safedist.init()
         training = sharded.Training("fsdp2")
         os.mkdir("last")
-        with pytest.raises(safedist.ConfigError, match="has other files"):
+        Path("last/best.pt").write_text("best")
+        with pytest.raises(safedist.ConfigError, match="holds the working directory"):
             safedist.resume(os.getcwd(), **training.objects)
         checkpoint = safedist.resume("last", **training.objects)
-        Path("last/best.pt").write_text("best")
         for step in range(3):
             training.run([step], checkpoint)
             assert checkpoint.save() and checkpoint.save()
+        os.rename("last.previous", "gone")
+        os.rename("last", "last.previous")  # where a writer may be killed
+        checkpoint = safedist.resume("last", **training.objects)
+        assert checkpoint.step == 3 and os.listdir("last") == ["best.pt"]
         resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
         assert not checkpoint.save()
 
     assert job.run(script, 1).codes == [0] and "last: File too large" in job.log
     assert (job.folder / "last/best.pt").read_text() == "best"
-    assert load(job.folder / "last.previous/rest.pt")["step"] == 2
+    assert load(job.folder / "last.previous/rest.pt")["step"] == 3
     assert not list(job.folder.glob(".last*"))
 
 

@@ -50,12 +50,13 @@ def test_the_report_names_the_last_save(job, how):
                     save_file(model.state_dict(), "last")
                 elif how == "renamed":
                     model.load_state_dict(model.state_dict())
-                    torch.save([], "draft")
-                    os.replace("draft", "last")
+                    os.mkdir("drafts")
+                    torch.save([], "drafts/last")
+                    os.replace("drafts", "done")
                 else:
                     with open("last", "wb") as file:
                         torch.save([Fatal()] * (how == "killed"), file if how == "file" else "last")
-        while how == "renamed" and safedist.on_any_rank(rank == 0 and not has_noted("/last")):
+        while how == "renamed" and safedist.on_any_rank(rank == 0 and not has_noted("done/last")):
             time.sleep(0.05)
         assert rank == 0
         dist.barrier()

@@ -97,7 +97,6 @@ class TrainingProbe:
     def read(self) -> None:
         """Take in what has landed on the host."""
         self.checkpoints.patch_new_libraries()
-        self.checkpoints.renames.look()
         with self._lock:
             has_new = self._losses.read()
             for model in list(self._models):

@@ -23,14 +23,14 @@ class Checkpoints:
         self._step, self._note_save = step, note_save
         self._writers: writers.Writers | None = None
         self._begun: dict[str, Saved] = {}
-        self.renames = Renames(note_save)
+        self._renames = Renames(note_save)
         self.may_have_loaded = False
         #: What the attempt before this one had saved.
         self.before_restart: Saved | None = None
 
     def patch(self, patches: Patches) -> None:
         self._writers = writers.Writers(patches, self._begin, self._finish)
-        patches.on_undo(self.renames.forget)
+        patches.on_undo(self._renames.forget)
 
     def patch_new_libraries(self) -> None:
         if self._writers is not None:
@@ -50,7 +50,7 @@ class Checkpoints:
             self.before_restart = saved
 
     def _begin(self, name: str) -> None:
-        self.renames.forget()
+        self._renames.forget()
         path = redact(os.path.abspath(name))
         if path != os.devnull:
             self._begun = {
@@ -62,4 +62,4 @@ class Checkpoints:
     def _finish(self, name: str) -> None:
         if (saved := self._begun.pop(name, None)) is not None:
             self._note_save(saved := replace(saved, is_finished=True))
-            self.renames.follow(os.path.abspath(name), saved)
+            self._renames.follow(os.path.abspath(name), saved)

@@ -7,60 +7,62 @@ import os
 import threading
 from dataclasses import replace
 from itertools import islice
-from time import monotonic
-from typing import Callable, NamedTuple
+from pathlib import Path
+from typing import Callable
 
 from ..._base.background import start_thread
+from ..._base.log import log
 from ..._base.secrets.redaction import redact
 from ..._core.evidence.training import Saved
 
-#: Seconds in which a rename is awaited. A script may sync the file first.
-_PATIENCE = 30.0
+#: Seconds before each look, about 30 in all. A script may sync the file before it renames it.
+_PAUSES = [0.005 * 1.3**number for number in range(29)]
 _MOST_FILES = 10_000
 
 
-class _Followed(NamedTuple):
-    path: str
-    #: The inode alone would not do: the next new file may get that of a removed one.
-    identity: tuple[int, int]
-    saved: Saved
-    until: float
-
-
 class Renames:
-    """Owns the latest finished save. It keeps no file open, which on NFS would block a removal."""
+    """Owns the thread that looks. It keeps no file open, which on NFS would block a removal."""
 
     def __init__(self, note_save: Callable[[Saved], None]) -> None:
         self._note_save = note_save
-        self._followed: _Followed | None = None
-        self._looking: threading.Thread | None = None
+        self._is_outdated = threading.Event()
 
     def follow(self, path: str, saved: Saved) -> None:
-        with contextlib.suppress(OSError):
-            self._followed = _Followed(path, _identity_of(path), saved, monotonic() + _PATIENCE)
+        self.forget()
+        is_outdated = self._is_outdated = threading.Event()
+        # Python starts no thread while it shuts down.
+        with contextlib.suppress(OSError, RuntimeError):
+            file, identity = Path(path), _identity_of(Path(path))
+            start_thread("renames", lambda: self._run(file, identity, saved, is_outdated))
 
     def forget(self) -> None:
-        self._followed = None
+        self._is_outdated.set()
 
-    def look(self) -> None:
-        """It returns at once, also if the disk hangs."""
-        followed, is_busy = self._followed, self._looking and self._looking.is_alive()
-        if followed is not None and monotonic() < followed.until and not is_busy:
-            self._looking = start_thread("renames", lambda: self._search(followed))
-
-    def _search(self, followed: _Followed) -> None:
-        if os.path.lexists(followed.path):
-            return
-        found = None
-        with contextlib.suppress(OSError), os.scandir(os.path.dirname(followed.path)) as entries:
-            paths = (entry.path for entry in islice(entries, _MOST_FILES))
-            found = next((path for path in paths if _identity_of(path) == followed.identity), None)
-        if self._followed is followed:
-            self._followed = None
-            if found is not None:
-                self._note_save(replace(followed.saved, path=redact(found)))
+    def _run(
+        self, file: Path, identity: object, saved: Saved, is_outdated: threading.Event
+    ) -> None:
+        with log.guard("follow a saved file"), contextlib.suppress(OSError):
+            for pause in _PAUSES:
+                if is_outdated.wait(pause):
+                    return
+                if not os.path.lexists(file):
+                    if (found := _search(file, identity)) is None or is_outdated.is_set():
+                        return
+                    file = found
+                    self._note_save(replace(saved, path=redact(str(file))))
 
 
-def _identity_of(path: str) -> tuple[int, int]:
-    status = os.lstat(path)
+def _search(file: Path, identity: object) -> Path | None:
+    """Where the file is, if it or one folder around it has got another name."""
+    folder = next(filter(os.path.isdir, file.parents))
+    inside = file.relative_to(folder).parts[1:]
+    with os.scandir(folder) as entries:
+        candidates = (Path(entry.path, *inside) for entry in islice(entries, _MOST_FILES))
+        existing = filter(os.path.lexists, candidates)
+        return next((path for path in existing if _identity_of(path) == identity), None)
+
+
+def _identity_of(path: Path) -> tuple[int, int]:
+    """The inode alone would not do: the next new file may get that of a removed one."""
+    status = path.lstat()
     return status.st_ino, status.st_mtime_ns

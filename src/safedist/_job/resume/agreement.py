@@ -4,6 +4,9 @@ Each rank counts its calls. When some rank has a wish, each holds its script, an
 No rank has then made the call after the highest count, so the wishes come true at that one. A round
 has one outcome, since only the first rank to claim it may decide. One that takes too long is called
 off, and tried again later.
+
+If the store hangs, a held script goes on after a while. A call that was chosen later would not come
+true on that rank, so nobody chooses one in a round that may be so old.
 """
 
 from __future__ import annotations
@@ -44,7 +47,9 @@ class Agreement:
         self._granted: dict[int, list[str]] = {}
         self._held_since: float | None = None
         self._next_try, self._pause = 0.0, 0.0
-        self._has_given_up = False
+        #: The present round has begun after this time.
+        self._not_before = self._clock.now()
+        self._is_closed = False
         self._worker = StoreWorker(
             "agreement", "agree on a step", self._step, self._rest, client.clock
         )
@@ -53,22 +58,23 @@ class Agreement:
     @property
     def is_stalled(self) -> bool:
         """Whether no wish can come true for now, or for good."""
-        return self._has_given_up or self._client.is_cut_off(self._patience)
+        return self._is_closed or self._client.is_cut_off(self._patience)
 
     def count_call(self) -> Collection[str]:
         """Returns the wishes that come true at this call."""
         while True:
             with self._lock:
-                if self._is_free.is_set() or self._has_given_up or self._client.is_lost:
+                if self._is_free.is_set() or self._is_closed or self._client.is_lost:
                     self._calls += 1
                     return self._granted.pop(self._calls, ()) if self._granted else ()
             self._clock.wait(self._is_free, _AT_REST)
-            since = self._held_since
-            if since is not None and self._clock.now() - since > 2 * self._patience:
-                self._has_given_up = True
+            with self._lock:
+                since = self._held_since
+                if since is not None and self._clock.now() - since > 2 * self._patience:
+                    self._is_free.set()
 
     def close(self) -> None:
-        self._has_given_up = True
+        self._is_closed = True
         self._worker.stop()
 
     def _rest(self) -> float:
@@ -76,8 +82,9 @@ class Agreement:
         return max(shortest, interval_for(self._world_size))
 
     def _step(self) -> None:
-        if self._has_given_up:
+        if self._is_closed:
             return
+        began = self._clock.now()
         if self._held_since is None and self._is_asked():
             self._answer()
         if self._held_since is not None:
@@ -85,6 +92,9 @@ class Agreement:
                 self._decide(0, [])
             if (decision := self._client.get_if_published(self._key("decision"))) is not None:
                 self._follow(*decision)
+                return
+        # Either nobody had asked yet, or this round was undecided and so the next had not begun.
+        self._not_before = began
 
     def _is_asked(self) -> bool:
         if self._open_wishes() and self._clock.now() >= self._next_try:
@@ -105,7 +115,10 @@ class Agreement:
             # These are of this round unless it has been called off, and then the claim fails.
             keys = [f"agreement/rank-{rank}" for rank in range(self._world_size)]
             counts, wishes = zip(*self._client.get_many(keys))
-            self._decide(max(counts) + 1, sorted(set().union(*wishes)))
+            if self._clock.now() - self._not_before < 1.5 * self._patience:
+                self._decide(max(counts) + 1, sorted(set().union(*wishes)))
+            else:
+                self._decide(0, [])
 
     def _decide(self, call: int, wishes: list[str]) -> None:
         """Call 0 calls the round off."""
@@ -118,7 +131,7 @@ class Agreement:
         self._pause = 0.0 if call else min(2 * self._pause + self._patience, _LONGEST_PAUSE)
         self._round, self._next_try = self._round + 1, self._clock.now() + self._pause
         with self._lock:
-            if call and not self._has_given_up:
+            if call > self._calls and not self._is_closed:
                 self._granted[call] = [*self._granted.get(call, ()), *wishes]
             self._held_since = None
             self._is_free.set()
@@ -128,6 +141,6 @@ class Agreement:
 
 
 _CALLED_OFF = (
-    "the ranks could not yet agree on a step at which to stop or save, and will try again. Every "
-    "rank must call should_stop() and step_done() equally often"
+    "the ranks could not yet agree on a step at which to stop or save, and will try again. If that "
+    "goes on, check that every rank calls should_stop() and step_done() equally often"
 )

@@ -58,14 +58,13 @@ def _find(path: str, kept: Kept, team: Team) -> storage.Found:
                 f"{name} is no {wanted}, as the checkpoint of a model that is "
                 f"{'' if kept.sharded else 'not '}sharded is. Choose another path."
             )
-    is_others = storage.others_files_in(path) and not storage.taken(path)
-    if kept.sharded and (is_others or os.path.ismount(path)):
+    if kept.sharded and (os.path.ismount(path) or f"{os.getcwd()}/".startswith(f"{path}/")):
         raise ConfigError(
-            f"{path} has other files or is a mount, and each save would move it. Give the "
-            f"checkpoint a path of its own, such as {os.path.join(path, 'last')}."
+            f"{path} is a mount or holds the working directory, and each save would move it. Give "
+            f"the checkpoint a folder of its own, such as {os.path.join(path, 'last')}."
         )
     if team.is_writer:
-        storage.remove_drafts(path)
+        storage.tidy_up(path)
     if kept.sharded:
         return storage.find(path, lambda folder: sums.check(folder, team))
     return storage.find(path, storage.check_file) if team.is_writer else storage.Found("", -1, [])
@@ -97,11 +96,12 @@ def _restore(
     by_rank, saved = content.get(BY_RANK, []), dict(content)
     own = by_rank[team.rank] if len(by_rank) == team.size else {}
     afresh = _without_own_state(content, file, kept, team, differing)
-    in_shards = sharded.load(file, kept, team, len(by_rank)) if kept.sharded else set()
     saved.update(own)
+    for name in (name for name in kept.objects if name not in (*saved, *afresh)):
+        refuse(name, file, "The file has no state of that name")
+    if kept.sharded:
+        sharded.load(file, kept, saved)
     for name in (name for name in kept.objects if name not in (*kept.sharded, *afresh)):
-        if name not in saved:
-            refuse(name, file, "The file has no state of that name")
         kept.load(name, saved[name], file)
     older = sorted(own.keys() - {AS_OF, RANDOM, WRITERS})
     if older and own.get(AS_OF, content[STEP]) != content[STEP] and team.rank == 0:
@@ -113,7 +113,7 @@ def _restore(
     if RANDOM in own:
         generators.restore(own[RANDOM])
     known = {name for names in team.share(list(kept.objects)) for name in names}
-    if team.rank == 0 and (unused := {*content, *in_shards} - known - {STEP, BY_RANK, sums.SUMS}):
+    if team.rank == 0 and (unused := content.keys() - known - {STEP, BY_RANK, sums.SUMS}):
         names = ", ".join(sorted(map(str, unused)))
         log.warning("resume", f"{file} also has {names}, which later checkpoints will lack")
 

@@ -92,7 +92,7 @@ class Ownership:
         if len(found) < self._team.size:
             found = [{**contents.from_own_bytes(own), AS_OF: self._step} for own in self._gathered]
             differing |= _differing(found)
-        wanted = {*differing, RANDOM, AS_OF}
+        wanted = {*differing, RANDOM, AS_OF} - self._only_here
         return [{name: own[name] for name in own if name in wanted} for own in found]
 
 

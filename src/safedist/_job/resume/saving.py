@@ -55,12 +55,15 @@ class Saver:
             return False
         differing = self._ownership.compare(self._kept.objects.keys() - self._kept.sharded)
         self._ownership.remember(step)
-        content = self._content(step, differing)
+        split = sharded.split(self._kept, team) if self._kept.sharded else sharded.Split({}, {}, {})
+        content = self._content(step, differing, split)
         if self._kept.sharded:
-            self._write(step, began, functools.partial(self._write_folder, content), again=waits)
+            write = functools.partial(self._write_folder, content, split)
+            self._write(step, began, write, again=waits)
         elif team.is_writer:
             self._begin_write(step, began, functools.partial(self._write_file, content), waits)
-        if not waits:
+        # A script may write into the folder, which is away for a moment when it is replaced.
+        if not waits and not self._kept.sharded:
             return True
         self.await_write()
         team.meet(END_OF_SAVE, self._kept.size() / SLOW_DISK)
@@ -104,7 +107,7 @@ class Saver:
         reason, trust = self._kept.why_not_finite(self._kept.parameters()), self._trust
         return reason or (trust.why_spoilt() or trust.why_not_now if trust else "")
 
-    def _content(self, step: int, differing: list[str]) -> dict[str, Any]:
+    def _content(self, step: int, differing: list[str], split: sharded.Split) -> dict[str, Any]:
         """The dict that a writer saves. It is empty on the other ranks."""
         kept, team = self._kept, self._team
         whole: dict[str, Any] = {}
@@ -116,12 +119,12 @@ class Saver:
             elif name not in kept.sharded and (team.is_writer or name in differing):
                 whole[name] = held.state_dict()
         whole = contents.on_host(whole)
-        own = {name: whole[name] for name in differing if name in whole}
+        own = {**{name: whole[name] for name in differing if name in whole}, **split.own}
         own[RANDOM] = generators.present_state()
         by_rank = list(
             map(contents.from_own_bytes, team.gather(contents.to_bytes(own), team.is_writer))
         )
-        return {STEP: step, **whole, BY_RANK: by_rank} if team.is_writer else {}
+        return {STEP: step, **whole, **split.whole, BY_RANK: by_rank} if team.is_writer else {}
 
     def _begin_write(self, step: int, began: float, write: Callable[[], None], again: bool) -> None:
         # It counts as a thread of the script's, so that an exit and a failed job both wait for it.
@@ -151,6 +154,9 @@ class Saver:
 
     def _write_file(self, content: dict[str, Any]) -> None:
         storage.write(self._path, content)
+        self._check_plain(content)
+
+    def _check_plain(self, content: dict[str, Any]) -> None:
         if not contents.is_loadable(content):
             message = f"resume will refuse an object in {self._path}. {NOT_PLAIN}"
             log.warn_once("plain state", message)
@@ -166,15 +172,16 @@ class Saver:
         self._write_file(content)
         log.warning("resume", f"{reason}, so step {content[STEP]} is saved with only {writers}")
 
-    def _write_folder(self, content: dict[str, Any]) -> None:
+    def _write_folder(self, content: dict[str, Any], split: sharded.Split) -> None:
         team = self._team
         draft = team.share(storage.new_draft(self._path))[0]
         try:
-            sharded.write_shards(draft, self._kept, team)
+            sharded.write_tensors(split.tensors, draft)
             by_file = sums.sums_of(draft, team)
             if team.is_writer:
                 storage.write_new(f"{draft}/{storage.REST}", {**content, sums.SUMS: by_file})
                 storage.put_in_place(draft, self._path)
+                self._check_plain(content)
         finally:
             if team.is_writer:
                 storage.remove(draft)

@@ -1,23 +1,30 @@
 """A sharded model's checkpoint: a folder of torch.distributed.checkpoint, on a shared disk.
 
 torch keeps one copy of each name. That is wrong for the stages of a pipeline or a rank's own
-experts, so what differs between its holders lies under `by_rank` and the number of its owner.
+experts, so a tensor that differs between its holders lies under `by_rank` and its owner's number.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Mapping
-
-import torch
+from typing import Any, Mapping, NamedTuple
 
 from ..._base.errors import ConfigError
 from ..._system.torch import shards, states
-from ..._system.torch.shards import Path, SavedTensor
-from . import contents, storage
+from ..._system.torch.shards import Path
+from . import contents, outlines, storage
 from .contents import BY_RANK
-from .kept import Kept, check_fit, refuse, refuse_size, shapes_in
+from .kept import Kept, check_fit, refuse, shapes_in
 from .team import Team
+
+
+class Split(NamedTuple):
+    """This rank's sharded objects, ready to be saved."""
+
+    #: The outline of each object, and of each section that differs by rank.
+    whole: dict[str, Any]
+    own: dict[str, Any]
+    tensors: dict[Path, Any]
 
 
 def check_support(kept: Kept, team: Team, path: str) -> None:
@@ -31,75 +38,83 @@ def check_support(kept: Kept, team: Team, path: str) -> None:
     _model_of_each(kept)
 
 
-def write_shards(draft: str, kept: Kept, team: Team) -> None:
+def split(kept: Kept, team: Team) -> Split:
+    """Every rank calls it."""
+    sections = _sections(kept)
+    differing, found = _differing(sections, team), Split({}, {}, {})
+
+    def outline(section: str, name: str, is_own: bool) -> Any:
+        def note(path: Path, tensor: Any) -> Any:
+            if is_own:
+                path = (BY_RANK, str(shards.part_of(tensor, team.rank).owner), *path)
+            if is_own or team.rank == 0 or shards.is_distributed(tensor):
+                found.tensors[path] = tensor
+            return outlines.note_of(tensor, path)
+
+        return contents.on_host(outlines.replaced(sections[section], (name,), note))
+
+    for name in kept.sharded:
+        is_own, buffers = name in differing, _buffers_of(name)
+        found.whole[name] = {**outline(name, name, is_own), **outline(buffers, name, is_own)}
+        if is_own:
+            found.own[name] = found.whole[name]
+        elif buffers in differing:
+            found.own[buffers] = outline(buffers, name, is_own=True)
+    return found
+
+
+def write_tensors(tensors: Mapping[Path, Any], draft: str) -> None:
     """Every rank calls it. Raises RefusedError on every rank."""
-    leaves = _leaves_to_write(kept, team)
     try:
-        shards.save(leaves, draft)
+        shards.save(tensors, draft)
     except OSError as error:
         raise storage.RefusedError(str(error)) from None
 
 
-def load(folder: str, kept: Kept, team: Team, size_then: int) -> set[str]:
-    """Each object gets all that was saved of it and no more. Returns the folder's objects."""
-    saved, models = shards.leaves_in(folder), _model_of_each(kept)
-    of_any_rank = {path[2:] if path[0] == BY_RANK else path for path in saved}
-    in_folder = {str(path[0]) for path in of_any_rank}
-    present, sources, targets = {}, {}, {}
-    for name, model in models.items():
-        if name not in in_folder:
-            refuse(name, folder, "The folder has no state of that name")
-        if name in kept.optimizers:
-            with_state = (path[2] for path in of_any_rank if path[:2] == (name, "state"))
-            shards.fill_state(model, kept.objects[name], with_state)
-        present[name] = shards.state_of(model, kept.objects[name])
-        leaves = shards.leaves_of(present[name], (name,))
-        sources[name] = {path: path for path in saved if path[0] == name}
-        if size_then == team.size:
-            sources[name].update(_own_sources(name, saved, leaves, team.rank))
-        elif not sources[name]:
-            refuse_size(name, folder, size_then, team.size)
-        found = {path: saved[source] for path, source in sources[name].items()}
-        _check_fit(name, found, leaves, folder, is_model=name in kept.modules)
-        targets.update({sources[name][p]: _target(was, leaves.get(p)) for p, was in found.items()})
-    loaded = shards.load(targets, folder)
-    for name, model in models.items():
-        leaves = {path[1:]: loaded[source] for path, source in sources[name].items()}
-        state = shards.state_from(leaves, present[name])
-        if name in kept.optimizers:
-            state = _in_present_order(name, state, present[name], folder)
+def load(folder: str, kept: Kept, saved: Mapping[str, Any]) -> None:
+    """Every rank calls it. `saved` has this rank's outlines."""
+    models, loaded = _model_of_each(kept), {}
+    tensors: dict[str, Any] = {}
+    for name in sorted(models, key=kept.optimizers.__contains__):  # a model's diff says more
+        outline = {**saved[name], **saved.get(_buffers_of(name), {})}
+        if name in kept.modules:
+            loaded[name] = _empty_model_state(name, models[name], outline, tensors, folder)
         else:
-            present[name].update(state)  # it has the versions of the layers, and empty values
-            state = present[name]
+            loaded[name] = _empty_optimizer_state(
+                name, models[name], kept, outline, tensors, folder
+            )
+    shards.load(tensors, folder)
+    for name, state in loaded.items():
         with kept.loading(name, folder):
-            shards.set_state(model, kept.objects[name], state)
-    return in_folder
+            if name in kept.modules:
+                shards.set_model_state(models[name], state)
+            else:
+                shards.set_optimizer_state(models[name], kept.objects[name], state)
 
 
-def _leaves_to_write(kept: Kept, team: Team) -> dict[Path, Any]:
-    """An object's buffers are judged apart, so that they do not tie it to one size of the world."""
-    sections: dict[str, dict[Path, Any]] = defaultdict(dict)
+def _buffers_of(name: str) -> str:
+    """Buffers are a section of their own, so that they tie no model to one size of the world."""
+    return f"{name}'s buffers"
+
+
+def _sections(kept: Kept) -> dict[str, dict[str, Any]]:
+    sections = {}
     for name, model in _model_of_each(kept).items():
-        buffers = shards.buffer_names(model) if name in kept.modules else set()
-        state = shards.state_of(model, kept.objects[name])
-        for path, leaf in shards.leaves_of(state, (name,)).items():
-            is_extra = str(path[1]).endswith("_extra_state")
-            is_buffer = (path[1] in buffers or is_extra) and not shards.is_distributed(leaf)
-            sections[f"{name} buffers" if is_buffer else name][path] = leaf
-    differing, written = _differing(sections, team), {}
-    for section, leaves in sections.items():
-        for path, leaf in leaves.items():
-            if section in differing or path[0] in differing:
-                written[(BY_RANK, str(shards.part_of(leaf, team.rank).owner), *path)] = leaf
-            if path[0] not in differing and (team.rank == 0 or shards.is_distributed(leaf)):
-                written[path] = leaf
-    return written
+        if name in kept.modules:
+            state, buffers = shards.model_state(model), shards.buffer_names(model)
+        else:
+            state, buffers = shards.optimizer_state(model, kept.objects[name]), set()
+        state = outlines.replaced(state, (), lambda _, tensor: shards.settled(tensor))
+        apart = {key for key in state if key in buffers or shards.is_extra_state(key)}
+        sections[name] = {key: value for key, value in state.items() if key not in apart}
+        sections[_buffers_of(name)] = {key: value for key, value in state.items() if key in apart}
+    return sections
 
 
-def _differing(sections: Mapping[str, Mapping[Path, Any]], team: Team) -> set[str]:
-    """The sections in which the ranks have other leaves, or replicas that are not equal."""
-    own = {name: _digests(leaves, team) for name, leaves in sections.items()}
-    everyones, differing = team.share(own), set()
+def _differing(sections: Mapping[str, Any], team: Team) -> set[str]:
+    """The sections of which the ranks have other outlines, or replicas that are not equal."""
+    everyones = team.share({name: _digests(state, team) for name, state in sections.items()})
+    differing = set()
     for name in sections:
         digests = {pair for theirs in everyones for pair in theirs.get(name, {"": None}).items()}
         if len(digests) > len(dict(digests)):
@@ -107,51 +122,55 @@ def _differing(sections: Mapping[str, Mapping[Path, Any]], team: Team) -> set[st
     return differing
 
 
-def _digests(leaves: Mapping[Path, Any], team: Team) -> dict[str, int]:
-    """By place. The place "" is every rank's, and a leaf that all have between them needs none."""
-    places: dict[str, list[Any]] = defaultdict(list, {"": [sorted(map(str, leaves))]})
-    for path in sorted(leaves, key=str):
-        part = shards.part_of(leaves[path], team.rank)
-        if part.holders < team.size:
-            places[part.place].append(part.local)
-    return {place: contents.digest(parts) for place, parts in places.items()}
+def _digests(state: Any, team: Team) -> dict[str, int]:
+    """By place. The place "" is every rank's. A tensor that all have between them needs none."""
+    places: dict[str, dict[str, Any]] = defaultdict(dict)
+
+    def take(path: Path, tensor: Any) -> list[int]:
+        if (part := shards.part_of(tensor, team.rank)).holders < team.size:
+            places[part.place][shards.key_of(path)] = part.local
+        return list(tensor.shape)
+
+    rest = outlines.replaced(state, (), take)
+    places[""][""] = rest
+    return {place: contents.digest(_in_order(parts)) for place, parts in places.items()}
 
 
-def _own_sources(
-    name: str, saved: Mapping[Path, Any], leaves: Mapping[Path, Any], rank: int
-) -> dict[Path, Path]:
-    """For the paths of an object's leaves, where the folder has those of this rank."""
-    owners = {path: shards.part_of(leaf, rank).owner for path, leaf in leaves.items()}
-    owned = (path for path in saved if path[0] == BY_RANK and path[2] == name)
-    return {path[2:]: path for path in owned if path[1] == str(owners.get(path[2:], rank))}
+def _in_order(state: Any) -> Any:
+    """An optimizer's state is in the order of the first gradients, which may differ by rank."""
+    if not isinstance(state, Mapping):
+        return state
+    return {key: _in_order(state[key]) for key in sorted(state, key=str)}
 
 
-def _check_fit(
-    name: str, found: Mapping[Path, Any], leaves: Mapping[Path, Any], folder: str, is_model: bool
-) -> None:
-    """An optimizer has no state for a parameter that never had a gradient, so some may lack."""
-    saved = {_shown(path): was for path, was in found.items() if was and (is_model or was.shape)}
-    present = shapes_in({_shown(path): leaf for path, leaf in leaves.items()})
-    check_fit(name, saved, {k: t for k, t in present.items() if is_model or k in saved}, folder)
+def _empty_model_state(
+    name: str, model: Any, outline: Mapping[str, Any], tensors: dict[str, Any], folder: str
+) -> Any:
+    """A layer's extra state may have any form, so only the other tensors must fit."""
+    present = {k: v for k, v in shards.model_state(model).items() if not shards.is_extra_state(k)}
+    notes = {
+        k: v for k, v in outline.items() if outlines.is_note(v) and not shards.is_extra_state(k)
+    }
+    check_fit(name, {k: outlines.stand_in(v) for k, v in notes.items()}, shapes_in(present), folder)
+    return outlines.with_empty_tensors(outline, lambda at: present.get(str(at[0])), tensors, True)
 
 
-def _shown(path: Path) -> str:
-    return ".".join(map(str, path[1:]))
-
-
-def _target(was: SavedTensor | None, present: Any) -> Any:
-    if was is None:
-        return None
-    return present if isinstance(present, torch.Tensor) else torch.empty((), dtype=was.dtype)
-
-
-def _in_present_order(name: str, state: Any, present: Any, folder: str) -> Any:
-    """An optimizer pairs the saved parameters with its own by their order."""
-    saved, groups = state.get("param_groups", []), present["param_groups"]
+def _empty_optimizer_state(
+    name: str, model: Any, kept: Kept, outline: Any, tensors: dict[str, Any], folder: str
+) -> Any:
+    saved = outline.get("param_groups", [])
+    groups = shards.optimizer_state(model, kept.objects[name])["param_groups"]
     if [sorted(own["params"]) for own in saved] != [sorted(own["params"]) for own in groups]:
         refuse(name, folder, "Its groups have other parameters")
+    # An optimizer pairs the saved parameters with its own by their order.
     in_order = [{**was, "params": now["params"]} for was, now in zip(saved, groups)]
-    return {"state": {}, **state, "param_groups": in_order}
+    parameters = shards.model_state(model)
+
+    def parameter_of(path: Path) -> Any:
+        return parameters.get(shards.plain_name(path[1])) if path[1:] else None
+
+    outline = {**outline, "param_groups": in_order}
+    return outlines.with_empty_tensors(outline, parameter_of, tensors, may_reuse=False)
 
 
 def _model_of_each(kept: Kept) -> dict[str, Any]:

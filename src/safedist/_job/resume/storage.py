@@ -135,27 +135,17 @@ def put_in_place(draft: str, path: str) -> None:
     remove(replaced)
 
 
-def taken(path: str) -> list[str]:
-    """Those of a checkpoint's two names under which there is one, be it whole or not."""
-    return list(filter(_is_taken, (path, previous_of(path))))
-
-
 def _is_taken(name: str) -> bool:
+    """Whether there is a checkpoint, be it whole or not."""
     if os.path.isdir(name):
         return any(map(_OWN.fullmatch, os.listdir(name)))
     return os.path.lexists(name)
 
 
-def others_files_in(folder: str) -> list[str]:
-    """What a script or a person has put beside the shards. It is never removed."""
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return [name for name in names if not _OWN.fullmatch(name)]
-
-
 def find(path: str, check: Callable[[str], None]) -> Found:
     """`check` raises DamagedError. Any other error says nothing of the file, and is passed on."""
     damaged: list[tuple[str, str]] = []
-    for file in taken(path):
+    for file in filter(_is_taken, (path, previous_of(path))):
         try:
             check(file)
             return Found(file, step_in(file), damaged)
@@ -203,14 +193,16 @@ def set_aside(unwanted: str, path: str, name: str) -> str:
     return free
 
 
-def remove_drafts(path: str) -> None:
-    """Remove what writers that were killed have left."""
+def tidy_up(path: str) -> None:
+    """After writers that were killed."""
+    _hand_on(previous_of(path), path)
     for draft in glob.glob(glob.escape(hidden(path, "draft-")) + "*"):
         _hand_on(draft, path)
         remove(draft)
 
 
 def remove(path: str) -> None:
+    """Of a folder it leaves what a script or a person has put beside the shards."""
     with contextlib.suppress(OSError):
         if os.path.islink(path) or not os.path.isdir(path):
             os.unlink(path)
@@ -222,8 +214,8 @@ def remove(path: str) -> None:
 
 def _hand_on(earlier: str, path: str) -> None:
     """Others' files stay where they were put, although the folder around them has been moved."""
-    for name in others_files_in(earlier):
-        if not os.path.lexists(target := os.path.join(path, name)):
+    for name in os.listdir(earlier) if os.path.isdir(earlier) else ():
+        if not _OWN.fullmatch(name) and not os.path.lexists(target := os.path.join(path, name)):
             os.makedirs(path, exist_ok=True)
             os.rename(os.path.join(earlier, name), target)
 

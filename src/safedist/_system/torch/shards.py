@@ -1,4 +1,8 @@
-"""Sharded states as torch.distributed.checkpoint takes them: leaves, each under its path."""
+"""The states of sharded models, and their tensors in a folder of torch.distributed.checkpoint.
+
+torch's own `get_state_dict` and `set_state_dict` are not used. They step an optimizer that has no
+state yet, drop the state of frozen parameters, and fail on some models of FSDP1.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,7 @@ import re
 import sys
 import warnings
 from importlib import import_module
-from itertools import chain
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Iterator, Mapping, NamedTuple, Tuple, Union
 
 import torch
 import torch.distributed as dist
@@ -19,18 +22,14 @@ _PACKAGE, _FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp"
 #: A name is the same with and without these, so that a resume may add or drop a wrapper.
 _WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
+#: Where a tensor lies in a nested state: keys as text, and places in lists.
 Path = Tuple[Union[str, int], ...]
 
 
-class SavedTensor(NamedTuple):
-    shape: Sequence[int]
-    dtype: Any
-
-
 class Part(NamedTuple):
-    """This rank's part of a leaf. A leaf that is no distributed tensor is whole on each rank."""
+    """This rank's part of a tensor. One that is not distributed is whole on each rank."""
 
-    #: The first of the ranks that have the leaf between them, and how many they are.
+    #: The first of the ranks that have the tensor between them, and how many they are.
     owner: int
     holders: int
     #: The same on those ranks that may have replicas of this part.
@@ -42,20 +41,57 @@ def can_save() -> bool:
     return groups.release() >= (2, 3)
 
 
-def is_distributed(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and (
-        hasattr(leaf, "device_mesh") or type(leaf).__name__ == "ShardedTensor"
+def is_distributed(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (_has_mesh(value) or _is_first_fsdps(value))
+
+
+def part_of(tensor: Any, rank: int) -> Part:
+    if _has_mesh(tensor):
+        mesh = tensor.device_mesh
+        return Part(
+            int(mesh.mesh.min()), mesh.size(), str(mesh.get_coordinate()), tensor.to_local()
+        )
+    if not _is_first_fsdps(tensor):
+        return Part(rank, 1, "", tensor)
+    members = groups.members_of(tensor._process_group or groups.world())
+    local = [shard.tensor for shard in tensor.local_shards()]
+    return Part(min(members), len(members), f"{members.index(rank)} of {len(members)}", local)
+
+
+def settled(tensor: Any) -> Any:
+    """With any reduction done that it still awaits. torch would save one rank's summand."""
+    if not _has_mesh(tensor) or not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    replicate = _tensors().Replicate()
+    return tensor.redistribute(
+        placements=[replicate if p.is_partial() else p for p in tensor.placements]
     )
 
 
-def part_of(leaf: Any, rank: int) -> Part:
-    if not is_distributed(leaf):
-        return Part(rank, 1, "", leaf)
-    if (mesh := getattr(leaf, "device_mesh", None)) is not None:
-        return Part(int(mesh.mesh.min()), mesh.size(), str(mesh.get_coordinate()), leaf.to_local())
-    members = groups.members_of(leaf._process_group or groups.world())
-    local = [shard.tensor for shard in leaf.local_shards()]
-    return Part(min(members), len(members), f"{members.index(rank)} of {len(members)}", local)
+def layout_of(tensor: Any) -> list[int | None] | None:
+    """For each dimension of its mesh, the tensor's dimension that is split. None if it is whole."""
+    if _has_mesh(tensor):
+        return [getattr(placement, "dim", None) for placement in tensor.placements]
+    return [0] if _is_first_fsdps(tensor) else None
+
+
+def new_part(shape: list[int], dtype: Any, layout: list[int | None], beside: Any) -> Any:
+    """An empty tensor on the ranks of the distributed `beside`, and split like it if it fits."""
+    if _is_first_fsdps(beside):
+        group, device = beside._process_group, torch.cuda.current_device()
+        return import_module(f"{_FSDP}._shard_utils")._create_chunk_sharded_tensor(
+            torch.empty(shape, dtype=dtype, device=device),
+            group.rank(),
+            group.size(),
+            torch.cuda.device_count(),
+            group,
+        )
+    if list(beside.shape) == shape and any(split is not None for split in layout):
+        return torch.empty_like(beside, dtype=dtype)
+    api, mesh = _tensors(), beside.device_mesh
+    splits = [None] * mesh.ndim + layout  # a mesh for replicas may have been added or dropped
+    placements = [api.Replicate() if d is None else api.Shard(d) for d in splits[-mesh.ndim :]]
+    return api.zeros(shape, dtype=dtype, device_mesh=mesh, placements=placements)
 
 
 def reshard(model: torch.nn.Module) -> None:
@@ -65,22 +101,39 @@ def reshard(model: torch.nn.Module) -> None:
             layer.reshard()  # type: ignore[operator]
 
 
+def plain_name(name: object) -> str:
+    return _WRAPPERS.sub("", str(name))
+
+
 def buffer_names(model: torch.nn.Module) -> set[str]:
-    return {_WRAPPERS.sub("", name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    return {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
 
 
-def state_of(model: Any, kept: Any) -> Any:
-    """The state of `model`, or of its optimizer `kept`, with the parameters by their names."""
-    if kept is model:
-        return import_module(f"{_PACKAGE}.state_dict").get_model_state_dict(model)
-    # torch's own call would fill an empty state by a step, and that changes the training.
+def is_extra_state(name: str) -> bool:
+    return name.endswith("_extra_state")
+
+
+def model_state(model: Any) -> dict[str, Any]:
+    with _first_fsdp(model):
+        return {plain_name(name): value for name, value in model.state_dict().items()}
+
+
+def set_model_state(model: Any, state: Mapping[str, Any]) -> None:
+    with _first_fsdp(model):
+        own = model.state_dict()  # it has the wrappers' names, and the versions of the layers
+        own.update({name: state[plain_name(name)] for name in own})
+        model.load_state_dict(own)
+
+
+def optimizer_state(model: Any, optimizer: Any) -> dict[str, Any]:
+    """With the parameters by their names in the model."""
     with _first_fsdp(model) as (fsdp, group):
         if fsdp is not None:
-            return fsdp.optim_state_dict(model, kept, group=group)
-    named = {id(parameter): _WRAPPERS.sub("", n) for n, parameter in model.named_parameters()}
-    packed = kept.state_dict()
+            return dict(fsdp.optim_state_dict(model, optimizer, group=group))
+    named = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+    packed = optimizer.state_dict()
     indices = (index for own in packed["param_groups"] for index in own["params"])
-    names = {i: named[id(p)] for i, p in zip(indices, training.parameters_of(kept))}
+    names = {i: named[id(p)] for i, p in zip(indices, training.parameters_of(optimizer))}
     return {
         **packed,
         "state": {names.get(index, index): own for index, own in packed["state"].items()},
@@ -91,68 +144,27 @@ def state_of(model: Any, kept: Any) -> Any:
     }
 
 
-def set_state(model: Any, kept: Any, state: Any) -> None:
-    if kept is model:
-        import_module(f"{_PACKAGE}.state_dict").set_model_state_dict(model, state)
-        return
-    # torch's own call drops the state of frozen parameters, and fails on checkpointed layers.
+def set_optimizer_state(model: Any, optimizer: Any, state: dict[str, Any]) -> None:
     with _first_fsdp(model) as (fsdp, group):
         if fsdp is not None:
-            state = fsdp.optim_state_dict_to_load(model, kept, state, group=group)
-    kept.load_state_dict(state)
+            state = fsdp.optim_state_dict_to_load(model, optimizer, state, group=group)
+    optimizer.load_state_dict(state)
 
 
-def fill_state(model: Any, optimizer: Any, names: Iterable[object]) -> None:
-    """Give the named parameters a state to load into, by a step with no effect.
-
-    One that is frozen now may have been trained later. The others get none, which saves memory.
-    """
-    wanted = {_WRAPPERS.sub("", str(name)) for name in names}
-    chosen = {id(p) for name, p in model.named_parameters() if wanted & _names_in(name, p)}
-    parameters = training.parameters_of(optimizer)
-    rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr")]
-    gradients = [parameter.grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.grad = torch.zeros_like(parameter) if id(parameter) in chosen else None
-        for group, rate in rates:
-            group["lr"] = rate * 0
-        if any(parameter.grad is not None for parameter in parameters):
-            optimizer.step()
-    finally:
-        for parameter, gradient in zip(parameters, gradients):
-            parameter.grad = gradient
-        for group, rate in rates:
-            group["lr"] = rate
+def key_of(path: Path) -> str:
+    return ".".join(map(str, path))
 
 
-def leaves_of(state: Any, path: Path) -> dict[Path, Any]:
-    """As torch names them from 2.4. Before, the paths depend on where the state has tensors."""
-    items: Iterable[tuple[str | int, Any]]
-    if isinstance(state, Mapping):
-        items = ((str(key), item) for key, item in state.items())
-    elif isinstance(state, list) and _has_inner_leaves(state):
-        items = enumerate(state)
-    else:
-        return {path: state}
-    return dict(chain.from_iterable(leaves_of(item, (*path, key)).items() for key, item in items))
-
-
-def state_from(leaves: dict[Path, Any], present: Any) -> Any:
-    """Undo `leaves_of`. That has made text of each key, so the keys take after `present`'s."""
-    paths = {_key_of(path): path for path in leaves}
-    nested = import_module(f"{_PACKAGE}._nested_dict").unflatten_state_dict(_by_key(leaves), paths)
-    return _with_keys_of(present, nested)
-
-
-def save(leaves: dict[Path, Any], folder: str) -> None:
+def save(tensors: Mapping[Path, Any], folder: str) -> None:
     """Raises OSError on every rank if any could not write."""
     api: Any = import_module(_PACKAGE)
+    by_key = {key_of(path): tensor for path, tensor in tensors.items()}
 
+    # With the paths, torch's tools can put the folder together as a nested state.
     class Planner(api.DefaultSavePlanner):  # type: ignore[misc]
-        def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
-            super().set_up_planner(*args, **kwargs)
-            self.mappings = {_key_of(path): path for path in leaves}
+        def create_local_plan(self) -> Any:
+            self.mappings = {key_of(path): path for path in tensors}
+            return super().create_local_plan()
 
     class Writer(api.FileSystemWriter):  # type: ignore[misc]
         def write_data(self, *args: Any, **kwargs: Any) -> Any:
@@ -163,35 +175,22 @@ def save(leaves: dict[Path, Any], folder: str) -> None:
                 raise error.__context__ or error from None
 
     try:
-        api.save(_by_key(leaves), storage_writer=Writer(folder), planner=Planner())
+        api.save(by_key, storage_writer=Writer(folder), planner=Planner())
     except api.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise OSError(getattr(cause, "strerror", None) or str(cause).partition("\n")[0]) from None
 
 
-def load(targets: dict[Path, Any], folder: str) -> dict[Path, Any]:
-    """Tensors are filled in place. For any other leaf the target is None."""
+def load(by_key: dict[str, Any], folder: str) -> None:
+    """Fill the tensors in place."""
     api: Any = import_module(_PACKAGE)
-    loaded = _by_key(targets)
 
     # `load` itself wants the same keys on every rank.
     class Planner(api.DefaultLoadPlanner):  # type: ignore[misc]
         def set_up_planner(self, _: object, *args: Any, **kwargs: Any) -> None:
-            super().set_up_planner(loaded, *args, **kwargs)
+            super().set_up_planner(by_key, *args, **kwargs)
 
     api.load({}, storage_reader=api.FileSystemReader(folder), planner=Planner())
-    return {path: loaded[_key_of(path)] for path in targets}
-
-
-def leaves_in(folder: str) -> dict[Path, SavedTensor | None]:
-    """None stands for a leaf that is no tensor."""
-    metadata = import_module(_PACKAGE).FileSystemReader(folder).read_metadata()
-    return {
-        tuple(metadata.planner_data[key]): (
-            SavedTensor(entry.size, entry.properties.dtype) if hasattr(entry, "size") else None
-        )
-        for key, entry in metadata.state_dict_metadata.items()
-    }
 
 
 @contextlib.contextmanager
@@ -211,29 +210,16 @@ def _first_fsdp(model: Any) -> Iterator[tuple[Any, Any]]:
             yield fsdp, dist.group.WORLD if is_hybrid else first.process_group
 
 
-def _has_inner_leaves(item: Any) -> bool:
-    if isinstance(item, list):
-        return any(map(_has_inner_leaves, item))
-    return isinstance(item, (Mapping, torch.Tensor))
+def _is_first_fsdps(tensor: Any) -> bool:
+    return type(tensor).__name__ == "ShardedTensor"
 
 
-def _names_in(name: str, parameter: Any) -> set[str]:
-    """A flat parameter of FSDP1's stands for several."""
-    prefix, dot, last = name.rpartition(".")
-    return {_WRAPPERS.sub("", prefix + dot + own) for own in getattr(parameter, "_fqns", [last])}
+def _has_mesh(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
 
 
-def _key_of(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
-def _by_key(leaves: dict[Path, Any]) -> dict[str, Any]:
-    return {_key_of(path): leaf for path, leaf in leaves.items()}
-
-
-def _with_keys_of(present: Any, state: Any) -> Any:
-    if not (isinstance(state, dict) and isinstance(present, dict)):
-        return state
-    known = {str(key): key for key in present}
-    keys = (known.get(key, key) for key in state)
-    return {key: _with_keys_of(present.get(key), item) for key, item in zip(keys, state.values())}
+def _tensors() -> Any:
+    """Where DTensor's functions are."""
+    return import_module(
+        "torch.distributed." + ("tensor" if groups.release() >= (2, 5) else "_tensor")
+    )
