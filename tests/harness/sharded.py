@@ -52,6 +52,11 @@ class Net(nn.Sequential):
         super().__init__(*layers, checkpoint_wrapper(nn.Linear(8, 1)), Tally())
 
 
+def rename(state, old, new):
+    for key in [key for key in state if key.startswith(old)]:
+        state[new + key[len(old) :]] = state.pop(key)
+
+
 def build(kind, device):
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import init_device_mesh
@@ -61,8 +66,12 @@ def build(kind, device):
     net = Net(rank if kind == "stages" else 0).to(device)
     if kind.startswith("fsdp1"):
         net[0].requires_grad_(kind == "fsdp1")
+        net[2] = torch.compile(net[2], backend="eager") if "compiled" in kind else net[2]
         return fsdp.FullyShardedDataParallel(net, use_orig_params=kind != "fsdp1")
     net[0].requires_grad_(False)
+    if kind == "own experts":
+        net._register_state_dict_hook(lambda _, state, *__: rename(state, "2.", "shared."))
+        net._register_load_state_dict_pre_hook(lambda state, *_: rename(state, "shared.", "2."))
     if kind == "stages":
         mesh = init_device_mesh(device.type, (size, 1), mesh_dim_names=("stage", "shard"))
         return fsdp.fully_shard(net, mesh=mesh["shard"])

@@ -102,6 +102,10 @@ def test_a_sharded_model_goes_on_as_in_an_unbroken_run(gpu_job):
         safedist.init()
         for kind in ("fsdp1", "fsdp1 with original parameters", "fsdp2"):
             sharded.check_against_unbroken_run(kind)
+        for kind in ("fsdp1 compiled", "fsdp2"):
+            training = sharded.Training(kind)
+            assert safedist.resume("fsdp1-3", **training.objects).step == 3
+            assert {int(state["step"]) for state in training.optimizer.state.values()} == {3}
         dist.destroy_process_group()
 
     assert gpu_job.run(script).codes == [0, 0]

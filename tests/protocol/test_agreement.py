@@ -8,7 +8,7 @@ from safedist._job.resume.agreement import Agreement
 SEEDS = range(12)
 
 
-def run(seed, size, trouble=lambda simulation, clients: None, late=0.0, calls=400):
+def run(seed, size, trouble=lambda simulation, clients: None, late=0.0, calls=400, timeout=600):
     """Returns the call at which each rank has stopped, or None, and the longest that one took."""
     simulation = Simulation(seed)
     clients = [simulation.client() for _ in range(size)]
@@ -19,7 +19,7 @@ def run(seed, size, trouble=lambda simulation, clients: None, late=0.0, calls=40
         def wishes():
             return ["stop"] if rank == asker and simulation.now() > asks_at else []
 
-        agreement = Agreement(clients[rank], rank, size, 600, wishes)
+        agreement = Agreement(clients[rank], rank, size, timeout, wishes)
         for call in range(calls):
             began = simulation.now()
             if agreement.count_call():
@@ -49,6 +49,12 @@ def test_all_stop_at_the_same_call(seed):
 def test_a_round_that_a_rank_misses_is_called_off_and_tried_again(seed):
     stops, longest = run(seed, 2, late=10)
     assert len(set(stops)) == 1 and stops[0] is not None and longest < 6
+
+
+@pytest.mark.parametrize("seed", SEEDS[:4])
+def test_all_stop_also_with_a_timeout_of_one_second(seed):
+    stops, _ = run(seed, 2, timeout=1)
+    assert len(set(stops)) == 1 and stops[0] is not None
 
 
 @pytest.mark.parametrize("fault", ["is_cut", "hangs"])

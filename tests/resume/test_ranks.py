@@ -148,6 +148,10 @@ def test_periodic_saves_without_the_store_push_out_no_ranks_own_state(job, fate,
             time.sleep(0.05)
             seen.add(load(newest)["step"] if rank == 0 and os.path.exists(newest) else 0)
 
+    def goes_on():
+        training, bank = resumable.Training(), resumable.Batches(0)
+        assert safedist.resume("new.pt", bank=bank, **training.objects).step and bank.next[0] == 0
+
     newest = "last.pt.partial" if len(holders) > 1 else "last.pt"
     store = lone_store.start(job, script, newest=newest)
     job.wait_for(0, 1)
@@ -159,6 +163,8 @@ def test_periodic_saves_without_the_store_push_out_no_ranks_own_state(job, fate,
     if len(holders) > 1:
         assert [own["bank"]["next"][0] for own in saved["by_rank"]] == [0, 1]
         assert job.log.count("last.pt.partial has rank 0's state") == 1
+        shutil.copy(job.folder / newest, job.folder / "new.pt")
+        assert job.run(goes_on).codes[3:] == [0, 0] and "bank is the writer's on every" in job.log
     else:
         assert saved["step"] > 0 and ("bank" in saved) == bool(holders)
         assert "not saved" not in job.log

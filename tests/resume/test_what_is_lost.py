@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 
 import pytest
@@ -97,3 +98,23 @@ def test_a_restart_that_loads_nothing_is_told_so(job, loads):
     assert job.codes[2:] == [0, 0]
     is_told = bool(re.search(r"without having loaded anything.*last.pt at step 4", job.log))
     assert is_told == (loads == "never")
+
+
+def test_saves_in_quick_succession_and_in_a_signal_handler_hold_up_nothing(job):
+    def script():
+        def save(*_):
+            torch.save([], "last")
+            handled.append(True)
+            signal.setitimer(signal.ITIMER_REAL, 0.003 * (len(handled) < 300))
+
+        safedist.init()
+        handled = []
+        signal.signal(signal.SIGALRM, save)
+        save()
+        while len(handled) < 300:
+            torch.save([], "draft")
+            os.replace("draft", "features")
+        # A handler may have started one while the loop did.
+        assert sum(thread.name == "safedist-renames" for thread in threading.enumerate()) <= 2
+
+    assert job.run(script, 1).codes == [0]

@@ -30,7 +30,7 @@ class Checkpoints:
 
     def patch(self, patches: Patches) -> None:
         self._writers = writers.Writers(patches, self._begin, self._finish)
-        patches.on_undo(self._renames.forget)
+        patches.on_undo(self._renames.close)
 
     def patch_new_libraries(self) -> None:
         if self._writers is not None:

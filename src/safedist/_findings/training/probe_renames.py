@@ -8,48 +8,77 @@ import threading
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Callable
+from time import monotonic
+from typing import Callable, NamedTuple
 
 from ..._base.background import start_thread
 from ..._base.log import log
 from ..._base.secrets.redaction import redact
+from ..._base.timing import CLOCK
 from ..._core.evidence.training import Saved
 
-#: Seconds before each look, about 30 in all. A script may sync the file before it renames it.
-_PAUSES = [0.005 * 1.3**number for number in range(29)]
-_MOST_FILES = 10_000
+#: Seconds in which a rename is awaited, since a script may sync the file first, and between looks.
+_PATIENCE, _PAUSE = 30.0, 0.05
+#: A search reads at most so many names, and takes at most this share of the time.
+_MOST_FILES, _SHARE = 10_000, 0.02
+
+
+class _Followed(NamedTuple):
+    file: Path
+    identity: tuple[int, int]
+    saved: Saved
+    until: float
 
 
 class Renames:
-    """Owns the thread that looks. It keeps no file open, which on NFS would block a removal."""
+    """Owns the thread that looks. It keeps no file open, which on NFS would block a removal.
+
+    It takes no lock either: a signal handler may save in the middle of another save.
+    """
 
     def __init__(self, note_save: Callable[[Saved], None]) -> None:
         self._note_save = note_save
-        self._is_outdated = threading.Event()
+        self._followed: _Followed | None = None
+        self._thread: threading.Thread | None = None
+        self._is_closed = False
 
     def follow(self, path: str, saved: Saved) -> None:
-        self.forget()
-        is_outdated = self._is_outdated = threading.Event()
         # Python starts no thread while it shuts down.
         with contextlib.suppress(OSError, RuntimeError):
-            file, identity = Path(path), _identity_of(Path(path))
-            start_thread("renames", lambda: self._run(file, identity, saved, is_outdated))
+            file = Path(path)
+            self._followed = _Followed(file, _identity_of(file), saved, monotonic() + _PATIENCE)
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = start_thread("renames", self._run)
 
     def forget(self) -> None:
-        self._is_outdated.set()
+        self._followed = None
 
-    def _run(
-        self, file: Path, identity: object, saved: Saved, is_outdated: threading.Event
-    ) -> None:
-        with log.guard("follow a saved file"), contextlib.suppress(OSError):
-            for pause in _PAUSES:
-                if is_outdated.wait(pause):
-                    return
-                if not os.path.lexists(file):
-                    if (found := _search(file, identity)) is None or is_outdated.is_set():
-                        return
-                    file = found
-                    self._note_save(replace(saved, path=redact(str(file))))
+    def close(self) -> None:
+        self._followed, self._is_closed = None, True
+
+    def _run(self) -> None:
+        until, pause = monotonic() + _PATIENCE, _PAUSE
+        with log.guard("follow a saved file"):
+            while monotonic() < until and not self._is_closed:
+                followed = self._followed
+                CLOCK.sleep(pause)
+                began = monotonic()
+                # Of saves in quick succession, only the last is looked for.
+                if followed is not None and followed is self._followed:
+                    self._look(followed)
+                until = max(until, followed.until if followed else 0.0)
+                pause = max(_PAUSE, (monotonic() - began) / _SHARE)
+
+    def _look(self, followed: _Followed) -> None:
+        if os.path.lexists(followed.file):
+            return
+        found = None
+        with contextlib.suppress(OSError):
+            found = _search(followed.file, followed.identity)
+        if followed is self._followed:
+            self._followed = followed._replace(file=found) if found else None
+            if found is not None:
+                self._note_save(replace(followed.saved, path=redact(str(found))))
 
 
 def _search(file: Path, identity: object) -> Path | None:

@@ -6,7 +6,7 @@ has one outcome, since only the first rank to claim it may decide. One that take
 off, and tried again later.
 
 If the store hangs, a held script goes on after a while. A call that was chosen later would not come
-true on that rank, so nobody chooses one in a round that may be so old.
+true on that rank, so a rank that has just waited for the store that long chooses none.
 """
 
 from __future__ import annotations
@@ -47,8 +47,6 @@ class Agreement:
         self._granted: dict[int, list[str]] = {}
         self._held_since: float | None = None
         self._next_try, self._pause = 0.0, 0.0
-        #: The present round has begun after this time.
-        self._not_before = self._clock.now()
         self._is_closed = False
         self._worker = StoreWorker(
             "agreement", "agree on a step", self._step, self._rest, client.clock
@@ -62,16 +60,17 @@ class Agreement:
 
     def count_call(self) -> Collection[str]:
         """Returns the wishes that come true at this call."""
+        # Waits are counted, and not seconds: a job that was suspended has not waited.
+        waited = 0.0
         while True:
             with self._lock:
+                if waited > 2 * self._patience:
+                    self._is_free.set()
                 if self._is_free.is_set() or self._is_closed or self._client.is_lost:
                     self._calls += 1
                     return self._granted.pop(self._calls, ()) if self._granted else ()
             self._clock.wait(self._is_free, _AT_REST)
-            with self._lock:
-                since = self._held_since
-                if since is not None and self._clock.now() - since > 2 * self._patience:
-                    self._is_free.set()
+            waited += _AT_REST
 
     def close(self) -> None:
         self._is_closed = True
@@ -86,15 +85,12 @@ class Agreement:
             return
         began = self._clock.now()
         if self._held_since is None and self._is_asked():
-            self._answer()
+            self._answer(began)
         if self._held_since is not None:
             if self._clock.now() - self._held_since > self._patience:
                 self._decide(0, [])
             if (decision := self._client.get_if_published(self._key("decision"))) is not None:
                 self._follow(*decision)
-                return
-        # Either nobody had asked yet, or this round was undecided and so the next had not begun.
-        self._not_before = began
 
     def _is_asked(self) -> bool:
         if self._open_wishes() and self._clock.now() >= self._next_try:
@@ -106,7 +102,7 @@ class Agreement:
             granted = {wish for wishes in self._granted.values() for wish in wishes}
         return sorted(set(self._wishes()) - granted)
 
-    def _answer(self) -> None:
+    def _answer(self, began: float) -> None:
         with self._lock:
             self._held_since = self._clock.now()
             self._is_free.clear()
@@ -115,7 +111,7 @@ class Agreement:
             # These are of this round unless it has been called off, and then the claim fails.
             keys = [f"agreement/rank-{rank}" for rank in range(self._world_size)]
             counts, wishes = zip(*self._client.get_many(keys))
-            if self._clock.now() - self._not_before < 1.5 * self._patience:
+            if self._clock.now() - began < self._patience:
                 self._decide(max(counts) + 1, sorted(set().union(*wishes)))
             else:
                 self._decide(0, [])

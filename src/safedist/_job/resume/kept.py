@@ -14,7 +14,7 @@ from ..._base.errors import ConfigError, ModelMismatchError, attach_report
 from ..._base.text import excerpt
 from ..._core.evidence.model import Entry
 from ..._findings.model.mismatch import unfit_report
-from ..._system.torch import ddp, shards, states
+from ..._system.torch import ddp, sharded_states, states
 from .. import sessions
 from . import contents
 
@@ -130,7 +130,7 @@ class Kept:
 
     def reshard(self) -> None:
         for module in self.modules.values():
-            shards.reshard(module)
+            sharded_states.reshard(module)
 
     def load(self, name: str, state: Any, file: str) -> None:
         kept = self.objects[name]

@@ -1,6 +1,6 @@
 """A sharded state in two parts: its tensors, and an outline with a note in the place of each.
 
-The outline is saved like any other state, so all that is no tensor comes back exactly.
+The outline is saved like any other state. So a load needs no guess at what a fresh object lacks.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from typing import Any, Callable, Mapping
 
 import torch
 
-from ..._system.torch import cuda, shards
-from ..._system.torch.shards import Path
+from ..._system.torch import checkpoints, cuda, shards
+from ..._system.torch.checkpoints import Path
 from . import contents
 
 #: In a note, the tensor's key in the folder.
@@ -35,7 +35,7 @@ def is_note(value: Any) -> bool:
 def note_of(tensor: Any, path: Path) -> dict[str, Any]:
     layout = shards.layout_of(tensor)
     return {
-        _KEY: shards.key_of(path),
+        _KEY: checkpoints.key_of(path),
         "shape": list(tensor.shape),
         "dtype": str(tensor.dtype).replace("torch.", ""),
         "layout": layout,
@@ -60,10 +60,13 @@ def with_empty_tensors(
         if not is_note(note):
             return note
         beside, wanted = counterpart(path), stand_in(note)
-        if may_reuse and isinstance(beside, torch.Tensor) and beside.shape == wanted.shape:
+        fits = isinstance(beside, torch.Tensor) and beside.shape == wanted.shape
+        # A parameter that was whole when it was saved may be split now.
+        layout = note["layout"] or ([0] if fits and wanted.dim() else None)
+        if may_reuse and fits:
             tensor = beside
-        elif note["layout"] is not None and shards.is_distributed(beside):
-            tensor = shards.new_part(note["shape"], wanted.dtype, note["layout"], beside)
+        elif layout is not None and shards.is_distributed(beside):
+            tensor = shards.new_part(note["shape"], wanted.dtype, layout, beside)
         else:
             device = "cuda" if note["on gpu"] and cuda.is_in_use() else "cpu"
             tensor = torch.empty_like(wanted, device=device)

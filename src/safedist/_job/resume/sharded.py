@@ -10,8 +10,8 @@ from collections import defaultdict
 from typing import Any, Mapping, NamedTuple
 
 from ..._base.errors import ConfigError
-from ..._system.torch import shards, states
-from ..._system.torch.shards import Path
+from ..._system.torch import checkpoints, sharded_states, shards, states
+from ..._system.torch.checkpoints import Path
 from . import contents, outlines, storage
 from .contents import BY_RANK
 from .kept import Kept, check_fit, refuse, shapes_in
@@ -28,7 +28,7 @@ class Split(NamedTuple):
 
 
 def check_support(kept: Kept, team: Team, path: str) -> None:
-    if not shards.can_save():
+    if not checkpoints.can_save():
         raise ConfigError(f"{kept.sharded[0]} is sharded, and resume needs torch 2.3 for that.")
     if len(set(team.writers)) > 1:
         raise ConfigError(
@@ -66,7 +66,7 @@ def split(kept: Kept, team: Team) -> Split:
 def write_tensors(tensors: Mapping[Path, Any], draft: str) -> None:
     """Every rank calls it. Raises RefusedError on every rank."""
     try:
-        shards.save(tensors, draft)
+        checkpoints.save(tensors, draft)
     except OSError as error:
         raise storage.RefusedError(str(error)) from None
 
@@ -83,13 +83,13 @@ def load(folder: str, kept: Kept, saved: Mapping[str, Any]) -> None:
             loaded[name] = _empty_optimizer_state(
                 name, models[name], kept, outline, tensors, folder
             )
-    shards.load(tensors, folder)
+    checkpoints.load(tensors, folder)
     for name, state in loaded.items():
         with kept.loading(name, folder):
             if name in kept.modules:
-                shards.set_model_state(models[name], state)
+                sharded_states.set_model_state(models[name], state)
             else:
-                shards.set_optimizer_state(models[name], kept.objects[name], state)
+                sharded_states.set_optimizer_state(models[name], kept.objects[name], state)
 
 
 def _buffers_of(name: str) -> str:
@@ -101,11 +101,11 @@ def _sections(kept: Kept) -> dict[str, dict[str, Any]]:
     sections = {}
     for name, model in _model_of_each(kept).items():
         if name in kept.modules:
-            state, buffers = shards.model_state(model), shards.buffer_names(model)
+            state, buffers = sharded_states.model_state(model), sharded_states.buffer_names(model)
         else:
-            state, buffers = shards.optimizer_state(model, kept.objects[name]), set()
+            state, buffers = sharded_states.optimizer_state(model, kept.objects[name]), set()
         state = outlines.replaced(state, (), lambda _, tensor: shards.settled(tensor))
-        apart = {key for key in state if key in buffers or shards.is_extra_state(key)}
+        apart = {key for key in state if key in buffers or sharded_states.is_extra_state(key)}
         sections[name] = {key: value for key, value in state.items() if key not in apart}
         sections[_buffers_of(name)] = {key: value for key, value in state.items() if key in apart}
     return sections
@@ -128,7 +128,7 @@ def _digests(state: Any, team: Team) -> dict[str, int]:
 
     def take(path: Path, tensor: Any) -> list[int]:
         if (part := shards.part_of(tensor, team.rank)).holders < team.size:
-            places[part.place][shards.key_of(path)] = part.local
+            places[part.place][checkpoints.key_of(path)] = part.local
         return list(tensor.shape)
 
     rest = outlines.replaced(state, (), take)
@@ -147,27 +147,32 @@ def _empty_model_state(
     name: str, model: Any, outline: Mapping[str, Any], tensors: dict[str, Any], folder: str
 ) -> Any:
     """A layer's extra state may have any form, so only the other tensors must fit."""
-    present = {k: v for k, v in shards.model_state(model).items() if not shards.is_extra_state(k)}
-    notes = {
-        k: v for k, v in outline.items() if outlines.is_note(v) and not shards.is_extra_state(k)
-    }
-    check_fit(name, {k: outlines.stand_in(v) for k, v in notes.items()}, shapes_in(present), folder)
-    return outlines.with_empty_tensors(outline, lambda at: present.get(str(at[0])), tensors, True)
+    present = _without_extras(sharded_states.model_state(model))
+    notes = {key: note for key, note in _without_extras(outline).items() if outlines.is_note(note)}
+    saved = {key: outlines.stand_in(note) for key, note in notes.items()}
+    check_fit(name, saved, shapes_in(present), folder)
+    return outlines.with_empty_tensors(
+        outline, lambda path: present.get(str(path[0])), tensors, may_reuse=True
+    )
+
+
+def _without_extras(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if not sharded_states.is_extra_state(key)}
 
 
 def _empty_optimizer_state(
     name: str, model: Any, kept: Kept, outline: Any, tensors: dict[str, Any], folder: str
 ) -> Any:
     saved = outline.get("param_groups", [])
-    groups = shards.optimizer_state(model, kept.objects[name])["param_groups"]
+    groups = sharded_states.optimizer_state(model, kept.objects[name])["param_groups"]
     if [sorted(own["params"]) for own in saved] != [sorted(own["params"]) for own in groups]:
         refuse(name, folder, "Its groups have other parameters")
     # An optimizer pairs the saved parameters with its own by their order.
     in_order = [{**was, "params": now["params"]} for was, now in zip(saved, groups)]
-    parameters = shards.model_state(model)
+    parameters = sharded_states.parameters_by_name(model)
 
     def parameter_of(path: Path) -> Any:
-        return parameters.get(shards.plain_name(path[1])) if path[1:] else None
+        return parameters.get(str(path[1])) if path[1:] else None
 
     outline = {**outline, "param_groups": in_order}
     return outlines.with_empty_tensors(outline, parameter_of, tensors, may_reuse=False)

@@ -96,7 +96,9 @@ class BlackBox:
 
     def __init__(self, path: str | None, identity: dict[str, Any]) -> None:
         """Create the file at `path`, or with None keep the same record in memory."""
-        self._path, self._serial, self._lock = path, 0, threading.Lock()
+        self._path, self._serial = path, 0
+        # A signal handler that saves may interrupt the noting of another save.
+        self._lock = threading.RLock()
         self._descriptor, self._stacks_end = -1, _STACKS_AT
         self.stack_lines: list[StackLine] = []
         if path is None:
