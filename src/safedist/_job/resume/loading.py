@@ -97,8 +97,8 @@ def _restore(
     own = by_rank[team.rank] if len(by_rank) == team.size else {}
     afresh = _without_own_state(content, file, kept, team, differing)
     saved.update(own)
-    for name in (name for name in kept.objects if name not in (*saved, *afresh)):
-        refuse(name, file, "The file has no state of that name")
+    if missing := [name for name in kept.objects if name not in (*saved, *afresh)]:
+        refuse(missing[0], file, "The file has no state of that name")
     if kept.sharded:
         sharded.load(file, kept, saved)
     for name in (name for name in kept.objects if name not in (*kept.sharded, *afresh)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import defaultdict
 from typing import Any, Iterator, Tuple
@@ -11,7 +12,7 @@ from ..python.objects import instances_of
 
 _FIRST = "torch.distributed.fsdp", "FullyShardedDataParallel"
 _SECOND = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"), "FSDPModule"
-_WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+_WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
 #: The id of the group over which a parameter is sharded, and the parameter.
 _Sharded = Tuple[int, Entry]
@@ -34,6 +35,16 @@ def models_by_group() -> dict[int, list[list[Entry]]]:
     return {group: sorted(models) for group, models in found.items()}
 
 
+def fsdp2_units(model: Any) -> list[Any]:
+    """The modules in it that `fully_shard` was called on."""
+    return [unit for unit in model.modules() if hasattr(type(unit), "_get_fsdp_state")]
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name as it would be without FSDP1, activation checkpointing and torch.compile."""
+    return _WRAPPERS.sub("", name)
+
+
 def _in_flat_parameters(root: Any) -> Iterator[_Sharded]:
     for path, unit in root.named_modules():
         handle = vars(unit).get("_handle")  # from torch 2.1
@@ -52,7 +63,7 @@ def _in_flat_parameters(root: Any) -> Iterator[_Sharded]:
 def _in_dtensors(root: Any) -> Iterator[_Sharded]:
     paths = {id(module): path for path, module in root.named_modules()}
     # Modules that are sharded together share one state.
-    states = [unit._get_fsdp_state() for unit in root.modules() if hasattr(unit, "_get_fsdp_state")]
+    states = [unit._get_fsdp_state() for unit in fsdp2_units(root)]
     for state in {id(state): state for state in states}.values():
         parts = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         for part in filter(None, parts):
@@ -71,9 +82,7 @@ def _role_of(parameter: Any) -> str:
 
 
 def _entry(path: str, name: str, role: str, dtype: object, shape: Any) -> Entry:
-    name = _joined(path, name)
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
+    name = plain_name(_joined(path, name))
     return Entry(name, role, str(dtype).replace("torch.", ""), tuple(shape))
 
 

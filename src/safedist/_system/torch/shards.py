@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 
 def is_distributed(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (_has_mesh(value) or _is_first_fsdps(value))
+    return isinstance(value, torch.Tensor) and (_has_mesh(value) or _is_sharded_tensor(value))
 
 
 def part_of(tensor: Any, rank: int) -> Part:
@@ -31,7 +31,7 @@ def part_of(tensor: Any, rank: int) -> Part:
         return Part(
             int(mesh.mesh.min()), mesh.size(), str(mesh.get_coordinate()), tensor.to_local()
         )
-    if not _is_first_fsdps(tensor):
+    if not _is_sharded_tensor(tensor):
         return Part(rank, 1, "", tensor)
     members = groups.members_of(tensor._process_group or groups.world())
     local = [shard.tensor for shard in tensor.local_shards()]
@@ -42,7 +42,7 @@ def settled(tensor: Any) -> Any:
     """With any reduction done that it still awaits. torch would save one rank's summand."""
     if not _has_mesh(tensor) or not any(placement.is_partial() for placement in tensor.placements):
         return tensor
-    replicate = _tensors().Replicate()
+    replicate = _dtensor_module().Replicate()
     return tensor.redistribute(
         placements=[replicate if p.is_partial() else p for p in tensor.placements]
     )
@@ -52,12 +52,12 @@ def layout_of(tensor: Any) -> list[int | None] | None:
     """For each dimension of its mesh, the tensor's dimension that is split. None if it is whole."""
     if _has_mesh(tensor):
         return [getattr(placement, "dim", None) for placement in tensor.placements]
-    return [0] if _is_first_fsdps(tensor) else None
+    return [0] if _is_sharded_tensor(tensor) else None
 
 
 def new_part(shape: list[int], dtype: Any, layout: list[int | None], beside: Any) -> Any:
     """An empty tensor on the ranks of the distributed `beside`, and split like it if it fits."""
-    if _is_first_fsdps(beside):
+    if _is_sharded_tensor(beside):
         group, first = beside._process_group, beside.metadata().shards_metadata[0]
         return import_module("torch.distributed.fsdp._shard_utils")._create_chunk_sharded_tensor(
             torch.empty(shape, dtype=dtype, device=first.placement.device().type),
@@ -68,13 +68,13 @@ def new_part(shape: list[int], dtype: Any, layout: list[int | None], beside: Any
         )
     if list(beside.shape) == shape and any(split is not None for split in layout):
         return torch.empty_like(beside, dtype=dtype)
-    api, mesh = _tensors(), beside.device_mesh
+    api, mesh = _dtensor_module(), beside.device_mesh
     splits = [None] * mesh.ndim + layout  # a mesh for replicas may have been added or dropped
     placements = [api.Replicate() if d is None else api.Shard(d) for d in splits[-mesh.ndim :]]
     return api.zeros(shape, dtype=dtype, device_mesh=mesh, placements=placements)
 
 
-def _is_first_fsdps(tensor: Any) -> bool:
+def _is_sharded_tensor(tensor: Any) -> bool:
     return type(tensor).__name__ == "ShardedTensor"
 
 
@@ -82,8 +82,7 @@ def _has_mesh(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def _tensors() -> Any:
-    """Where DTensor's functions are."""
+def _dtensor_module() -> Any:
     return import_module(
         "torch.distributed." + ("tensor" if groups.release() >= (2, 5) else "_tensor")
     )
